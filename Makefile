@@ -1,0 +1,42 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+, pip and make have to be installed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+
+.PHONY: demo test test-slow lint bench
+
+demo: $(VENV)/has-core
+	$(BIN)/python examples/upscale.py out/upscaled.png
+
+test: $(VENV)/has-dev
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/has-bench
+	$(BIN)/pytest -m "slow and not gpu" $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-core: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/has-dev: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# OpenVINO's telemetry package would try to reach the network.
+$(VENV)/has-bench: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable ".[bench]"
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	touch $@

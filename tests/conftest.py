@@ -1,0 +1,26 @@
+"""What every test shares: seeded randomness, and a code cache of the run's own."""
+
+import os
+import tempfile
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "repeatable", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    """Start from an empty code cache. Workers and subprocesses inherit it through the environment."""
+    if "OARLOCK_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="oarlock-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["OARLOCK_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
