@@ -1,0 +1,92 @@
+"""Moving values between the lanes of vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from oarlock.lang.arithmetic import clamp
+from oarlock.lang.emitter import current
+from oarlock.lang.types import SIGNED, Scalar, boolean, i32, i64, spell
+from oarlock.lang.values import Index, Operand, Val, as_val, const, pure
+
+
+def vector(elements: Iterable[Scalar], dtype: DTypeLike) -> Val:
+    """A constant with these lanes."""
+    scalars = [const(element, dtype) for element in elements]
+    if len({scalar.name for scalar in scalars}) == 1:
+        return const(scalars[0].constant, dtype, len(scalars))
+    text = ", ".join([scalar.typed for scalar in scalars])
+    return Val(f"<{text}>", 0, np.dtype(dtype), len(scalars))
+
+
+def iota(lanes: int, dtype: DTypeLike = i64) -> Val:
+    """0, 1, ..., lanes - 1."""
+    return vector(range(lanes), dtype)
+
+
+def first_lanes(count: Index, lanes: int, itemsize: int = 4) -> Val:
+    """The mask of the lanes below `count`, compared at the width of the elements it will mask."""
+    if not isinstance(count, Val):
+        return vector([lane < count for lane in range(lanes)], boolean)
+    return iota(lanes, SIGNED[itemsize]) < as_val(clamp(count, 0, lanes), SIGNED[itemsize])
+
+
+def extract(x: Val, lane: Index) -> Val:
+    """One lane, as a scalar."""
+    if x.lanes == 1:
+        return x
+    return Val(*current().pure(f"extractelement {x.typed}, {as_val(lane).typed}"), x.dtype)
+
+
+def insert(x: Val, lane: Index, value: Operand) -> Val:
+    """`x` with one lane replaced."""
+    value = as_val(value, x.dtype)
+    if x.lanes == 1:
+        return value
+    return pure(f"insertelement {x.typed}, {value.typed}, {as_val(lane).typed}", x.dtype, x.lanes)
+
+
+def shuffle(a: Val, b: Val | None, picks: Iterable[int]) -> Val:
+    """Lane i is lane picks[i] of `a` followed by `b`, which has a's type."""
+    picks, b = list(picks), a if b is None else b
+    if len(picks) == 1:
+        return extract((a, b)[picks[0] // a.lanes], picks[0] % a.lanes)
+    if a.lanes == 1:
+        return concat([(a, b)[pick] for pick in picks])
+    if picks == list(range(a.lanes)):
+        return a
+    mask = f"{spell(i32, len(picks))} <{', '.join([f'i32 {pick}' for pick in picks])}>"
+    return pure(f"shufflevector {a.typed}, {b.typed}, {mask}", a.dtype, len(picks))
+
+
+def take_lanes(x: Val, start: int, count: int) -> Val:
+    """Lanes start, ..., start + count - 1."""
+    return shuffle(x, None, range(start, start + count))
+
+
+def concat(parts: Sequence[Val]) -> Val:
+    """The lanes of scalars or vectors of one dtype, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.lanes == 1 for part in parts):
+        result = Val("poison", 0, parts[0].dtype, len(parts))
+        for lane, part in enumerate(parts):
+            result = insert(result, lane, part)
+        return result
+    a, b = concat(parts[: len(parts) // 2]), concat(parts[len(parts) // 2 :])
+    width = max(a.lanes, b.lanes)
+    padded = [shuffle(x, None, [min(i, x.lanes - 1) for i in range(width)]) for x in (a, b)]
+    return shuffle(padded[0], padded[1], [*range(a.lanes), *range(width, width + b.lanes)])
+
+
+def reduce(x: Val, combine: Callable[[Val, Val], Val] = operator.add) -> Val:
+    """All lanes combined into a scalar, half against half."""
+    if x.lanes == 1:
+        return x
+    half = x.lanes // 2
+    total = reduce(combine(take_lanes(x, 0, half), take_lanes(x, half, half)), combine)
+    return combine(total, extract(x, x.lanes - 1)) if x.lanes % 2 else total
