@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.tensor.layer_function_generator import generate_activation_fn
 
 
 def double_conv(channels_in, channels):
@@ -40,13 +41,20 @@ class UNet(nn.Layer):
         return self.head(x)
 
 
+class Tanh(nn.Layer):
+    """Paddle 3.3 cannot save `nn.Tanh` in the legacy format; the generic activation it can."""
+
+    def forward(self, x):
+        return generate_activation_fn("tanh")(x)
+
+
 def dcgan(widths=(100, 512, 256, 128, 64, 3)):
     """The DCGAN generator, from a 1x1 code to a 64x64 picture."""
     layers = []
     for level, (a, b) in enumerate(pairwise(widths)):
         stride, padding = (2, 1) if level else (1, 0)
         layers.append(nn.Conv2DTranspose(a, b, 4, stride, padding, bias_attr=False))
-        layers += [nn.Tanh()] if b == widths[-1] else [nn.BatchNorm2D(b), nn.ReLU()]
+        layers += [Tanh()] if b == widths[-1] else [nn.BatchNorm2D(b), nn.ReLU()]
     return nn.Sequential(*layers)
 
 

@@ -1,4 +1,4 @@
-"""Rendered text for the OCR models. On noise a detector's output is all but zero, and any comparison passes."""
+"""Rendered text for the OCR models: on noise a detector says all but nothing, and any comparison passes."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,101 @@
+"""A fair race on one row: the engines take turns, and their outputs are checked."""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contestant import Contestant, Failure
+from benchmarks.engines import Settings
+from benchmarks.results import FP32_LIMIT, Entry, Row
+from benchmarks.rows import ROWS
+from benchmarks.workload import Start, Training
+
+TURN_SECONDS = 0.15
+STREAM_CALLS_A_TURN = 8
+
+
+def distance(outputs: list[np.ndarray], reference: list[np.ndarray]) -> float:
+    """The largest relative L2 error of any output: infinite for a wrong shape, NaN if one holds a NaN."""
+    if [a.shape for a in outputs] != [b.shape for b in reference]:
+        return float("inf")
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(outputs, reference)]))
+
+
+class Field:
+    """The engines that are still in the race. One that fails drops out, and its entry says why."""
+
+    def __init__(self, contestants: dict[str, Contestant]) -> None:
+        self.contestants = contestants
+        self.entries = {engine: Entry() for engine in contestants}
+
+    def each(self, ask) -> dict:
+        answers = {}
+        for engine, contestant in self.contestants.items():
+            if not self.entries[engine].failure:
+                try:
+                    answers[engine] = ask(contestant)
+                except Failure as failure:
+                    self.entries[engine].failure = str(failure)
+        return answers
+
+    def call(self, method: str, *parameters) -> dict:
+        return self.each(lambda contestant: contestant.call(method, *parameters))
+
+
+def _take_turns(field: Field, workload, turns: int) -> None:
+    # A stream's turn is a fixed number of calls, so that every engine sees the same sizes.
+    turn = (STREAM_CALLS_A_TURN, 0) if workload.stream else (1, TURN_SECONDS)
+    with ExitStack() as stack:
+        for _ in range(workload.busy):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(spinner.kill)
+        rounds = [field.call("turn", *turn) for _ in range(turns)]
+    # Beside busy processes a few long stalls are the whole story, and a median would hide them.
+    average = statistics.mean if workload.busy else statistics.median
+    for engine in rounds[-1]:
+        field.entries[engine].ms = 1e3 * average(seconds for times in rounds for seconds in times[engine])
+
+
+def race(
+    name: str, engines: Collection[str], settings: Settings, turns: int, peak_gflops: float | None
+) -> Row:
+    from benchmarks.floor import least_gflop  # imports onnx, which the engines' processes must not
+
+    workload = ROWS[name]
+    settings = replace(settings, threads=workload.threads or settings.threads)
+    judge = "torch" if isinstance(workload, Training) else "onnxruntime"
+    with ExitStack() as stack:
+        files = workload.files(settings, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+        def enter(engine: str) -> Contestant:
+            return stack.enter_context(closing(Contestant(name, engine, files[engine], settings)))
+
+        field = Field({engine: enter(engine) for engine in files if engine in engines})
+        referee = field.contestants.get(judge) or enter(judge)
+        field.each(Contestant.answer)
+        if judge not in engines:
+            referee.answer()
+        _take_turns(field, workload, turns)
+        if not isinstance(workload, Start):
+            for engine, peak_mb in field.call("peak_mb").items():
+                field.entries[engine].peak_mb = peak_mb
+
+        outputs = field.call("outputs")
+        reference = outputs.get(judge) or referee.call("outputs")
+        for engine in outputs:
+            entry = field.entries[engine]
+            entry.error = distance(outputs[engine], reference)
+            if settings.precision == "fp32" and not entry.error <= FP32_LIMIT:
+                entry.failure = f"its outputs are {entry.error:.1e} away from {judge}'s"
+
+        row = Row(name, workload.title, workload.size, workload.goal, field.entries)
+        if peak_gflops and workload.has_floor:
+            row.floor_ms = 1e3 * least_gflop(files["onnxruntime"], workload.feeds(0)) / peak_gflops or None
+    return row

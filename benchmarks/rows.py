@@ -1,0 +1,166 @@
+"""Every row of the benchmark, in named groups."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from benchmarks import text
+from benchmarks.workload import Start, Training, Workload
+
+
+def _times(shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def noise(**shapes):
+    def feeds(call):
+        rng = np.random.default_rng(0)
+        return {name: rng.standard_normal(shape, dtype=np.float32) for name, shape in shapes.items()}
+
+    return feeds
+
+
+def network(title, model, shape, goal=None):
+    return Workload(title, _times(shape), noise(x=shape), model, goal=goal)
+
+
+def detector(title, model, height, width, goal=None):
+    def feeds(call):
+        return {"x": text.page_batch(1, height, width)}
+
+    return Workload(title, _times((1, 3, height, width)), feeds, model, goal=goal)
+
+
+def line_reader(title, model, batch, width, goal=None):
+    def feeds(call):
+        return {"x": text.line_batch(batch, width)[0]}
+
+    return Workload(title, _times((batch, 3, 48, width)), feeds, model, goal=goal)
+
+
+def encoder(title, model, batch, length, goal=None):
+    def feeds(call):
+        tokens = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+        return dict(
+            input_ids=tokens, attention_mask=np.ones_like(tokens), token_type_ids=np.zeros_like(tokens)
+        )
+
+    return Workload(title, _times((batch, length)), feeds, model, goal=goal)
+
+
+def single_op(title, shape, op, *arguments, goal=None, **attributes):
+    def save(path):
+        from benchmarks import single_ops  # imports onnx, which must not count towards an engine's memory
+
+        return single_ops.save(*getattr(single_ops, op)(*arguments, **attributes), shape, path)
+
+    return Workload(title, _times(shape), noise(x=shape), save, goal=goal)
+
+
+def convolution_step(title, shape):
+    channels = shape[1]
+    return Training(title, _times(shape), noise(x=shape, w=(channels, channels, 3, 3), dy=shape), goal=1.0)
+
+
+@cache
+def _shuffled(first: range, second: range) -> np.ndarray:
+    return np.random.default_rng(0).permutation([(a, b) for a in first for b in second])
+
+
+def new_page(call):
+    sides = range(480, 961, 32)
+    return {"x": text.page_batch(1, *map(int, _shuffled(sides, sides)[call]), seed=call)}
+
+
+def new_lines(call):
+    return {"x": text.line_batch(*map(int, _shuffled(range(1, 7), range(320, 821))[call]), seed=call)[0]}
+
+
+def phonemes(call):
+    """Phoneme numbers with the pad symbol between them. With no noise the speech is repeatable."""
+    ids = np.zeros((1, 101), np.int64)
+    ids[0, 1::2] = np.random.default_rng(0).integers(14, 60, 50)
+    return dict(input=ids, input_lengths=np.array([ids.size]), scales=np.array([0, 1, 0], np.float32))
+
+
+MODELS = {
+    "v4-det": detector("PP-OCRv4 det", "v4-det", 736, 960, goal=2.0),
+    "v4-rec": line_reader("PP-OCRv4 rec", "v4-rec", 6, 320, goal=1.15),
+    "cls": line_reader("PP-OCR cls", "cls", 6, 192, goal=1.5),
+    "v6-det": detector("PP-OCRv6 small det", "v6-det", 736, 960, goal=1.5),
+    "v6-rec": line_reader("PP-OCRv6 small rec", "v6-rec", 6, 320, goal=1.1),
+    "resnet50": network("ResNet-50", "resnet50", (1, 3, 224, 224), goal=1.25),
+    "mobilenetv3": network("MobileNetV3-large", "mobilenetv3", (1, 3, 224, 224), goal=1.3),
+    "unet": network("U-Net", "unet", (1, 3, 256, 256), goal=2.5),
+    "dcgan": network("DCGAN generator", "dcgan", (8, 100, 1, 1), goal=1.5),
+    "minilm": encoder("all-MiniLM-L6-v2", "minilm", 1, 128, goal=1.25),
+}
+
+STREAMS = {
+    "det-stream": Workload(
+        "v4 det, a new size every call", "sides 480-960", new_page, "v4-det", goal=2.5, stream=True
+    ),
+    "rec-stream": Workload(
+        "v4 rec, a new size every call", "1-6 lines, 320-820 wide", new_lines, "v4-rec", goal=1.8, stream=True
+    ),
+}
+
+OPS = {
+    "deconv-stride": single_op(
+        "conv2d_transpose + add, stride 2",
+        (4, 16, 64, 64),
+        "conv_transpose",
+        16,
+        16,
+        stride=2,
+        add=True,
+        goal=2.0,
+    ),
+    "deconv-groups": single_op(
+        "conv2d_transpose + add, 4 groups",
+        (4, 16, 64, 64),
+        "conv_transpose",
+        16,
+        64,
+        groups=4,
+        add=True,
+        goal=2.0,
+    ),
+    "deconv-tiny": single_op("conv2d_transpose, tiny", (2, 3, 5, 5), "conv_transpose", 3, 6, goal=1.0),
+    "conv": single_op("conv2d, 3x3", (3, 16, 32, 32), "conv", 16, 16, goal=1.5),
+    "transpose": single_op("NCHW to NHWC", (8, 64, 112, 112), "to_channels_last", goal=1.5),
+    "broadcast": single_op(
+        "broadcast to 128 copies", (64, 32, 16, 8), "broadcast", 128, 64, 32, 16, 8, goal=1.2
+    ),
+}
+
+_DET = replace(MODELS["v4-det"], goal=None)
+
+GROUPS = {
+    "main": MODELS | STREAMS | OPS,
+    "models": MODELS,
+    "streams": STREAMS,
+    "ops": OPS,
+    "extras": {
+        "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),
+        "piper": Workload("Piper speech", "50 phonemes", phonemes, "piper", static=False),
+    },
+    "training": {
+        "backward-small": convolution_step("conv2d forward + backward, small", (3, 16, 32, 32)),
+        "backward-large": convolution_step("conv2d forward + backward, large", (16, 128, 56, 56)),
+    },
+    "start": {
+        "start-cold": Start(
+            "Start to first det result, cache empty", _DET.size, _DET.feeds, "v4-det", cold=True
+        ),
+        "start-warm": Start("Start to first det result, cache warm", _DET.size, _DET.feeds, "v4-det"),
+    },
+    "crowded": {
+        "det-alone": replace(_DET, title="v4 det, alone"),
+        "det-10-threads": replace(_DET, title="v4 det, ten threads asked for", threads=10),
+        "det-busy": replace(_DET, title="v4 det, beside two busy processes", busy=2),
+    },
+}
+
+ROWS = {name: row for group in GROUPS.values() for name, row in group.items()}
