@@ -1,0 +1,39 @@
+"""The errors that a user's file, graph or input can cause."""
+
+
+class OarlockError(Exception):
+    """Says where it happened, what is wrong, and what to do next."""
+
+    def __init__(self, message: str, hint: str = "", where: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.where = where
+
+    def __str__(self) -> str:
+        lines = (self.where, self.message, self.hint and f"hint: {self.hint}")
+        return "\n  ".join(line for line in lines if line)
+
+
+class ModelFileError(OarlockError):
+    """A model file is missing, damaged or not what its name says."""
+
+
+class Unsupported(OarlockError):
+    """The model is valid, but asks for something that Oarlock does not do."""
+
+
+class GraphError(OarlockError):
+    """An op was given operands or attributes that do not fit together."""
+
+
+class InputError(OarlockError):
+    """The arrays passed to a model do not fit it."""
+
+
+class NeedsValues(Unsupported):
+    """A graph's structure depends on the contents of these inputs: read it again with them as constants."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__(f"the graph's structure depends on the values of {', '.join(names)}")
+        self.names = names

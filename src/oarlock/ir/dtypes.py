@@ -1,0 +1,63 @@
+"""Element types. They are NumPy's own dtypes, with bfloat16 from `ml_dtypes`."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from oarlock.errors import Unsupported
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = npt.DTypeLike
+Array: TypeAlias = npt.NDArray[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+F16: DType = np.dtype(np.float16)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+SHORT_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    **{np.dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): f"u{bits}" for bits in (8, 16, 32, 64)},
+    F16: "f16",
+    BF16: "bf16",
+    F32: "f32",
+    F64: "f64",
+}
+
+
+def as_dtype(spelling: DTypeLike) -> DType:
+    """The supported dtype that NumPy knows by this spelling."""
+    hint = f"use one of {', '.join(dtype.name for dtype in SHORT_NAMES)}"
+    try:
+        dtype = np.dtype(spelling).newbyteorder("=")
+    except TypeError:
+        raise Unsupported(f"{spelling!r} is not a dtype", hint) from None
+    if dtype not in SHORT_NAMES:
+        raise Unsupported(f"tensors of {dtype} are not supported", hint)
+    return np.dtype(dtype.name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or dtype == BF16
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` happens: half precision is only for storage."""
+    return F32 if dtype in (F16, BF16) else dtype
+
+
+def value_range(dtype: DType) -> tuple[float, float]:
+    """The least and greatest value of `dtype`: the identities of max and min."""
+    if is_integer(dtype):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)

@@ -1,0 +1,147 @@
+"""A graph: the nodes that some outputs need, in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import TypeAlias
+
+from oarlock.ir.guards import Guard, located, require
+from oarlock.ir.nodes import Input, Node, Op, Value, first_binder
+from oarlock.ir.printer import format_graph
+from oarlock.ir.sizes import Size, Symbol, symbols_of
+
+#: (a node of the old graph, its copy on the new operands) -> what replaces it, or None for the copy.
+Visitor: TypeAlias = Callable[[Node, Node], Sequence[Value] | None]
+
+
+class Graph:
+    """An immutable function from tensors to tensors. As an op's attribute it is a region of an if or while.
+
+    A region takes the outer values that it uses as inputs, but may mention outer sizes freely. Pass the
+    `next_serial()` at which its construction began as `since`, so that their binders stay outside.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        output_names: Sequence[str] = (),
+        *,
+        name: str = "graph",
+        metadata: Mapping[str, str] | None = None,
+        guards: Iterable[Guard] = (),
+        since: int = 0,
+        binders: Mapping[Symbol, Node] | None = None,
+    ) -> None:
+        self.name = name
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.output_names = tuple(output_names) or tuple(f"output_{i}" for i in range(len(outputs)))
+        self.metadata = dict(metadata or {})
+
+        def binder(symbol: Symbol) -> Node | None:
+            node = first_binder(symbol) if binders is None else binders.get(symbol)
+            return node if node and node.serial >= since else None
+
+        def needs(symbols: Iterable[Symbol]) -> Iterator[Node]:
+            return filter(None, map(binder, sorted(symbols, key=attrgetter("serial"))))
+
+        guards = tuple(guards)
+        roots = [value.node for value in (*self.inputs, *self.outputs)]
+        roots += needs(symbol for guard in guards for symbol in guard.symbols)
+        self.nodes = _in_order(roots, lambda node: [*(x.node for x in node.inputs), *needs(node.op.symbols)])
+        self.guards = tuple(
+            dict.fromkeys([*guards, *(guard for node in self.nodes for guard in node.guards)])
+        )
+        for node in self.nodes[len(self.inputs) :]:
+            if isinstance(node.op, Input):
+                require(
+                    False, f"the outputs depend on {node.op.label!r}, which is not an input of this graph"
+                )
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(value.op.attributes["label"] for value in self.inputs)
+
+    @cached_property
+    def users(self) -> Mapping[Value, list[Node]]:
+        """The nodes that read each value, once for each operand. Being an output is not counted."""
+        users = defaultdict(list)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        return users
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The sizes that come from the inputs or from an enclosing graph."""
+        mentioned = [node.op.symbols for node in self.nodes] + [guard.symbols for guard in self.guards]
+        bound = symbols_of(symbol for node in self.nodes for symbol in node.op.binds)
+        return frozenset().union(*mentioned) - bound
+
+    def rebuild(self, visit: Visitor | None = None, sizes: dict[Symbol, Size] | None = None) -> Graph:
+        """A copy with `sizes` substituted, in which `visit` may replace each node in turn.
+
+        A visitor that replaces a node which binds sizes by one that does not adds their values to `sizes`.
+        """
+        sizes = {} if sizes is None else sizes
+        new: dict[Value, Value] = {}
+        binders: dict[Symbol, Node] = {}
+        for old in self.nodes:
+            op, operands = old.op.substitute(sizes), tuple(new[value] for value in old.inputs)
+            node = old if op is old.op and operands == old.inputs else Node(op, operands, old.where)
+            results = None
+            if visit:
+                with located(old.where):
+                    results = visit(old, node)
+            results = results or node.outputs
+            new.update(zip(old.outputs, results, strict=True))
+            binder = results[0].node if results[0].op.binds == op.binds else node
+            binders.update(dict.fromkeys(op.binds, binder))
+        guards = [guard.substitute(sizes).check() for guard in self.guards] if sizes else self.guards
+        return Graph(
+            [new[value] for value in self.inputs],
+            [new[value] for value in self.outputs],
+            self.output_names,
+            name=self.name,
+            metadata=self.metadata,
+            guards=[guard for guard in guards if guard.symbols],
+            binders=binders,
+        )
+
+    def substitute(self, sizes: Mapping[Symbol, Size]) -> Graph:
+        """The graph for these sizes. Shape rules run again, so a size that is now 1 may broadcast."""
+        own = {guard for node in self.nodes for guard in node.guards}
+        inherited = [guard for guard in self.guards if guard not in own]
+        binders = {symbol: node for node in self.nodes for symbol in node.op.binds}
+        bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=binders)
+        bare.metadata, bare.guards = self.metadata, tuple(inherited)
+        return bare.rebuild(sizes=dict(sizes))
+
+    def __str__(self) -> str:
+        return format_graph(self)
+
+
+def regions(op: Op) -> dict[str, Graph]:
+    """The op's attributes that are graphs."""
+    return {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
+
+
+def _in_order(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> tuple[Node, ...]:
+    """Depth first, so that a value is made shortly before it is used. No recursion: graphs are deep."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        for needed in stack[-1][1]:
+            if needed not in seen:
+                seen.add(needed)
+                stack.append((needed, iter(needs(needed))))
+                break
+        else:
+            if node := stack.pop()[0]:
+                order.append(node)
+    return tuple(order)

@@ -1,0 +1,382 @@
+"""Symbolic sizes: integer polynomials over symbols, floor divisions, minima and maxima.
+
+An expression is kept in a normal form, so `==` compares structure, and whatever is constant is a plain
+`int`. The same algebra describes tensor shapes and the addresses that kernels compute. `a % b` is written
+`a - b * (a // b)`, so an index that is split into digits and joined again cancels to itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Any, ClassVar, TypeAlias
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "dict[Monomial, int]"
+
+LARGEST_SIZE = 2**48  # no axis is longer than the address space
+_PROOF_DEPTH = 5
+_serials = itertools.count()
+
+
+class Expr:
+    """A sum of `coefficient * product of atoms` that is not constant."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+
+    def __add__(self, other: Size) -> Size:
+        return total((self, other)) if _is_size(other) else NotImplemented
+
+    def __mul__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
+        product: Terms = {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
+            monomial = tuple(sorted(left + right, key=_serial)) if left and right else left or right
+            product[monomial] = product.get(monomial, 0) + a * b
+        return from_terms(product)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_div(self, other) if _is_size(other) else NotImplemented
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_div(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - self * (other // self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Expr is type(self) and self.terms == other.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset().union(*(atom.symbols for monomial in self.terms for atom in monomial))
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        low: float = 0
+        high: float = 0
+        for monomial, coefficient in self.terms.items():
+            ends: list[float] = [coefficient]
+            for atom in monomial:
+                ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in atom.interval]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    def __repr__(self) -> str:
+        def term(monomial: Monomial, coefficient: int) -> str:
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+            return ("- " if coefficient < 0 else "+ ") + "*".join([*factors, *map(repr, monomial)])
+
+        ordered = sorted(self.terms.items(), key=lambda item: (not item[0], item[1] < 0))
+        return " ".join(term(*item) for item in ordered).removeprefix("+ ")
+
+
+Size: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class Atom(Expr):
+    """A factor of a monomial. Equal atoms are one object."""
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+        super().__init__({(self,): 1})
+
+    __hash__ = object.__hash__
+
+
+class Symbol(Atom):
+    """An integer known only at run time: at least `low` and, for a loop index, below `limit`."""
+
+    def __init__(self, name: str, low: float = 0, limit: Size = LARGEST_SIZE) -> None:
+        super().__init__()
+        self.name = name
+        self.limit = limit
+        self.symbols = frozenset({self})
+        self.interval = (low, max(low, interval(limit)[1] - 1))
+
+    @classmethod
+    def unbounded(cls, name: str) -> Symbol:
+        """Any int64, such as one read from a tensor."""
+        return cls(name, -(2**63), 2**63)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Binary(Atom):
+    """`function(left, right)`, where no simplification applies."""
+
+    function: ClassVar[str]
+    _interned: ClassVar[weakref.WeakValueDictionary[Any, Binary]] = weakref.WeakValueDictionary()
+
+    def __init__(self, left: Size, right: Size) -> None:
+        super().__init__()
+        self.left = left
+        self.right = right
+        self.symbols = symbols_of((left, right))
+
+    @classmethod
+    def of(cls, left: Size, right: Size) -> Binary:
+        return cls._interned.setdefault((cls, left, right), cls(left, right))
+
+    def __repr__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+class FloorDiv(Binary):
+    function = "floor_divide"
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        (low, high), (least, most) = interval(self.left), interval(self.right)
+        if least < 0:
+            return -max(-low, high), max(-low, high)
+        ends = [end // max(divisor, 1) for end in (low, high) for divisor in (least, most)]
+        ends += [0] * (least == 0)
+        return min(ends), max(ends)
+
+    def __repr__(self) -> str:
+        left, right = (s if isinstance(s, int | Atom) else f"({s})" for s in (self.left, self.right))
+        return f"({left}//{right})"
+
+
+class Min(Binary):
+    function = "minimum"
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        low, high = map(min, interval(self.left), interval(self.right))
+        return low, high
+
+
+class Max(Binary):
+    function = "maximum"
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        low, high = map(max, interval(self.left), interval(self.right))
+        return low, high
+
+
+_serial = operator.attrgetter("serial")
+
+
+def _is_size(operand: object) -> bool:
+    return isinstance(operand, (int, Expr, Integral))
+
+
+def terms_of(size: Size) -> Terms:
+    return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
+
+
+def from_terms(terms: Terms) -> Size:
+    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if len(terms) > 1:
+        return Expr(terms)
+    monomial, coefficient = next(iter(terms.items()), ((), 0))
+    if not monomial:
+        return coefficient
+    return monomial[0] if coefficient == 1 == len(monomial) else Expr(terms)
+
+
+def interval(size: Size) -> tuple[float, float]:
+    return size.interval if isinstance(size, Expr) else (size, size)
+
+
+def symbols_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    terms: Terms = {}
+    for size in sizes:
+        for monomial, coefficient in terms_of(size).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    """a / b rounded up, for a positive b."""
+    return floor_div(a + b - 1, b)
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else Min.of(a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max.of(a, b)
+
+
+def floor_div(a: Size, b: Size) -> Size:
+    """a // b. Division by zero gives zero, as it does in kernels."""
+    if isinstance(b, Expr):
+        quotient, rest = _long_division(a, b)
+        if rest == 0 or _is_digit(rest, b):
+            return quotient
+        return quotient + FloorDiv.of(rest, b)
+    if b <= 0:
+        return floor_div(-a, -b) if b else 0
+    if not isinstance(a, Expr):
+        return a // b
+    quotient = from_terms({monomial: c // b for monomial, c in a.terms.items()})
+    return quotient + _divide_remainder(a - quotient * b, b)
+
+
+def _divide_remainder(a: Size, b: int) -> Size:
+    """a // b, where every coefficient of `a` lies in [0, b)."""
+    if not isinstance(a, Expr) or _is_digit(a, b):
+        return 0
+    # (g*x + r) // (g*d) = x // d when 0 <= r < g
+    for g in sorted({math.gcd(c, b) for monomial, c in a.terms.items() if monomial} - {1}, reverse=True):
+        x = from_terms({monomial: c // g for monomial, c in a.terms.items()})
+        if _is_digit(a - g * x, g):
+            return floor_div(x, b // g)
+    # (x // c + r) // b = (x + c*r) // (c*b)
+    for monomial, coefficient in a.terms.items():
+        match monomial, coefficient:
+            case (FloorDiv(left=x, right=int(c)) as inner,), 1:
+                return floor_div(x + c * (a - inner), c * b)
+    return FloorDiv.of(a, b)
+
+
+def _is_digit(a: Size, base: Size) -> bool:
+    return is_nonnegative(a) and is_nonnegative(base - 1 - a)
+
+
+def _long_division(a: Size, b: Expr) -> tuple[Size, Size]:
+    """q and r with a = q*b + r, where b's leading term divides no term of r."""
+    leading = max(b.terms, key=lambda monomial: (len(monomial), [atom.serial for atom in monomial[::-1]]))
+    quotient: Size = 0
+    while True:
+        for monomial, coefficient in terms_of(a).items():
+            others = _without(monomial, leading)
+            if others is not None and coefficient % b.terms[leading] == 0:
+                step = from_terms({others: coefficient // b.terms[leading]})
+                quotient, a = quotient + step, a - step * b
+                break
+        else:
+            return quotient, a
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
+    """The a and b, both free of `atom`, for which size = a*atom + b; None if there are none."""
+    slope: Terms = {}
+    rest: Terms = {}
+    for monomial, coefficient in terms_of(size).items():
+        others = _without(monomial, (atom,))
+        factors = monomial if others is None else others
+        if any(factor is atom or atom in factor.symbols for factor in factors):
+            return None
+        (rest if others is None else slope)[factors] = coefficient
+    return from_terms(slope), from_terms(rest)
+
+
+def is_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
+    """Whether size >= 0 can be proved, by putting a bound in place of its newest atom, again and again."""
+    low, high = interval(size)
+    if low >= 0 or high < 0 or not depth:
+        return low >= 0
+    atom = max((atom for monomial in terms_of(size) for atom in monomial), key=_serial)
+    a, b = linear_in(size, atom) or (0, 0)
+    rising = interval(a)[0] >= 0
+    if a == 0 or not (rising or is_nonnegative(-a, depth - 1)):
+        return False
+    proofs = (is_nonnegative(bound, depth - 1) for bound in _weakened(a, atom, b, rising))
+    return all(proofs) if isinstance(atom, Min if rising else Max) else any(proofs)
+
+
+def _weakened(a: Size, atom: Atom, b: Size, rising: bool) -> Iterator[Size]:
+    """a*atom + b with `atom` at the end of its range that makes it least, scaled to stay an integer."""
+    match atom:
+        case Symbol():
+            yield a * (int(atom.interval[0]) if rising else atom.limit - 1) + b
+        case FloorDiv(left=x, right=d):
+            extreme = x - d + 1 if rising else x  # of d * (x // d)
+            if interval(d)[0] > 0:
+                yield a * extreme + b * d + d - 1
+            if rising:
+                yield a * int(atom.interval[0]) + b
+        case Binary():
+            yield a * atom.left + b
+            yield a * atom.right + b
+
+
+SYMBOLIC: Mapping[str, Callable[[Size, Size], Size]] = {
+    "floor_divide": floor_div,
+    "minimum": minimum,
+    "maximum": maximum,
+}
+
+
+def evaluate(size: Size, known: dict[Atom, Any], functions: Mapping[str, Callable[[Any, Any], Any]]) -> Any:
+    """`size` in any arithmetic that has + and *: on ints, on other sizes, or on a kernel's values.
+
+    Symbols that `known` lacks stand for themselves. Every atom that is worked out is added to `known`.
+    """
+    if not isinstance(size, Expr):
+        return size
+    result: Any = 0
+    for monomial, coefficient in size.terms.items():
+        term: Any = coefficient
+        for atom in monomial:
+            if isinstance(atom, Binary) and atom not in known:
+                left, right = evaluate(atom.left, known, functions), evaluate(atom.right, known, functions)
+                known[atom] = functions[atom.function](left, right)
+            term = known.get(atom, atom) * term
+        result = term + result
+    return result
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    if not isinstance(size, Expr) or not any(symbol in values for symbol in size.symbols):
+        return size
+    known: dict[Atom, Any] = {symbol: values[symbol] for symbol in size.symbols if symbol in values}
+    result: Size = evaluate(size, known, SYMBOLIC)
+    return result

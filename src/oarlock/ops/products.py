@@ -1,0 +1,27 @@
+"""Matrix products."""
+
+from typing import Any
+
+from oarlock.ir import BOOL, Array, Op, TensorType, Value, require, require_equal
+from oarlock.ops.elementwise import Operand, as_values, broadcast_shapes
+from oarlock.ops.movement import expand_dims, squeeze
+
+
+class MatMul(Op):
+    """a[..., m, k] @ b[..., k, n], with the leading axes broadcast."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        require(a.dtype == b.dtype != BOOL, "the operands must be numbers of one dtype")
+        require(min(a.rank, b.rank) >= 2, "the operands must be matrices")
+        require_equal(a.shape[-1], b.shape[-2], "the inner sizes differ")
+        return a.with_shape([*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]])
+
+    def reference(self, a: Array, b: Array) -> Any:
+        return a @ b
+
+
+def matmul(left: Operand, right: Operand) -> Value:
+    """NumPy's matmul: a vector counts as a row on the left and as a column on the right."""
+    a, b = as_values(left, right)
+    y = MatMul()(expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b)
+    return squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

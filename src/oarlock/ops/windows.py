@@ -1,0 +1,87 @@
+"""What convolution and pooling share: a window that slides over x[batch, *spatial, channels]."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from oarlock.ir import Array, Op, Shape, Size, require, require_at_least, sizes
+from oarlock.ops.movement import numbers
+
+Pads: TypeAlias = tuple[tuple[Size, Size], ...]
+
+
+class Windowed(Op):
+    """Tap t of output position o reads input position o * stride + t * dilation - pad before."""
+
+    strides: tuple[int, ...]
+    pads: Pads  # (before, after) for each spatial axis; a negative one crops
+    dilations: tuple[int, ...]
+
+    def check_window(self, rank: int, kernel: Shape) -> None:
+        spatial = rank - 2
+        require(spatial > 0, "it needs a batch axis, a channel axis and at least one more")
+        for name, values in [
+            ("strides", self.strides),
+            ("pads", self.pads),
+            ("dilations", self.dilations),
+            ("kernel", kernel),
+        ]:
+            require(
+                len(values) == spatial,
+                f"{name} {list(values)} must have an entry for each of {spatial} spatial axes",
+            )
+            if name != "pads":
+                require(
+                    all(isinstance(n, int) and n > 0 for n in values),
+                    f"{name} {list(values)} must be positive numbers",
+                )
+
+    def extents(self, kernel: Shape) -> Shape:
+        return tuple(dilation * (k - 1) + 1 for k, dilation in zip(kernel, self.dilations, strict=True))
+
+    def positions(self, spatial: Shape, kernel: Shape) -> Shape:
+        """In a shape rule: how often the window fits on each axis."""
+        counts = []
+        for n, extent, stride, (before, after) in zip(
+            spatial, self.extents(kernel), self.strides, self.pads, strict=True
+        ):
+            require_at_least(n + before + after, extent, "the padded input is smaller than the window")
+            counts.append((n + before + after - extent) // stride + 1)
+        return tuple(counts)
+
+    def padded(self, x: Array, fill: float = 0) -> Array:
+        pads = [(0, 0), *map(numbers, self.pads), (0, 0)]
+        grown = np.pad(x, np.maximum(pads, 0), constant_values=x.dtype.type(fill))
+        return grown[
+            tuple(slice(max(-a, 0), n - max(-b, 0)) for n, (a, b) in zip(grown.shape, pads, strict=True))
+        ]
+
+    def taps(self, padded: Array, kernel: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each tap, with the view of `padded` that it sees at all output positions."""
+        for tap in itertools.product(*map(range, kernel)):
+            axes = zip(tap, padded.shape[1:-1], kernel, self.strides, self.dilations, strict=True)
+            yield tap, padded[:, *(slice(t * d, n - (k - 1 - t) * d, s) for t, n, k, s, d in axes)]
+
+
+def same_pads(spatial: Shape, extents: Sequence[Size], strides: Sequence[int], lower: bool = False) -> Pads:
+    """Pads that leave ceil(n / stride) positions. An odd one goes after, or before if `lower`."""
+    pads = []
+    for n, extent, stride in zip(spatial, extents, strides, strict=True):
+        total = sizes.maximum((sizes.ceil_div(n, stride) - 1) * stride + extent - n, 0)
+        half = total // 2
+        pads.append((total - half, half) if lower else (half, total - half))
+    return tuple(pads)
+
+
+def window_attributes(
+    rank: int,
+    strides: Sequence[int] | None,
+    pads: Sequence[tuple[Size, Size]] | None,
+    dilations: Sequence[int] | None,
+) -> tuple[tuple[int, ...], Pads, tuple[int, ...]]:
+    """The attributes of a `Windowed` op on a tensor of `rank`, with the defaults filled in."""
+    ones = (1,) * (rank - 2)
+    pairs = tuple((before, after) for before, after in pads or [(0, 0)] * len(ones))
+    return numbers(strides or ones), pairs, numbers(dilations or ones)
