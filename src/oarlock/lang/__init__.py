@@ -39,6 +39,7 @@ from oarlock.lang.types import (
 )
 from oarlock.lang.values import Index, Operand, Val, as_val, const, splat
 from oarlock.lang.vectors import (
+    any_lane,
     concat,
     extract,
     first_lanes,
@@ -59,6 +60,7 @@ __all__ = [
     "Register",
     "Target",
     "Val",
+    "any_lane",
     "as_val",
     "bf16",
     "bitcast",

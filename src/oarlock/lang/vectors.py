@@ -90,3 +90,11 @@ def reduce(x: Val, combine: Callable[[Val, Val], Val] = operator.add) -> Val:
     half = x.lanes // 2
     total = reduce(combine(take_lanes(x, 0, half), take_lanes(x, half, half)), combine)
     return combine(total, extract(x, x.lanes - 1)) if x.lanes % 2 else total
+
+
+def any_lane(mask: Val) -> Val:
+    """Whether the mask holds in at least one lane."""
+    if mask.lanes == 1:
+        return mask
+    bits = current().pure(f"bitcast {mask.typed} to i{mask.lanes}").text
+    return Val(*current().pure(f"icmp ne i{mask.lanes} {bits}, 0"), boolean)
