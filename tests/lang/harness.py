@@ -18,7 +18,11 @@ def write(body, isa, *arguments):
 
 def build(body, isa, *arguments):
     """The kernel as a Python function that takes arguments like these."""
-    library = llvm.Library(llvm.compile_object(write(body, isa, *arguments), isa), ["kernel"])
+    return link(write(body, isa, *arguments), isa)
+
+
+def link(text, isa):
+    library = llvm.Library(llvm.compile_object(text, isa), ["kernel"])
 
     def call(*arguments):
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]

@@ -17,7 +17,7 @@ from oarlock.lang.control import (
     when,
     while_loop,
 )
-from oarlock.lang.emitter import target
+from oarlock.lang.emitter import at_entry, target
 from oarlock.lang.memory import Ptr, fence, pointer_at, select_pointer, stack_array, table
 from oarlock.lang.module import Module
 from oarlock.lang.types import (
@@ -62,6 +62,7 @@ __all__ = [
     "Val",
     "any_lane",
     "as_val",
+    "at_entry",
     "bf16",
     "bitcast",
     "boolean",

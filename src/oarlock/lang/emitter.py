@@ -6,6 +6,8 @@ the branch into the scope, so hoisting an instruction is appending it to an oute
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -43,7 +45,7 @@ class Emitter:
         self.declarations = declarations  # symbol -> its line, shared by the whole module
         self.prologue: list[str] = []
         self.scopes = [Scope("entry", "entry")]
-        self._numbered: dict[str, Name] = {}
+        self.numbered: dict[str, Name] = {}
         self._count = 0
 
     @property
@@ -73,15 +75,15 @@ class Emitter:
 
         Given the depth of its deepest operand, it also leaves every loop that it does not vary in.
         """
-        if name := self._numbered.get(instruction):
-            return name
         scopes = self.scopes
+        if (name := self.numbered.get(instruction)) is not None:
+            return name
         innermost = len(scopes) - 1
         depth = innermost if operand_depth is None else operand_depth
         assert depth <= innermost, f"an operand of `{instruction}` is used outside its scope"
         while depth < innermost and not scopes[depth + 1].is_loop:
             depth += 1
-        name = self._numbered[instruction] = Name(self.fresh(), depth)
+        name = self.numbered[instruction] = Name(self.fresh(), depth)
         scopes[depth].lines.append(f"{name.text} = {instruction}")
         scopes[depth].numbered.append(instruction)
         return name
@@ -98,7 +100,7 @@ class Emitter:
     def close(self) -> Scope:
         scope = self.scopes.pop()
         for instruction in scope.numbered:
-            del self._numbered[instruction]
+            del self.numbered[instruction]
         return scope
 
 
@@ -109,3 +111,13 @@ current = EMITTER.get
 def target() -> Target:
     """The processor that the current function is written for."""
     return current().target
+
+
+@contextmanager
+def at_entry() -> Iterator[None]:
+    """Writes its body outside every open loop and branch, so that its values serve the whole function."""
+    emitter = current()
+    scopes, numbered = emitter.scopes, emitter.numbered
+    emitter.scopes, emitter.numbered = scopes[:1], {}
+    yield
+    emitter.scopes, emitter.numbered = scopes, numbered
