@@ -12,6 +12,7 @@ import typer
 
 from benchmarks import report
 from benchmarks.engines import TITLES, Settings
+from benchmarks.peak import peak_gflops
 from benchmarks.race import race
 from benchmarks.results import Results
 from benchmarks.rows import GROUPS, ROWS
@@ -52,7 +53,7 @@ def main(
         racing &= {"oarlock", "openvino"}
     settings = Settings(threads, precision, isa, format)
     settings.limit_isa()
-    peak = None
+    peak = peak_gflops(threads) if precision == "fp32" else None
     command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])
     results = Results(command, machine(), versions(), settings, peak)
     for name in names:

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from benchmarks import text
-from benchmarks.workload import Start, Training, Workload
+from benchmarks.workload import Page, Start, Training, Workload
 
 
 def _times(shape) -> str:
@@ -77,6 +77,10 @@ def new_lines(call):
     return {"x": text.line_batch(*map(int, _shuffled(range(1, 7), range(320, 821))[call]), seed=call)[0]}
 
 
+def whole_page(call):
+    return {"page": np.asarray(text.page(1280, 960)[0])}
+
+
 def phonemes(call):
     """Phoneme numbers with the pad symbol between them. With no noise the speech is repeatable."""
     ids = np.zeros((1, 101), np.int64)
@@ -145,6 +149,10 @@ GROUPS = {
     "extras": {
         "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),
         "piper": Workload("Piper speech", "50 phonemes", phonemes, "piper", static=False),
+    },
+    "rapidocr": {
+        "page": Page("RapidOCR, a page of 24 lines", "1280x960", whole_page, goal=1.2),
+        "page-replay": Page("The same without the models' time", "1280x960", whole_page, replay=True),
     },
     "training": {
         "backward-small": convolution_step("conv2d forward + backward, small", (3, 16, 32, 32)),

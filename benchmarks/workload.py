@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
-from benchmarks import engines, training, zoo
+from benchmarks import engines, page, training, zoo
 from benchmarks.engines import Feeds, Runner, Settings
 
 
@@ -69,6 +69,20 @@ class Training(Workload):
 
     def load(self, engine: str, path: Path, settings: Settings) -> Runner:
         return training.LOADERS[engine](settings, self.feeds(0))
+
+
+@dataclass(frozen=True)
+class Page(Workload):
+    """A whole page through RapidOCR."""
+
+    replay: bool = False
+    """Whether the models cost nothing, because their answers are recorded."""
+
+    def files(self, settings: Settings, scratch: Path) -> dict[str, Path | None]:
+        return dict.fromkeys(["oarlock", "onnxruntime"])
+
+    def load(self, engine: str, path: Path, settings: Settings) -> Runner:
+        return page.load(engine, settings, self.feeds(0), self.replay)
 
 
 @dataclass(frozen=True)
