@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import re
 import struct
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import llvmlite.binding as binding
@@ -20,23 +23,52 @@ from oarlock.lang import Target
 # All that LLVM may call on its own. Other helpers (half conversions, libm) may be missing.
 ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"})
 
-# Every call into LLVM takes llvmlite's own lock, so a fork must not happen while it is held.
-_llvm_lock: Any = ffi.lib._lock
-_lock = threading.RLock()
 _library_numbers = itertools.count()
 
 
-def _before_fork() -> None:
-    _lock.acquire()
-    _llvm_lock.__enter__()
+class _ForkGate:
+    """Lets any number of threads into LLVM, and holds a fork back until all have left.
+
+    A child born while another thread holds one of LLVM's or llvmlite's locks would wait for it for ever.
+    """
+
+    def __init__(self) -> None:
+        self._condition = threading.Condition()
+        self._inside = 0
+        self._forking = False
+        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._open_in_child)
+
+    def __enter__(self) -> None:
+        with self._condition:
+            self._condition.wait_for(lambda: not self._forking)
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._condition:
+            self._inside -= 1
+            self._condition.notify_all()
+
+    def _shut(self) -> None:
+        with self._condition:
+            self._condition.wait_for(lambda: not self._forking)
+            self._forking = True
+            self._condition.wait_for(lambda: not self._inside)
+        ffi.lib._lock.__enter__()  # the collector frees libraries outside the gate
+
+    def _open(self) -> None:
+        ffi.lib._lock.__exit__(None, None, None)
+        with self._condition:
+            self._forking = False
+            self._condition.notify_all()
+
+    def _open_in_child(self) -> None:
+        self._condition = threading.Condition()
+        self._open()
 
 
-def _after_fork() -> None:
-    _llvm_lock.__exit__(None, None, None)
-    _lock.release()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+_gate = _ForkGate()
+_link_lock = threading.Lock()  # so that one linker is made
+_idle_machines: dict[Target, SimpleQueue[Any]] = defaultdict(SimpleQueue)
 
 
 @cache
@@ -45,28 +77,45 @@ def _initialise() -> None:
     binding.initialize_all_asmprinters()
 
 
-@cache
-def _machine(target: Target) -> Any:
-    _initialise()
-    return binding.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
 @contextmanager
-def _parsed(text: str, target: Target) -> Iterator[Any]:
-    """The verified module, in a context of its own: the global one never frees its constants."""
-    with _lock, binding.create_context() as context:
-        with binding.parse_assembly(text, context) as module:
-            module.data_layout = str(_machine(target).target_data)
-            module.verify()
-            yield module
+def _machine(target: Target) -> Iterator[Any]:
+    """A code generator that no other thread is using."""
+    try:
+        machine = _idle_machines[target].get_nowait()
+    except Empty:
+        _initialise()
+        machine = binding.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        )
+    yield machine
+    _idle_machines[target].put(machine)
+
+
+def _emit(text: str, target: Target, as_object: bool) -> bytes:
+    """Generates code in a context of its own, because the global one never frees its constants.
+
+    With a context and a machine to itself, LLVM is safe to enter without llvmlite's lock, so threads
+    compile in parallel.
+    """
+    with (
+        _gate,
+        _machine(target) as machine,
+        binding.create_context() as context,
+        binding.parse_assembly(text, context) as module,
+        ffi.OutputString() as error,
+    ):
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, error)
+        assert buffer, str(error)
+        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return code
 
 
 def compile_object(text: str, target: Target) -> bytes:
     """The object file for a module's text. No middle-end pass runs: `lang` has done their work."""
-    with _parsed(text, target) as module:
-        code = bytes(_machine(target).emit_object(module))
+    code = _emit(text, target, as_object=True)
     asked_for = re.findall(r"^declare .*? @([\w.]+)\(", text, re.MULTILINE)
     helpers = undefined_symbols(code) - ALLOWED_SYMBOLS - set(asked_for)
     assert not helpers, f"LLVM turned an instruction into a call to {sorted(helpers)}"
@@ -87,8 +136,7 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 def assembly(text: str, target: Target) -> str:
     """The assembly listing for a module's text; for a GPU, its PTX."""
-    with _parsed(text, target) as module:
-        return str(_machine(target).emit_assembly(module))
+    return _emit(text, target, as_object=False).decode()
 
 
 @cache
@@ -110,7 +158,7 @@ class Library:
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        with _lock:
+        with _gate, _link_lock:
             self._tracker = builder.link(_linker(), f"oarlock{next(_library_numbers)}")
 
     def __getitem__(self, name: str) -> int:
