@@ -4,8 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.ir import Array, Size, TensorType, Value, is_float, require, require_at_least, require_equal
-from oarlock.ops.movement import full, move_axis, numbers, reshape, transpose
+from oarlock.ir import (
+    Array,
+    Shape,
+    Size,
+    TensorType,
+    Value,
+    is_float,
+    require,
+    require_at_least,
+    require_equal,
+)
+from oarlock.ops.axes import numbers
+from oarlock.ops.reshaping import full, move_axis, reshape, transpose
 from oarlock.ops.windows import Windowed, window_attributes
 
 
@@ -35,6 +46,9 @@ class Convolution(Windowed):
             bias.shape == (outputs,), f"the bias must have one value for each of {outputs} output channels"
         )
 
+    def without_bias(self, x: Value, w: Value) -> Value:
+        return self(x, w, full(w.shape[-1:], 0, w.dtype))
+
     def mix_channels(self, x: Array, w: Array) -> Array:
         """x[..., inputs] @ w[inputs / groups, outputs], group by group."""
         inputs, outputs = w.shape[0], w.shape[1] // self.groups
@@ -56,6 +70,20 @@ class Conv(Convolution):
         return sum(
             (self.mix_channels(seen, w[tap]) for tap, seen in self.taps(self.padded(x), w.shape[:-2])), bias
         )
+
+    def gradient(self, dy: Value, y: Value, x: Value, w: Value, bias: Value) -> tuple[Value, Value, Value]:
+        dw = ConvFilterGradient(self.strides, self.pads, self.dilations, self.groups, numbers(w.shape[:-2]))
+        return self.input_gradient(dy, w, x.shape), dw(x, dy), dy
+
+    def input_gradient(self, dy: Value, w: Value, x: Shape) -> Value:
+        """The transposed convolution, cropped or extended at its end to the input's shape."""
+        axes = zip(x[1:-1], dy.shape[1:-1], self.strides, self.extents(w.shape[:-2]), self.pads, strict=True)
+        pads = tuple(
+            (before, (count - 1) * stride + extent - before - n)
+            for n, count, stride, extent, (before, _) in axes
+        )
+        adjoint = ConvTranspose(self.strides, pads, self.dilations, self.groups)
+        return adjoint.without_bias(dy, swap_filter_channels(w, self.groups))
 
 
 class ConvTranspose(Convolution):
@@ -80,6 +108,11 @@ class ConvTranspose(Convolution):
         cropping = self.replace(pads=tuple((-before, -after) for before, after in self.pads))
         return cropping.padded(whole) + bias
 
+    def gradient(self, dy: Value, y: Value, x: Value, w: Value, bias: Value) -> tuple[Value, Value, Value]:
+        dx = Conv(**self.attributes).without_bias(dy, swap_filter_channels(w, self.groups))
+        dw = ConvFilterGradient(**self.attributes, kernel=numbers(w.shape[:-2]))(dy, x)
+        return dx, swap_filter_channels(dw, self.groups), dy
+
 
 class ConvFilterGradient(Windowed):
     """A `Conv` filter's cotangent: dw[t] = the sum over batch and o of x[o * stride + ...].T @ dy[o]."""
@@ -102,6 +135,10 @@ class ConvFilterGradient(Windowed):
         taps = self.taps(self.padded(x), self.kernel)
         dw = [np.einsum("pgi,pgo->igo", grouped(seen), grouped(dy), optimize=True) for _, seen in taps]
         return np.reshape(dw, (*self.kernel, -1, dy.shape[-1]))
+
+    def gradient(self, ddw: Value, dw: Value, x: Value, dy: Value) -> tuple[Value, Value]:
+        forward = Conv(self.strides, self.pads, self.dilations, self.groups)
+        return forward.input_gradient(dy, ddw, x.shape), forward.without_bias(x, ddw)
 
 
 def swap_filter_channels(w: Value, groups: int) -> Value:
@@ -134,5 +171,6 @@ def conv(
     if transposed:
         w = swap_filter_channels(w, groups)
     op = (ConvTranspose if transposed else Conv)(*window_attributes(x.rank, strides, pads, dilations), groups)
-    y = op(x if channels_last else move_axis(x, 1, -1), w, bias or full(w.shape[-1:], 0, w.dtype))
+    x = x if channels_last else move_axis(x, 1, -1)
+    y = op.without_bias(x, w) if bias is None else op(x, w, bias)
     return y if channels_last else move_axis(y, -1, 1)

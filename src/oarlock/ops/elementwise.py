@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from oarlock.ir import (
     TensorType,
     Value,
     as_dtype,
+    compute_dtype,
     is_float,
     is_integer,
     require,
@@ -34,13 +36,14 @@ from oarlock.ops.sources import constant, size_tensor
 #: A value, or a number, size or array that takes the dtype of the value that it is combined with.
 Operand: TypeAlias = Value | Array | float | Expr
 
-FLOATS, INTEGERS, NUMBERS, BITS, ANY = (
-    "float",
-    "integer",
-    "float or integer",
-    "integer or bool",
-    "float, integer or bool",
-)
+Parameters = ParamSpec("Parameters")
+
+# The kinds of dtype that a function takes, in the words of its error message.
+FLOATS = "float"
+INTEGERS = "integer"
+NUMBERS = "float or integer"
+BITS = "integer or bool"
+ANY = "float, integer or bool"
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
@@ -66,6 +69,8 @@ class Function:
     name: str
     reference: Callable[..., Any]
     accepts: str
+    #: (dy, y, *operands) -> the cotangent of the operand, or a pair for two. None: flat almost everywhere.
+    gradient: Callable[..., Value | tuple[Value, Value]] | None = None
     compares: bool = False
 
     def __post_init__(self) -> None:
@@ -98,6 +103,11 @@ class Elementwise(Op):
     def reference(self, *operands: Array) -> Any:
         return FUNCTIONS[self.function].reference(*operands)
 
+    def gradient(self, dy: Value, y: Value, *operands: Value) -> Sequence[Value | None]:
+        rule = FUNCTIONS[self.function].gradient
+        cotangents = rule(dy, y, *operands) if rule else [None] * len(operands)
+        return [cotangents] if isinstance(cotangents, Value) else cotangents
+
 
 class Where(Op):
     """`a` where `condition` holds, else `b`."""
@@ -111,6 +121,9 @@ class Where(Op):
 
     def reference(self, condition: Array, a: Array, b: Array) -> Array:
         return np.where(condition, a, b)
+
+    def gradient(self, dy: Value, y: Value, condition: Value, *_: Value) -> Sequence[Value | None]:
+        return None, *_routed(dy, condition)
 
 
 class Cast(Op):
@@ -127,6 +140,9 @@ class Cast(Op):
         low, high = (self.dtype.type(end) for end in value_range(self.dtype))
         inside = np.where(np.isnan(x), 0, x).astype(self.dtype)
         return np.where(x >= float(high), high, np.where(x <= float(low), low, inside))
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (cast(dy, x.dtype),)
 
 
 class Bitcast(Op):
@@ -149,10 +165,8 @@ POINTWISE = (Elementwise, Where, Cast, Bitcast)
 
 def as_values(*operands: Operand) -> list[Value]:
     """Numbers, sizes and arrays become constants with the dtype of the first value among `operands`."""
-    typed = [x for x in operands if isinstance(x, Value)] or [
-        x for x in operands if isinstance(x, np.ndarray)
-    ]
-    dtype = typed[0].dtype if typed else None
+    dtypes = (x.dtype for kind in (Value, np.ndarray) for x in operands if isinstance(x, kind))
+    dtype = next(dtypes, None)
 
     def convert(x: Operand) -> Value:
         if isinstance(x, Value):
@@ -160,12 +174,10 @@ def as_values(*operands: Operand) -> list[Value]:
         if isinstance(x, Expr):
             return cast(size_tensor(x), I64 if dtype is None else dtype)
         if dtype is not None and not is_float(dtype):
-            require(
-                np.array_equal(np.asarray(x).astype(dtype), x),
-                f"{dtype} cannot hold {x}",
-                "cast the tensor first",
-            )
-        return constant(x, dtype)
+            low, high = value_range(dtype)
+            fits = all(low <= number <= high and number % 1 == 0 for number in np.ravel(x).tolist())
+            require(fits, f"{dtype} cannot hold {x}", "cast the tensor first")
+        return constant(np.array(x) if isinstance(x, np.ndarray) else x, dtype)
 
     return [convert(x) for x in operands]
 
@@ -180,6 +192,21 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 
 def bitcast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == (dtype := as_dtype(dtype)) else Bitcast(dtype)(x)
+
+
+def widening(function: Callable[Parameters, Value]) -> Callable[Parameters, Value]:
+    """Makes a composition compute in float32 on half-precision operands, so that it rounds only once."""
+
+    def widened(x: Any) -> Any:
+        return cast(x, compute_dtype(x.dtype)) if isinstance(x, Value) else x
+
+    @functools.wraps(function)
+    def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Value:
+        first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Value))
+        y = function(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()})
+        return cast(y, first.dtype) if y.dtype == compute_dtype(first.dtype) else y
+
+    return wrapper
 
 
 def scalar_of(x: Value) -> Any:
@@ -198,6 +225,14 @@ def _power(a: Array, b: Array) -> Any:
     return np.where(b < 0, reciprocal, a ** np.maximum(b, 0))
 
 
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
 def _unsigned(x: Array) -> Array:
     return x.view(f"u{x.dtype.itemsize}")
 
@@ -207,46 +242,63 @@ def _leading_zeros(x: Array) -> Any:
     return sum(_unsigned(x) >> shift == 0 for shift in range(bits))
 
 
-add = Function("add", np.add, NUMBERS)
-subtract = Function("subtract", np.subtract, NUMBERS)
-multiply = Function("multiply", np.multiply, NUMBERS)
-divide = Function("divide", _divide, NUMBERS)  # integers truncate, and x / 0 is 0
-floor_divide = Function("floor_divide", np.floor_divide, NUMBERS)
-mod = Function("mod", np.mod, NUMBERS)  # takes the divisor's sign
-fmod = Function("fmod", np.fmod, NUMBERS)  # takes the dividend's sign
-power = Function("power", _power, NUMBERS)
-atan2 = Function("atan2", np.arctan2, FLOATS)
-maximum = Function("maximum", np.maximum, ANY)
-minimum = Function("minimum", np.minimum, ANY)
+def _routed(dy: Value, to_first: Value) -> tuple[Value, Value]:
+    """The cotangents of two operands, of which each element of the result is a copy of one."""
+    return where(to_first, dy, 0), where(to_first, 0, dy)
 
-negative = Function("negative", np.negative, NUMBERS)
-absolute = Function("abs", np.abs, NUMBERS)
+
+def _power_gradient(dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    """a**0 and 0**b are constant, where the textbook's formulas give 0 * inf."""
+    return dy * where(equal(b, 0), 0, b * a ** (b - 1)), dy * where(equal(a, 0), 0, y * log(a))
+
+
+def _atan2_gradient(dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+    scaled = dy / (a * a + b * b)
+    return scaled * b, -scaled * a
+
+
+add = Function("add", np.add, NUMBERS, lambda dy, y, a, b: (dy, dy))
+subtract = Function("subtract", np.subtract, NUMBERS, lambda dy, y, a, b: (dy, -dy))
+multiply = Function("multiply", np.multiply, NUMBERS, lambda dy, y, a, b: (dy * b, dy * a))
+# Integers truncate, and an integer over 0 is 0. `mod` takes the divisor's sign, and `fmod` the dividend's.
+divide = Function("divide", _divide, NUMBERS, lambda dy, y, a, b: (dy / b, -(dy / b) * y))
+floor_divide = Function("floor_divide", np.floor_divide, NUMBERS)
+mod = Function("mod", np.mod, NUMBERS, lambda dy, y, a, b: (dy, -dy * (a // b)))
+fmod = Function("fmod", np.fmod, NUMBERS, lambda dy, y, a, b: (dy, -dy * rint((a - y) / b)))
+power = Function("power", _power, NUMBERS, _power_gradient)
+atan2 = Function("atan2", np.arctan2, FLOATS, _atan2_gradient)
+# A tie's gradient goes to the second operand, so that relu and clip have slope 0 at their corners.
+maximum = Function("maximum", np.maximum, ANY, lambda dy, y, a, b: _routed(dy, y > b))
+minimum = Function("minimum", np.minimum, ANY, lambda dy, y, a, b: _routed(dy, y < b))
+
+negative = Function("negative", np.negative, NUMBERS, lambda dy, y, x: -dy)
+absolute = Function("abs", np.abs, NUMBERS, lambda dy, y, x: dy * sign(x))
 sign = Function("sign", np.sign, NUMBERS)
 floor = Function("floor", np.floor, FLOATS)
 ceil = Function("ceil", np.ceil, FLOATS)
 trunc = Function("trunc", np.trunc, FLOATS)
 rint = Function("rint", np.rint, FLOATS)
 
-sqrt = Function("sqrt", np.sqrt, FLOATS)
-cbrt = Function("cbrt", np.cbrt, FLOATS)
-exp = Function("exp", np.exp, FLOATS)
-expm1 = Function("expm1", np.expm1, FLOATS)
-log = Function("log", np.log, FLOATS)
-log1p = Function("log1p", np.log1p, FLOATS)
-sin = Function("sin", np.sin, FLOATS)
-cos = Function("cos", np.cos, FLOATS)
-tan = Function("tan", np.tan, FLOATS)
-asin = Function("asin", np.arcsin, FLOATS)
-acos = Function("acos", np.arccos, FLOATS)
-atan = Function("atan", np.arctan, FLOATS)
-sinh = Function("sinh", np.sinh, FLOATS)
-cosh = Function("cosh", np.cosh, FLOATS)
-tanh = Function("tanh", np.tanh, FLOATS)
-asinh = Function("asinh", np.arcsinh, FLOATS)
-acosh = Function("acosh", np.arccosh, FLOATS)
-atanh = Function("atanh", np.arctanh, FLOATS)
-erf = Function("erf", np.vectorize(math.erf, otypes=[np.float64]), FLOATS)
-sigmoid = Function("sigmoid", lambda x: 1 / (1 + np.exp(-x.astype(np.float64))), FLOATS)
+sqrt = Function("sqrt", np.sqrt, FLOATS, lambda dy, y, x: dy * 0.5 / y)
+cbrt = Function("cbrt", np.cbrt, FLOATS, lambda dy, y, x: dy / (3 * y * y))
+exp = Function("exp", np.exp, FLOATS, lambda dy, y, x: dy * y)
+expm1 = Function("expm1", np.expm1, FLOATS, lambda dy, y, x: dy * exp(x))
+log = Function("log", np.log, FLOATS, lambda dy, y, x: dy / x)
+log1p = Function("log1p", np.log1p, FLOATS, lambda dy, y, x: dy / (1 + x))
+sin = Function("sin", np.sin, FLOATS, lambda dy, y, x: dy * cos(x))
+cos = Function("cos", np.cos, FLOATS, lambda dy, y, x: -dy * sin(x))
+tan = Function("tan", np.tan, FLOATS, lambda dy, y, x: dy * (1 + y * y))
+asin = Function("asin", np.arcsin, FLOATS, lambda dy, y, x: dy / sqrt((1 - x) * (1 + x)))
+acos = Function("acos", np.arccos, FLOATS, lambda dy, y, x: -dy / sqrt((1 - x) * (1 + x)))
+atan = Function("atan", np.arctan, FLOATS, lambda dy, y, x: dy / (1 + x * x))
+sinh = Function("sinh", np.sinh, FLOATS, lambda dy, y, x: dy * cosh(x))
+cosh = Function("cosh", np.cosh, FLOATS, lambda dy, y, x: dy * sinh(x))
+tanh = Function("tanh", np.tanh, FLOATS, lambda dy, y, x: dy * (1 - y * y))
+asinh = Function("asinh", np.arcsinh, FLOATS, lambda dy, y, x: dy / cosh(y))
+acosh = Function("acosh", np.arccosh, FLOATS, lambda dy, y, x: dy / sinh(y))
+atanh = Function("atanh", np.arctanh, FLOATS, lambda dy, y, x: dy / ((1 - x) * (1 + x)))
+erf = Function("erf", _erf, FLOATS, lambda dy, y, x: dy * exp(-x * x) * (2 / math.sqrt(math.pi)))
+sigmoid = Function("sigmoid", _sigmoid, FLOATS, lambda dy, y, x: dy * y * (1 - y))
 
 bitwise_and = Function("bitwise_and", np.bitwise_and, BITS)
 bitwise_or = Function("bitwise_or", np.bitwise_or, BITS)

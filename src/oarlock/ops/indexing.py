@@ -1,16 +1,32 @@
 """Ops that read or write at positions held in tensors."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import I64, Array, Op, Shape, Symbol, TensorType, Value, is_integer, require, require_equal
-from oarlock.ops.elementwise import broadcast_shapes
-from oarlock.ops.movement import normalize_axis, replaced, reshape
+from oarlock.ir import (
+    I64,
+    Array,
+    Op,
+    Shape,
+    Symbol,
+    TensorType,
+    Value,
+    is_integer,
+    require,
+    require_equal,
+    sizes,
+)
+from oarlock.ops.axes import fixed, normalize_axis, replaced
+from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
+from oarlock.ops.elementwise import broadcast_shapes, cast, equal, where
+from oarlock.ops.reshaping import broadcast_to, expand_dims, flatten, full, full_like, positions, reshape
+from oarlock.ops.slicing import narrow, unstack
+from oarlock.ops.sources import iota
 
-COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+Update: TypeAlias = Combiner | Literal["assign"]
 
 
 def _indexed_shape(x: TensorType, axes: tuple[int, ...], indices: Sequence[TensorType]) -> Shape:
@@ -47,15 +63,20 @@ class Gather(Op):
     def reference(self, x: Array, *indices: Array) -> Any:
         return x[_numpy_index(x, self.axes, indices)]
 
+    def gradient(self, dy: Value, y: Value, x: Value, *indices: Value) -> Sequence[Value | None]:
+        return Scatter(self.axes, "add")(full_like(x, 0), dy, *indices), *[None] * len(indices)
+
 
 class Scatter(Op):
     """x, with updates[i] combined into the element that `Gather` would read for i, in row-major order."""
 
     axes: tuple[int, ...]
-    combine: Literal["assign", "add", "multiply", "maximum", "minimum"]
+    combine: Update
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         require((updates.dtype, updates.rank) == (x.dtype, x.rank), "the updates' dtype or rank differs")
+        if self.combine != "assign":
+            require_combinable(self.combine, x.dtype)
         for size, count in zip(_indexed_shape(x, self.axes, indices), updates.shape, strict=True):
             if size != 1:
                 require_equal(size, count, "the updates do not fit the indices")
@@ -69,6 +90,34 @@ class Scatter(Op):
         else:
             COMBINERS[self.combine].at(y, index, updates.ravel())
         return y
+
+    def gradient(
+        self, dy: Value, y: Value, x: Value, updates: Value, *indices: Value
+    ) -> Sequence[Value | None]:
+        def write(combine: Update, into: Value, values: Value) -> Value:
+            return Scatter(self.axes, combine)(into, values, *indices)
+
+        def read(values: Value) -> Value:
+            return broadcast_to(Gather(self.axes)(values, *indices), updates.shape)
+
+        def combined(combine: Combiner, values: Value) -> Value:
+            return write(combine, full(x.shape, identity_of(combine, values.dtype), values.dtype), values)
+
+        match self.combine:
+            case "add":
+                dx, dupdates = dy, read(dy)
+            case "assign":  # of the updates to one element, only the last counts
+                turn = reshape(iota(updates.type.count), updates.shape)
+                last = combined("maximum", turn)
+                dx, dupdates = where(last < 0, dy, 0), where(equal(turn, read(last)), read(dy), 0)
+            case "multiply":
+                others = product_of_others(updates, lambda combine, values: read(combined(combine, values)))
+                dx, dupdates = dy * combined("multiply", updates), read(dy * x) * others
+            case _:  # ties share evenly
+                kept, won = cast(equal(x, y), x.dtype), cast(equal(updates, read(y)), x.dtype)
+                share = dy / write("add", kept, won)
+                dx, dupdates = share * kept, read(share) * won
+        return dx, dupdates, *[None] * len(indices)
 
 
 class NonZero(Op):
@@ -99,5 +148,73 @@ def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     return Gather((normalize_axis(axis, x.rank),))(x, indices)
 
 
+def take_elements(x: Value, indices: Value, axis: int) -> Value:
+    """Like `take_along_axis`, but `indices` may be shorter than x on the other axes, and never broadcasts."""
+    axis = normalize_axis(axis, x.rank)
+    require(indices.rank == x.rank, f"the indices {indices.type} must have the rank of {x.type}")
+    for other, size in enumerate(indices.shape):
+        x = x if other == axis else narrow(x, other, 0, size)
+    return take_along_axis(x, indices, axis)
+
+
+def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """y[*batch, *i] = x[*batch, *indices[*batch, *i]]."""
+    axes, coordinates, shape = _coordinates(x, indices, batch_dims)
+    return reshape(Gather(axes)(x, *coordinates), shape)
+
+
+def _coordinates(x: Value, indices: Value, batch_dims: int) -> tuple[tuple[int, ...], list[Value], Shape]:
+    """Tuples of indices as the axes and operands of a `Gather`, and the shape of what they select."""
+    require(
+        0 <= batch_dims < indices.rank, f"batch_dims={batch_dims} does not fit the indices {indices.type}"
+    )
+    end = batch_dims + fixed(indices.shape[-1], "the length of an index")
+    require(batch_dims < end <= x.rank, f"the indices {indices.type} do not fit {x.type}")
+    listed = indices.shape[batch_dims:-1]
+    flat = [*indices.shape[:batch_dims], sizes.product(listed), *[1] * (x.rank - batch_dims - 1)]
+    coordinates = [reshape(coordinate, flat) for coordinate in unstack(indices, -1)]
+    return tuple(range(batch_dims, end)), coordinates, (*x.shape[:batch_dims], *listed, *x.shape[end:])
+
+
+def lookup(table: Value, ids: Value, padding_index: int | None = None) -> Value:
+    """The table's row for each id, and zeros for `padding_index`."""
+    if padding_index is None:
+        return take(table, ids)
+    is_padding = equal(cast(ids, I64), padding_index)
+    rows = take(table, where(is_padding, 0, ids))
+    return where(expand_dims(is_padding, range(ids.rank, rows.rank)), 0, rows)
+
+
+def scatter(x: Value, indices: Value, updates: Value, axis: int = 0, combine: Update = "assign") -> Value:
+    """x with `updates` written to what `take` would read."""
+    axis, count = normalize_axis(axis, x.rank), indices.type.count
+    updates = broadcast_to(updates, replaced(x.shape, axis, *indices.shape))
+    flat = reshape(indices, replaced((1,) * x.rank, axis, count))
+    return Scatter((axis,), combine)(x, reshape(updates, replaced(x.shape, axis, count)), flat)
+
+
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, axis: int, combine: Update = "assign"
+) -> Value:
+    """x with `updates` written to what `take_elements` would read."""
+    axis = normalize_axis(axis, x.rank)
+    require(indices.rank == x.rank, f"the indices {indices.type} must have the rank of {x.type}")
+    axes = tuple(a for a in range(x.rank) if a == axis or indices.shape[a] != x.shape[a])
+    coordinates = [indices if a == axis else positions(indices.shape, a) for a in axes]
+    return Scatter(axes, combine)(x, broadcast_to(updates, indices.shape), *coordinates)
+
+
+def scatter_nd(x: Value, indices: Value, updates: Value, combine: Update = "assign") -> Value:
+    """x with `updates` written to what `gather_nd` would read."""
+    axes, coordinates, shape = _coordinates(x, indices, 0)
+    flat = [*coordinates[0].shape[: len(axes)], *x.shape[len(axes) :]]
+    return Scatter(axes, combine)(x, reshape(broadcast_to(updates, shape), flat), *coordinates)
+
+
 def nonzero(x: Value) -> Value:
     return NonZero(Symbol("nonzeros"))(x)
+
+
+def compress(x: Value, mask: Value, axis: int = 0) -> Value:
+    """The slices of x along `axis` for which the vector `mask` holds."""
+    return take(x, flatten(nonzero(flatten(mask))), axis)

@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import Array, Op, TensorType, Value, compute_dtype, is_float, require
-from oarlock.ops.elementwise import cast, exp, sqrt
-from oarlock.ops.movement import along, normalize_axes, normalize_axis
-from oarlock.ops.reduction import mean, reduce_max, reduce_sum
+from oarlock.ir import Array, Op, TensorType, Value, is_float, require
+from oarlock.ops.axes import normalize_axes, normalize_axis
+from oarlock.ops.elementwise import cast, exp, log, sqrt, widening
+from oarlock.ops.maths import rsqrt, square
+from oarlock.ops.rearranging import split_into_groups
+from oarlock.ops.reduction import mean, reduce_max, reduce_sum, variance
+from oarlock.ops.reshaping import along, reshape
+from oarlock.ops.slicing import pad_axis
+from oarlock.ops.windows import Unfold
 
 
 def _same_floats(x: TensorType, axes: Iterable[int]) -> TensorType:
@@ -29,10 +34,13 @@ class Softmax(Op):
         shifted = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
         return np.exp(shifted - np.logaddexp.reduce(shifted, self.axis, keepdims=True))
 
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (y * (dy - reduce_sum(dy * y, self.axis, keepdims=True)),)
+
+    @widening
     def lower(self, x: Value) -> Value:
-        wide = cast(x, compute_dtype(x.dtype))
-        e = exp(wide - reduce_max(wide, self.axis, keepdims=True))  # the shift keeps exp from overflowing
-        return cast(e * (1 / reduce_sum(e, self.axis, keepdims=True)), x.dtype)
+        e = exp(x - reduce_max(x, self.axis, keepdims=True))  # the shift keeps exp from overflowing
+        return e * (1 / reduce_sum(e, self.axis, keepdims=True))
 
 
 class Standardize(Op):
@@ -52,29 +60,83 @@ class Standardize(Op):
             x.var(self.axes, keepdims=True) + self.epsilon
         )
 
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        across = dy - mean(dy, self.axes, keepdims=True) - y * mean(dy * y, self.axes, keepdims=True)
+        return (across * rsqrt(variance(x, self.axes, keepdims=True) + self.epsilon),)
+
+    @widening
     def lower(self, x: Value) -> Value:
-        wide = cast(x, compute_dtype(x.dtype))
-        centred = wide - mean(wide, self.axes, keepdims=True)  # E[x^2] - E[x]^2 would cancel
-        variance = mean(centred * centred, self.axes, keepdims=True)
-        return cast(centred * (1 / sqrt(variance + self.epsilon)), x.dtype)
+        centred = x - mean(x, self.axes, keepdims=True)  # E[x^2] - E[x]^2 would cancel
+        return centred * rsqrt(mean(square(centred), self.axes, keepdims=True) + self.epsilon)
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
     return Softmax(normalize_axis(axis, x.rank))(x)
 
 
+@widening
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    shifted = x - reduce_max(x, axis, keepdims=True)
+    return shifted - log(reduce_sum(exp(shifted), axis, keepdims=True))
+
+
 def standardize(x: Value, axes: int | Iterable[int], epsilon: float) -> Value:
     return Standardize(tuple(sorted(normalize_axes(axes, x.rank))), epsilon)(x)
 
 
+def _affine(x: Value, scale: Value | None, bias: Value | None, axis: int | None = None) -> Value:
+    """x * scale + bias. With an `axis`, they are vectors along it."""
+    scale, bias = (v if v is None or axis is None else along(v, axis, x.rank) for v in (scale, bias))
+    scaled = x if scale is None else x * scale
+    return scaled if bias is None else scaled + bias
+
+
+@widening
 def batch_norm(
     x: Value, scale: Value, bias: Value, average: Value, variance: Value, epsilon: float, axis: int = 1
 ) -> Value:
     """Inference with stored statistics: one multiplier and one addend for each channel."""
-    scale, bias, average, variance = (
-        cast(v, compute_dtype(x.dtype)) for v in (scale, bias, average, variance)
-    )
+    scale, bias, average, variance = (cast(v, x.dtype) for v in (scale, bias, average, variance))
     factor = scale / sqrt(variance + epsilon)
-    return x * along(cast(factor, x.dtype), axis, x.rank) + along(
-        cast(bias - average * factor, x.dtype), axis, x.rank
-    )
+    return _affine(x, factor, bias - average * factor, axis)
+
+
+@widening
+def layer_norm(x: Value, scale: Value | None, bias: Value | None, first_axis: int, epsilon: float) -> Value:
+    """Standardizes the axes from `first_axis` on."""
+    return _affine(standardize(x, range(normalize_axis(first_axis, x.rank), x.rank), epsilon), scale, bias)
+
+
+@widening
+def rms_norm(x: Value, scale: Value | None, first_axis: int, epsilon: float) -> Value:
+    """Divides by the root mean square of the axes from `first_axis` on."""
+    axes = range(normalize_axis(first_axis, x.rank), x.rank)
+    return _affine(x * rsqrt(mean(square(x), axes, keepdims=True) + epsilon), scale, None)
+
+
+@widening
+def group_norm(
+    x: Value, scale: Value | None, bias: Value | None, groups: int, epsilon: float, axis: int = 1
+) -> Value:
+    """Standardizes each group of channels of each batch entry."""
+    axis = normalize_axis(axis, x.rank)
+    grouped = split_into_groups(x, groups, axis)
+    y = standardize(grouped, set(range(grouped.rank)) - {0, axis}, epsilon)
+    return _affine(reshape(y, x.shape), scale, bias, axis)
+
+
+@widening
+def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: float, axis: int = 1) -> Value:
+    """Standardizes each channel of each batch entry."""
+    spatial = set(range(x.rank)) - {0, normalize_axis(axis, x.rank)}
+    return _affine(standardize(x, spatial, epsilon), scale, bias, axis)
+
+
+@widening
+def local_response_norm(
+    x: Value, before: int, after: int, alpha: float, beta: float, bias: float, axis: int = 1
+) -> Value:
+    """x / (bias + alpha * the sum of squares from `before` channels back to `after` channels on)^beta."""
+    axis = normalize_axis(axis, x.rank)
+    neighbours = Unfold(axis, before + 1 + after)(pad_axis(square(x), axis, before, after))
+    return x / (reduce_sum(neighbours, axis + 1) * alpha + bias) ** beta

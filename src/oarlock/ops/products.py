@@ -4,7 +4,7 @@ from typing import Any
 
 from oarlock.ir import BOOL, Array, Op, TensorType, Value, require, require_equal
 from oarlock.ops.elementwise import Operand, as_values, broadcast_shapes
-from oarlock.ops.movement import expand_dims, squeeze
+from oarlock.ops.reshaping import expand_dims, flatten, squeeze, swap_axes
 
 
 class MatMul(Op):
@@ -18,6 +18,12 @@ class MatMul(Op):
 
     def reference(self, a: Array, b: Array) -> Any:
         return a @ b
+
+    def gradient(self, dy: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
+        da = dy @ swap_axes(b, -1, -2)
+        if b.rank == 2:  # a layer's weights: one product over all rows, not a sum of one per batch entry
+            a, dy = flatten(a, 0, -2), flatten(dy, 0, -2)
+        return da, swap_axes(a, -1, -2) @ dy
 
 
 def matmul(left: Operand, right: Operand) -> Value:

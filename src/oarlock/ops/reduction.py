@@ -1,41 +1,19 @@
-"""Ops that combine the elements along axes."""
+"""Ops that combine all the elements along some axes into one."""
 
+import math
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.ir import (
-    BOOL,
-    I64,
-    Array,
-    DType,
-    Op,
-    TensorType,
-    Value,
-    compute_dtype,
-    is_float,
-    require,
-    sizes,
-    value_range,
-)
-from oarlock.ops.elementwise import cast, equal, not_equal, where
-from oarlock.ops.indexing import COMBINERS
-from oarlock.ops.movement import normalize_axes, normalize_axis, positions, squeeze
+from oarlock.ir import BOOL, I64, Array, Op, Shape, TensorType, Value, is_float, require, sizes
+from oarlock.ops.axes import normalize_axes
+from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
+from oarlock.ops.elementwise import cast, equal, exp, log, not_equal, sqrt, where, widening
+from oarlock.ops.maths import is_finite, square
+from oarlock.ops.reshaping import broadcast_to, reshape, squeeze
 
-#: The name of the elementwise function that combines two elements.
-Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 Axes: TypeAlias = int | Iterable[int] | None
-
-
-def identity_of(combine: Combiner, dtype: DType) -> float:
-    low, high = value_range(dtype)
-    return {"add": 0, "multiply": 1, "maximum": low, "minimum": high}[combine]
-
-
-def _require_combinable(x: TensorType, combine: Combiner, axes: tuple[int, ...]) -> None:
-    require(all(0 <= axis < x.rank for axis in axes), f"axes {list(axes)} are out of range")
-    require(x.dtype != BOOL or combine in ("maximum", "minimum"), f"bool cannot be combined by {combine}")
 
 
 class Reduce(Op):
@@ -45,7 +23,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        _require_combinable(x, self.combine, self.axes)
+        require(all(0 <= axis < x.rank for axis in self.axes), f"axes {list(self.axes)} are out of range")
+        require_combinable(self.combine, x.dtype)
         return x.with_shape([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
 
     def reference(self, x: Array) -> Any:
@@ -53,41 +32,24 @@ class Reduce(Op):
         initial = identity_of(self.combine, x.dtype)
         return COMBINERS[self.combine].reduce(wide, self.axes, wide.dtype, keepdims=True, initial=initial)
 
-
-class Scan(Op):
-    """Running sums, products, maxima or minima along `axis`, each including its own element."""
-
-    combine: Combiner
-    axis: int
-
-    def infer(self, x: TensorType) -> TensorType:
-        _require_combinable(x, self.combine, (self.axis,))
-        return x
-
-    def reference(self, x: Array) -> Any:
-        return COMBINERS[self.combine].accumulate(x, self.axis, x.dtype)
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        match self.combine:
+            case "add":
+                return (broadcast_to(dy, x.shape),)
+            case "multiply":
+                return (dy * product_of_others(x, lambda combine, v: Reduce(combine, self.axes)(v)),)
+            case _:  # ties share evenly
+                won = equal(x, y)
+                return (where(won, dy / cast(Reduce("add", self.axes)(cast(won, I64)), x.dtype), 0),)
 
 
-class ArgSort(Op):
-    """The indices that sort `axis`. Equal elements keep their order, and NaN is greater than every number."""
-
-    axis: int
-    descending: bool
-
-    def infer(self, x: TensorType) -> TensorType:
-        require(0 <= self.axis < x.rank, f"axis {self.axis} is out of range")
-        return TensorType(I64, x.shape)
-
-    def reference(self, x: Array) -> Any:
-        if not self.descending:
-            return np.argsort(x, self.axis, kind="stable")
-        backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
-        return x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+def _listed(axes: Axes, rank: int) -> tuple[int, ...]:
+    return tuple(sorted(normalize_axes(range(rank) if axes is None else axes, rank)))
 
 
 def reduce(combine: Combiner, x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """Over all axes if `axes` is None."""
-    listed = tuple(sorted(normalize_axes(range(x.rank) if axes is None else axes, x.rank)))
+    listed = _listed(axes, x.rank)
     y = Reduce(combine, listed)(x) if listed else x
     return y if keepdims else squeeze(y, listed)
 
@@ -104,19 +66,59 @@ def reduce_min(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     return reduce("minimum", x, axes, keepdims)
 
 
+def reduce_prod(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return reduce("multiply", x, axes, keepdims)
+
+
+def reduce_all(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return reduce_min(cast(x, BOOL), axes, keepdims)
+
+
+def reduce_any(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    return reduce_max(cast(x, BOOL), axes, keepdims)
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """The adjoint of broadcasting: sums over the axes along which a tensor of `shape` would be repeated."""
+    added = x.rank - len(shape)
+    repeated = [axis for axis, size in enumerate((1,) * added + shape) if size == 1 != x.shape[axis]]
+    total = reduce_sum(x, repeated, keepdims=True)
+    return broadcast_to(reshape(total, total.shape[added:]), shape)
+
+
+@widening
 def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    listed = normalize_axes(range(x.rank) if axes is None else axes, x.rank)
-    count = sizes.product(x.shape[axis] for axis in listed)
-    return cast(reduce_sum(cast(x, compute_dtype(x.dtype)), listed, keepdims) / count, x.dtype)
+    """The mean of integers is truncated."""
+    listed = _listed(axes, x.rank)
+    wide = x if is_float(x.dtype) or x.dtype.itemsize == 8 else cast(x, I64)
+    return cast(reduce_sum(wide, listed, keepdims) / sizes.product(x.shape[axis] for axis in listed), x.dtype)
 
 
-def arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
-    """The index of the first (or last) maximum or minimum. NaN beats every number, as in NumPy."""
-    axis = normalize_axis(axis, x.rank)
-    is_best = equal(x, reduce(combine, x, axis, keepdims=True)) | not_equal(x, x)
-    candidates = where(is_best, positions(x.shape, axis), -1 if last else x.shape[axis])
-    return reduce("maximum" if last else "minimum", candidates, axis, keepdims)
+@widening
+def variance(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """The mean squared distance from the mean. E[x^2] - E[x]^2 would cancel."""
+    listed = _listed(axes, x.rank)
+    return mean(square(x - mean(x, listed, keepdims=True)), listed, keepdims)
 
 
-def argsort(x: Value, axis: int = -1, descending: bool = False) -> Value:
-    return ArgSort(normalize_axis(axis, x.rank), descending)(x)
+@widening
+def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    listed = _listed(axes, x.rank)
+    top = reduce_max(x, listed, keepdims=True)
+    shift = where(is_finite(top), top, 0)  # keeps exp from overflowing; inf - inf would be NaN
+    y = log(reduce_sum(exp(x - shift), listed, keepdims=True)) + shift
+    return y if keepdims else squeeze(y, listed)
+
+
+@widening
+def norm(x: Value, p: float, axes: Axes = None, keepdims: bool = False) -> Value:
+    """(sum of |x|^p)^(1/p), and its limits: the count of nonzeros for 0, the extremes for infinities."""
+    if math.isinf(p):
+        return reduce("maximum" if p > 0 else "minimum", abs(x), axes, keepdims)
+    if p == 0:
+        return reduce_sum(cast(not_equal(x, 0), x.dtype), axes, keepdims)
+    if p == 1:
+        return reduce_sum(abs(x), axes, keepdims)
+    if p == 2:
+        return sqrt(reduce_sum(square(x), axes, keepdims))
+    return reduce_sum(abs(x) ** p, axes, keepdims) ** (1 / p)

@@ -26,10 +26,12 @@ from oarlock.ir import (
     run_node,
     sizes,
 )
+from oarlock.ops.axes import as_shape, fixed
 from oarlock.ops.elementwise import Cast, Elementwise, Where
 from oarlock.ops.indexing import Gather
-from oarlock.ops.movement import Concat, IndexMap, as_shape
 from oarlock.ops.reduction import Reduce
+from oarlock.ops.reshaping import IndexMap
+from oarlock.ops.slicing import Concat
 from oarlock.ops.sources import SizeTensor
 
 _MOST_ELEMENTS = 1 << 16  # larger constants are left to the constant folder
@@ -112,8 +114,21 @@ class Expect(Op):
     def reference(self, x: Array) -> Array:
         return x
 
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (dy,)
+
     def lower(self, x: Value) -> Value:
         return x
+
+
+def expect_at_least(x: Value, a: Size, b: Size, message: str) -> Value:
+    """x, in a graph that refuses to run unless a >= b."""
+    return x if sizes.is_nonnegative(a - b) else Expect(a, b, False, message)(x)
+
+
+def expect_equal(x: Value, a: Size, b: Size, message: str) -> Value:
+    """x, in a graph that refuses to run unless a == b."""
+    return x if a == b else Expect(a, b, True, message)(x)
 
 
 def known(x: Value) -> Array | None:
@@ -178,8 +193,7 @@ def sizes_of(x: Value) -> Shape:
     require(is_integer(x.dtype), f"sizes must be integers, not {x.type}")
     if (contents := known(x)) is not None:
         return as_shape(contents.flat)
-    count = x.type.count
-    require(isinstance(count, int), f"the number of sizes in {x.type} must be fixed")
-    names = tuple(Symbol.unbounded("size") for _ in range(count))  # type: ignore[arg-type]
+    count = fixed(x.type.count, f"the number of sizes in {x.type}")
+    names = tuple(Symbol.unbounded("size") for _ in range(count))
     ReadSizes(names)(x)
     return names

@@ -6,8 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from oarlock.ir import Array, Op, Shape, Size, require, require_at_least, sizes
-from oarlock.ops.movement import numbers
+from oarlock.ir import Array, Op, Shape, Size, TensorType, Value, require, require_at_least, sizes
+from oarlock.ops.axes import as_shape, numbers, replaced
+from oarlock.ops.reshaping import IndexMap, flatten, reshape
+from oarlock.ops.slicing import narrow, pad_axis, spread
 
 Pads: TypeAlias = tuple[tuple[Size, Size], ...]
 
@@ -65,6 +67,47 @@ class Windowed(Op):
             yield tap, padded[:, *(slice(t * d, n - (k - 1 - t) * d, s) for t, n, k, s, d in axes)]
 
 
+class Unfold(IndexMap):
+    """`axis` as the two axes [window, tap]: y[o, t] = x[o * stride + t * dilation]."""
+
+    axis: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+
+    def count(self, n: Size) -> Size:
+        return (n - self.dilation * (self.taps - 1) - 1) // self.stride + 1
+
+    def infer(self, x: TensorType) -> TensorType:
+        count = self.count(x.shape[self.axis])
+        require_at_least(count, 0, "the input is smaller than the window")
+        return x.with_shape(replaced(x.shape, self.axis, count, self.taps))
+
+    def reference(self, x: Array) -> Array:
+        o, t = np.indices(numbers([self.count(x.shape[self.axis]), self.taps]))
+        return x.take(o * self.stride + t * self.dilation, self.axis)
+
+    def source(self, index: Shape, x: Shape) -> Shape:
+        o, t = index[self.axis : self.axis + 2]
+        return (*index[: self.axis], o * self.stride + t * self.dilation, *index[self.axis + 2 :])
+
+    def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
+        return (self.overlap_add(dy, x.shape[self.axis]),)
+
+    def overlap_add(self, windows: Value, n: Size) -> Value:
+        """Sums windows back onto an axis of size n, in pieces of one stride, which do not overlap."""
+        axis, taps = self.axis, self.axis + 1
+        windows = spread(windows, taps, self.dilation)
+        pieces = -(-self.taps * self.dilation // self.stride)
+        windows = pad_axis(windows, taps, 0, pieces * self.stride - windows.shape[taps])
+        first, *others = (
+            pad_axis(narrow(windows, taps, j * self.stride, self.stride), axis, j, pieces - 1 - j)
+            for j in range(pieces)
+        )
+        total = flatten(sum(others, first), axis, taps)
+        return reshape(pad_axis(total, axis, 0, n - total.shape[axis]), replaced(total.shape, axis, n))
+
+
 def same_pads(spatial: Shape, extents: Sequence[Size], strides: Sequence[int], lower: bool = False) -> Pads:
     """Pads that leave ceil(n / stride) positions. An odd one goes after, or before if `lower`."""
     pads = []
@@ -75,6 +118,28 @@ def same_pads(spatial: Shape, extents: Sequence[Size], strides: Sequence[int], l
     return tuple(pads)
 
 
+def ceil_pads(
+    spatial: Shape,
+    kernel: Sequence[int],
+    strides: Sequence[int] | None,
+    pads: Sequence[tuple[Size, Size]] | None,
+    dilations: Sequence[int] | None,
+    keep_empty: bool,
+) -> Pads:
+    """Pads that round the number of windows up. Unless `keep_empty`, none starts after the input's end."""
+    window = Windowed(*window_attributes(len(spatial) + 2, strides, pads, dilations))
+    window.check_window(len(spatial) + 2, tuple(kernel))
+    longer = []
+    for n, extent, stride, (before, after) in zip(
+        spatial, window.extents(tuple(kernel)), window.strides, window.pads, strict=True
+    ):
+        count = sizes.ceil_div(n + before + after - extent, stride) + 1
+        if not keep_empty:
+            count = sizes.minimum(count, sizes.ceil_div(n + before, stride))
+        longer.append((before, sizes.maximum((count - 1) * stride + extent - n - before, 0)))
+    return tuple(longer)
+
+
 def window_attributes(
     rank: int,
     strides: Sequence[int] | None,
@@ -83,5 +148,5 @@ def window_attributes(
 ) -> tuple[tuple[int, ...], Pads, tuple[int, ...]]:
     """The attributes of a `Windowed` op on a tensor of `rank`, with the defaults filled in."""
     ones = (1,) * (rank - 2)
-    pairs = tuple((before, after) for before, after in pads or [(0, 0)] * len(ones))
+    pairs = tuple((before, after) for before, after in map(as_shape, pads or [(0, 0)] * len(ones)))
     return numbers(strides or ones), pairs, numbers(dilations or ones)
