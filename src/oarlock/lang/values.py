@@ -30,7 +30,7 @@ def _operators(name: str) -> tuple[Callable[[Val, Operand], Val], Callable[[Val,
     """A method that applies the function `name` of this module, and its reflection."""
 
     def forward(a: Val, b: Operand) -> Val:
-        return _BINARY[name](*unify(a, b)) if isinstance(b, _OPERANDS) else NotImplemented  # type: ignore[no-any-return]
+        return _BINARY[name](*unify(a, b)) if isinstance(b, _OPERANDS) else NotImplemented
 
     def reflected(a: Val, b: Operand) -> Val:
         return _BINARY[name](*unify(b, a))
