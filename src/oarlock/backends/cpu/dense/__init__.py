@@ -1,0 +1,32 @@
+"""The kernels that do a network's arithmetic: matrix products and every kind of convolution."""
+
+from collections.abc import Callable, Sequence
+
+from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.choice import choose_kernels
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.kernel import Kernel
+from oarlock.backends.program import Step
+from oarlock.backends.sites import Site
+from oarlock.ir import Node
+
+__all__ = ["ANCHORS", "choose_kernels", "launches", "needs_unit_stride"]
+
+ANCHORS = (Dense,)
+
+
+def needs_unit_stride(node: Node, position: int) -> bool:
+    return isinstance(node.op, Dense) and node.op.needs_unit_stride(position)
+
+
+def launches(sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]]) -> list[Step]:
+    """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
+    steps: list[Step] = []
+    for site in sites:
+        if site.anchor and isinstance(op := site.anchor.op, Dense):
+            with Kernel(isa) as k:
+                tasks = op.emit(k, isa, site)
+            steps.append(k.launch(tasks, site.work(op.algorithm, op.flops)))
+        else:
+            steps += otherwise(site)
+    return steps

@@ -1,0 +1,163 @@
+"""Chooses each convolution's and product's algorithm, from its shape and the instruction set alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from oarlock import ops
+from oarlock.backends.cpu.dense.anchor import precomputed
+from oarlock.backends.cpu.dense.depthwise import LONGEST_ROW, DepthwiseConv
+from oarlock.backends.cpu.dense.direct import DirectConv
+from oarlock.backends.cpu.dense.geometry import Geometry
+from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
+from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.dense.winograd import WinogradConv, patch_grid
+from oarlock.backends.cpu.isa import Isa
+from oarlock.ir import F32, Constant, Graph, Node, TensorType, Value, compute_dtype, is_float, sizes
+
+CONTRACTIONS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
+
+_MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
+_TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
+_TYPICAL_LAYER = 1 << 24  # pixels x inputs x outputs: networks widen as they shrink the image
+_NARROW = 4  # output channels too few to fill a vector even when folded
+
+
+def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
+    """Replaces every contraction by the anchor op of a dense kernel."""
+
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.op, CONTRACTIONS):
+            return None
+        dtype = node.output.dtype
+        operands = [precomputed(ops.cast(x, compute_dtype(dtype)), x) for x in node.inputs]
+        return [ops.cast(_choose(isa, node.op(*operands).node), dtype)]
+
+    # Transforming a filter that arrives at run time is itself a product.
+    while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
+        graph = graph.rebuild(visit)
+    return graph
+
+
+def _choose(isa: Isa, node: Node) -> Value:
+    op, result = node.op, node.output.type
+    if result.count == 0:
+        return ops.full(result.shape, 0, result.dtype)
+    if isinstance(op, ops.ConvFilterGradient):
+        return _filter_gradient(isa, op, result, *node.inputs)
+    if isinstance(op, ops.ConvTranspose):
+        return _transposed(isa, op, result, *node.inputs)
+    if isinstance(op, ops.Conv):
+        return _convolution(isa, op, result, *node.inputs)
+    a, b = node.inputs
+    if not is_float(result.dtype) or b.shape[-2] == 0:
+        return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
+    return PackedMatMul.apply(isa, result, a, b)
+
+
+def _filter_gradient(isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
+    if result.shape[-2:] != (1, op.groups) or op.groups == 1 or math.prod(op.kernel) > 49:
+        return FilterGradient.apply(isa, op, result, x, dy)
+    # Depthwise: nothing is shared between channels, so each tap is a plain sum of products.
+    taps = [ops.pad(x, [(0, 0), *op.pads, (0, 0)])]
+    for axis, (k, stride, dilation) in enumerate(zip(op.kernel, op.strides, op.dilations), 1):
+        taps = [
+            ops.narrow(seen, axis, t * dilation, dy.shape[axis], stride) for seen in taps for t in range(k)
+        ]
+    return ops.reshape(
+        ops.stack([ops.reduce_sum(seen * dy, range(x.rank - 1)) for seen in taps]), result.shape
+    )
+
+
+def _transposed(
+    isa: Isa, op: ops.ConvTranspose, result: TensorType, x: Value, w: Value, bias: Value
+) -> Value:
+    spatial = range(x.rank - 2)
+    if w.shape[-2] == 1 and op.groups > 1:  # depthwise: multiplying zeros is cheaper than idle lanes
+        x, op = _spread(x, [1, *op.strides, 1]), op.replace(strides=(1,) * len(spatial))
+    if max(op.strides) == 1:
+        reach = [extent - 1 for extent in op.extents(w.shape[:-2])]
+        pads = tuple((n - before, n - after) for n, (before, after) in zip(reach, op.pads, strict=True))
+        plain = ops.Conv(op.strides, pads, op.dilations, op.groups)
+        return _convolution(isa, plain, result, x, precomputed(ops.flip(w, spatial), w), bias)
+    # On an axis with one phase the taps run backwards, as in a convolution with the complementary padding.
+    w = precomputed(_spread(w, [*op.dilations, 1, 1]), w)
+    single = [axis for axis in spatial if op.strides[axis] == 1]
+    pads = tuple(
+        (w.shape[axis] - 1 - before, after) if axis in single else (before, after)
+        for axis, (before, after) in enumerate(op.pads)
+    )
+    op, w = op.replace(pads=pads, dilations=(1,) * len(spatial)), precomputed(ops.flip(w, single), w)
+    g = Geometry.of(op, x, w, result.shape)
+    if g.groups == 1 and g.columns <= _NARROW:
+        return _phases_as_channels(isa, g, x, w, bias)
+    return _convolution(isa, op, result, x, w, bias)
+
+
+def _phases_as_channels(isa: Isa, g: Geometry, x: Value, w: Value, bias: Value) -> Value:
+    """A transposed convolution as one convolution that makes all phases at once, then interleaves them."""
+    n = len(g.axes)
+    filters = ops.reshape(
+        ops.transpose(g.filters(w), [1, 2, 0, 3]), [*g.taps, g.depth, g.branches * g.columns]
+    )
+    crops = [axis.pad % axis.phases for axis in g.axes]
+    counts = [sizes.ceil_div(axis.outputs + crop, axis.phases) for axis, crop in zip(g.axes, crops)]
+    befores = [axis.pad if axis.phases == 1 else axis.taps - 1 - axis.pad // axis.phases for axis in g.axes]
+    pads = tuple(
+        (before, count + axis.taps - 1 - axis.inputs - before)
+        for axis, count, before in zip(g.axes, counts, befores)
+    )
+    conv = ops.Conv((1,) * n, pads, (1,) * n, 1)
+    y = _choose(isa, conv(x, precomputed(filters, w), precomputed(ops.tile(bias, [g.branches]), bias)).node)
+    y = ops.reshape(y, [g.batch, *counts, *g.phases, g.columns])
+    y = ops.transpose(y, [0, *(1 + axis + part for axis in range(n) for part in (0, n)), 2 * n + 1])
+    y = ops.reshape(y, [g.batch, *(count * axis.phases for axis, count in zip(g.axes, counts)), g.columns])
+    for i, (axis, crop) in enumerate(zip(g.axes, crops), 1):
+        y = ops.narrow(y, i, crop, axis.outputs)
+    return y
+
+
+def _spread(x: Value, steps: Sequence[int]) -> Value:
+    """x with step - 1 zeros between neighbours on each axis."""
+    for axis, step in enumerate(steps):
+        if step > 1:
+            n, pads = x.shape[axis], [(0, step - 1 if i == axis + 1 else 0) for i in range(x.rank + 1)]
+            x = ops.reshape(
+                ops.pad(ops.expand_dims(x, axis + 1), pads), ops.replaced(x.shape, axis, n * step)
+            )
+            x = ops.narrow(x, axis, 0, (n - 1) * step + 1)
+    return x
+
+
+def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
+    g = Geometry.of(op, x, w, result.shape)
+    pixels = x.shape[:-1] if isinstance(op, ops.ConvTranspose) else result.shape[:-1]
+    flops = 2 * sizes.product(pixels) * w.type.count
+    if g.depth == 1 and g.groups > 1 and g.taps[-1] <= LONGEST_ROW:
+        x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
+        g = Geometry.of(op.replace(groups=g.groups * g.columns), x, w, result.shape)
+        return DepthwiseConv(result, flops, g)(x, w, bias)
+    options = [None, *WinogradConv.sizes_for(g)] if x.dtype == F32 and g.depth >= isa.lanes(F32) else [None]
+    outputs = min(options, key=lambda outputs: _cycles(isa, g, outputs, x, w))
+    if outputs is None:
+        return DirectConv.apply(isa, g, result, flops, x, w, bias)
+    return WinogradConv.apply(isa, g, outputs, result, flops, x, w, bias)
+
+
+def _cycles(isa: Isa, g: Geometry, outputs: tuple[int, ...] | None, x: Value, w: Value) -> float:
+    """An estimate for one branch: by Winograd with patches of `outputs`, or directly if that is None."""
+    tile: Tile
+    if outputs is None:
+        tile, rows, per_row = DirectConv.tile_for(isa, x, g), g.pixels, 1
+        products, transforms = math.prod(axis.kernel / axis.phases for axis in g.axes), 0.0
+    else:
+        tile, rows = WinogradConv.tile_for(isa, x.dtype, g, outputs), sizes.product(patch_grid(g, outputs))
+        products, per_row = math.prod(m + r - 1 for m, r in zip(outputs, g.taps)), math.prod(outputs)
+        transforms = _TRANSFORM_CYCLES * (-(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2)
+    count = rows if isinstance(rows, int) else max(_TYPICAL_LAYER // (g.depth * g.columns), 64) // per_row
+    arithmetic = products * (tile.cycles(count, g.depth, g.columns) + count * transforms)
+    memory = products * g.depth * g.columns * x.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
+    if not isinstance(w.op, Constant):  # it is packed on every run
+        return arithmetic + 2 * memory
+    return max(arithmetic, memory) + min(arithmetic, memory) / 4

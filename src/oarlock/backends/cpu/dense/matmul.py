@@ -1,0 +1,132 @@
+"""Matrix products, and the filter gradient of a convolution, which is one over pixels."""
+
+from __future__ import annotations
+
+from oarlock import ops
+from oarlock.backends.cpu.dense.anchor import Dense, precomputed
+from oarlock.backends.cpu.dense.geometry import counter, digits
+from oarlock.backends.cpu.dense.product import Contraction, Product, panel_depth
+from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.kernel import Kernel
+from oarlock.backends.sites import Site
+from oarlock.ir import Size, TensorType, Value, sizes
+
+
+class PackedMatMul(Dense):
+    """The operands are a[..., rows, depth] and the packed b[..., panels, depth * width]."""
+
+    tile: Tile
+
+    @classmethod
+    def apply(cls, isa: Isa, result: TensorType, a: Value, b: Value) -> Value:
+        depth, columns = b.shape[-2:]
+        rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
+        tile = Tile.choose(isa, a.dtype, rows, depth, columns)
+        a = ops.reshape(a, [*a.shape[:-1], depth])
+        return cls(result, 2 * result.count * depth, tile)(a, precomputed(tile.pack(b), b))
+
+    @property
+    def name(self) -> str:
+        return "matmul"
+
+    @property
+    def algorithm(self) -> str:
+        return f"tile {self.tile.rows}x{self.tile.width}"
+
+    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+        a, b = site.operands
+        *leading, columns = self.result.shape
+        split, depth = _batch_rank(self.result, b.shape), a.shape[-1]
+        batch, row = (
+            counter("batch", sizes.product(leading[:split])),
+            counter("row", sizes.product(leading[split:])),
+        )
+        pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, self.tile)), 1)
+        piece = sizes.ceil_div(depth // self.tile.fold, pieces) * self.tile.fold
+        segment, column = counter("piece", pieces), counter("column", columns)
+        index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
+        contraction = Contraction(
+            self.tile,
+            batch,
+            counter("branch", 1),
+            row,
+            segment,
+            column,
+            segments=pieces,
+            depth=piece if piece * pieces == depth else sizes.minimum(piece, depth - segment * piece),
+            longest_depth=piece,
+            a=a.buffer,
+            a_at=a.address([*ops.broadcast_index(index, a.shape[:-1]), segment * piece]),
+            step=1,
+            b=b.buffer,
+            b_at=b.address(
+                [*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * self.tile.width]
+            ),
+            panel_stride=b.strides[-2],
+            index=(*index, column),
+        )
+        return Product(k, isa, site, contraction).emit_tasks()
+
+
+def _batch_rank(result: TensorType, b: tuple[Size, ...]) -> int:
+    """How many leading axes choose among b's matrices. The rest only add rows."""
+    varying = [axis for axis, size in enumerate(b[:-2], result.rank - len(b)) if size != 1]
+    return max(varying, default=-1) + 1
+
+
+class FilterGradient(Dense):
+    """A row is one tap of one input channel, and a segment is one line of the cotangent's pixels.
+
+    The operands are the padded x and the packed dy[groups, panels, pixels * width].
+    """
+
+    window: ops.ConvFilterGradient
+    pixels: tuple[Size, ...]
+    tile: Tile
+
+    @classmethod
+    def apply(cls, isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
+        pixels, columns = dy.shape[:-1], dy.shape[-1] // op.groups
+        tile = Tile.choose(
+            isa, x.dtype, sizes.product(result.shape[:-1]), pixels[-1], columns, may_fold=False
+        )
+        grouped = ops.transpose(ops.reshape(dy, [sizes.product(pixels), op.groups, columns]), [1, 0, 2])
+        flops = 2 * result.count * sizes.product(pixels)
+        return cls(result, flops, op, pixels, tile)(
+            ops.pad(x, [(0, 0), *op.pads, (0, 0)]), tile.pack(grouped)
+        )
+
+    @property
+    def algorithm(self) -> str:
+        return f"tile {self.tile.rows}x{self.tile.width}"
+
+    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+        op, (x, dy) = self.window, site.operands
+        *rows, outputs = self.result.shape
+        *lines, length = self.pixels
+        group, row = counter("group", op.groups), counter("row", sizes.product(rows))
+        line, column = counter("line", sizes.product(lines)), counter("column", outputs // op.groups)
+        *taps, channel = digits(row, rows)
+        image, *positions = digits(line, lines)
+        axes = zip([*positions, 0], taps, op.strides, op.dilations, strict=True)
+        coordinates = [position * stride + tap * dilation for position, tap, stride, dilation in axes]
+        contraction = Contraction(
+            self.tile,
+            group,
+            counter("branch", 1),
+            row,
+            line,
+            column,
+            segments=line.limit,
+            depth=length,
+            longest_depth=length,
+            a=x.buffer,
+            a_at=x.address([image, *coordinates, group * rows[-1] + channel]),
+            step=x.strides[-2] * op.strides[-1],
+            b=dy.buffer,
+            b_at=dy.address([group, 0, line * length * self.tile.width]),
+            panel_stride=dy.strides[1],
+            index=(*taps, channel, group * column.limit + column),
+        )
+        return Product(k, isa, site, contraction).emit_tasks()

@@ -1,0 +1,156 @@
+"""The register tile that does all dense multiplication, and the layout in which it reads its right operand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from oarlock import lang, ops
+from oarlock.backends.cpu.isa import Isa
+from oarlock.ir import DType, Size, Value, sizes
+from oarlock.lang import Index, Ptr, Register, Val, fma, loop, register, shuffle
+
+Sums: TypeAlias = list[list[Register[Val]]]
+
+_MOST_ROWS = 10  # each row's pointer needs a general register
+_MOST_UNROLLED = 4
+_FMA_LATENCY = 4
+_L2_BYTES_PER_CYCLE = 32
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` x `vectors` accumulators.
+
+    With a `fold` above 1, neighbouring lanes hold partial sums of one column, over neighbouring k. So 24
+    columns fill three vectors of 16 lanes rather than one and a half, and 4 columns fill a whole one.
+    """
+
+    rows: int
+    vectors: int
+    lanes: int
+    fold: int
+    dtype: DType
+
+    @classmethod
+    def choose(
+        cls, isa: Isa, dtype: DType, rows: Size, depth: Size, columns: Size, may_fold: bool = True
+    ) -> Tile:
+        """The tile that takes the fewest cycles. Sizes that are not yet known count as large."""
+        m, k, n = (size if isinstance(size, int) else 960 for size in (rows, depth, columns))
+        folds = [f for f in (1, 2, 4, 8, 16) if f == 1 or (may_fold and depth % f == 0)]
+
+        def candidates() -> Iterator[Tile]:
+            for vectors in range(1, 8):
+                spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
+                for height in range(min(_MOST_ROWS, spare // vectors), 0, -1):
+                    yield from (
+                        cls(height, vectors, isa.lanes(dtype), f, dtype)
+                        for f in folds
+                        if f <= isa.lanes(dtype)
+                    )
+
+        return min(candidates(), key=lambda tile: tile.cycles(max(m, 1), k, max(n, 1)))
+
+    def cycles(self, rows: int, depth: int, columns: int) -> float:
+        """An estimate for a whole product, on a core with two FMA units and two load ports."""
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        step = max(products / 2, loads / 2, _FMA_LATENCY, self.step_bytes / _L2_BYTES_PER_CYCLE) + loads / 16
+        finish = products * self.fold.bit_length() + 2 * self.rows
+        return -(-rows // self.rows) * -(-columns // self.width) * (depth / self.fold * step + finish)
+
+    @property
+    def span(self) -> int:
+        """The accumulators' lanes in one row."""
+        return self.vectors * self.lanes
+
+    @property
+    def width(self) -> int:
+        """The columns of a panel."""
+        return self.span // self.fold
+
+    @property
+    def step_bytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
+    def panels(self, columns: Size) -> Size:
+        return sizes.ceil_div(columns, self.width)
+
+    def pack(self, b: Value) -> Value:
+        """b[..., depth, columns] as [..., panels, depth * width], each panel in the order it is read."""
+        *batch, depth, columns = b.shape
+        n, panels = len(batch), self.panels(columns)
+        b = ops.pad(b, [*[(0, 0)] * (n + 1), (0, panels * self.width - columns)])
+        b = ops.reshape(b, [*batch, depth // self.fold, self.fold, panels, self.width])
+        return ops.reshape(
+            ops.transpose(b, [*range(n), n + 2, n, n + 3, n + 1]), [*batch, panels, depth * self.width]
+        )
+
+    def pack_bias(self, bias: Value) -> Value:
+        """bias[..., columns] as [..., panels, span]: the sums to start from."""
+        rows = ops.expand_dims(bias, -2)
+        return self.pack(ops.pad(rows, [*[(0, 0)] * (rows.rank - 2), (0, self.fold - 1), (0, 0)]))
+
+    def start(self, rows: int, at: Ptr | None = None, stride: Index = 0) -> Sums:
+        """Accumulators that hold zeros, or the rows that lie `stride` apart from `at` on."""
+        if at is None:
+            return [[register(0.0, self.dtype, self.lanes) for _ in range(self.vectors)] for _ in range(rows)]
+        return [[register(vector) for vector in self.load_row(at + i * stride)] for i in range(rows)]
+
+    def load_row(self, at: Ptr) -> list[Val]:
+        return [at.load(j * self.lanes, self.lanes) for j in range(self.vectors)]
+
+    def spill(self, sums: Sums, at: Ptr) -> None:
+        for i, row in enumerate(sums):
+            for j, total in enumerate(row):
+                at.store(i * self.span + j * self.lanes, total.get())
+
+    def multiply(
+        self, sums: Sums, a: Sequence[Ptr], step: Index, b: Ptr, depth: Index, ahead: Lookahead | None = None
+    ) -> None:
+        """sums[i] += a[i][k * step] * (row k of the panel at b), for every k below `depth`."""
+
+        def accumulate(k: Index) -> None:
+            b_row = self.load_row(b + k * self.span)
+            for a_row, row in zip(a, sums, strict=True):
+                factors = a_row.load(k * (step * self.fold), self.fold)
+                a_k = self._repeated(factors)
+                for total, b_kj in zip(row, b_row, strict=True):
+                    total.set(fma(a_k, b_kj, total.get()))
+
+        steps = depth // self.fold
+        if isinstance(steps, int) and steps <= _MOST_UNROLLED:
+            for k in range(steps):
+                accumulate(k)
+            return
+        with loop(steps) as index:
+            accumulate(index)
+            if ahead:
+                ahead.advance()
+
+    def _repeated(self, factors: Val) -> Val:
+        if self.fold == 1:
+            return lang.splat(factors, self.lanes)
+        return shuffle(factors, None, [lane % self.fold for lane in range(self.lanes)])
+
+    def unfold(self, row: Sequence[Val]) -> list[Val]:
+        """A row of accumulators as vectors of whole columns. Lanes past `width` hold nothing of use."""
+        vectors = list(row)
+        for _ in range(self.fold.bit_length() - 1):
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
+            vectors = [shuffle(a, b, list(even)) + shuffle(a, b, list(odd)) for a, b in pairs]
+        return vectors
+
+
+class Lookahead:
+    """Draws the next piece of packed weights into L2, a little at each step of the tiles that use this one."""
+
+    def __init__(self, following: Ptr, tile: Tile, tiles: Index) -> None:
+        self._at = register(following.view(lang.u8))
+        self._pace = lang.ceil_div(tile.step_bytes, tiles)
+
+    def advance(self) -> None:
+        self._at.get().prefetch(level=2)
+        self._at.set(self._at.get() + self._pace)
