@@ -52,7 +52,7 @@ class Graph:
         guards = tuple(guards)
         roots = [value.node for value in (*self.inputs, *self.outputs)]
         roots += needs(symbol for guard in guards for symbol in guard.symbols)
-        self.nodes = _in_order(roots, lambda node: [*(x.node for x in node.inputs), *needs(node.op.symbols)])
+        self.nodes = in_order(roots, lambda node: [*(x.node for x in node.inputs), *needs(node.op.symbols)])
         self.guards = tuple(
             dict.fromkeys([*guards, *(guard for node in self.nodes for guard in node.guards)])
         )
@@ -130,7 +130,7 @@ def regions(op: Op) -> dict[str, Graph]:
     return {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
 
 
-def _in_order(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> tuple[Node, ...]:
+def in_order(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> tuple[Node, ...]:
     """Depth first, so that a value is made shortly before it is used. No recursion: graphs are deep."""
     order: list[Node] = []
     seen: set[Node] = set()

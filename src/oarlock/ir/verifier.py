@@ -14,8 +14,8 @@ def verify(graph: Graph, original: Graph | None = None, blame: str = "constructi
     try:
         _check_definitions(graph, frozenset())
         if original:
-            _check_signature(graph.inputs, original.inputs)
-            _check_signature(graph.outputs, original.outputs)
+            check_signature(graph.inputs, original.inputs)
+            check_signature(graph.outputs, original.outputs)
     except BrokenGraph as fault:
         raise BrokenGraph(f"{blame} broke {graph.name!r}: {fault}") from None
 
@@ -34,7 +34,7 @@ def _check_definitions(graph: Graph, outer: frozenset[Symbol]) -> None:
             known = known.union(node.op.binds)
 
 
-def _check_signature(values: tuple[Value, ...], expected: tuple[Value, ...]) -> None:
+def check_signature(values: tuple[Value, ...], expected: tuple[Value, ...]) -> None:
     if len(values) != len(expected):
         raise BrokenGraph(f"{len(expected)} values became {len(values)}")
     for value, before in zip(values, expected, strict=True):

@@ -1,0 +1,27 @@
+"""Graph rewriting: named rules on one engine, and the pipeline of stages that applies them."""
+
+from oarlock.passes.engine import Event, Trace, rewrite
+from oarlock.passes.patterns import Const, P, Pointwise, Scalar, Values
+from oarlock.passes.pipeline import RULES, STAGES, fold_constants, optimize, stages
+from oarlock.passes.rules import Decline, Outcome, Rule, Site, rule
+
+__all__ = [
+    "RULES",
+    "STAGES",
+    "Const",
+    "Decline",
+    "Event",
+    "Outcome",
+    "P",
+    "Pointwise",
+    "Rule",
+    "Scalar",
+    "Site",
+    "Trace",
+    "Values",
+    "fold_constants",
+    "optimize",
+    "rewrite",
+    "rule",
+    "stages",
+]

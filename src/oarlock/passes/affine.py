@@ -1,0 +1,68 @@
+"""Rules that bring chains of constant factors and addends to the form x * s + b, which is one instruction."""
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.ir import Value
+from oarlock.passes.cost import elements
+from oarlock.passes.patterns import Const, P, array_of
+from oarlock.passes.rounding import wild_addend, wild_factor
+from oarlock.passes.rules import Decline, Outcome, rule
+
+
+def _outer_product(a: Const, b: Const) -> Decline | None:
+    if np.broadcast(array_of(a), array_of(b)).size > max(elements(a), elements(b)):
+        return Decline("the constants vary along different axes")
+    return None
+
+
+@rule(P.x / P.c, exact=False)
+def divide_by_multiplying(x: Value, c: Const) -> Outcome:
+    """x / c = x * (1 / c)."""
+    magnitudes = np.abs(array_of(c))
+    if not ((magnitudes > 2.0**-100) & (magnitudes < 2.0**100)).all():
+        return Decline("the divisor's reciprocal is not an ordinary number")
+    return x * (1 / c)
+
+
+@rule(P.x * P.a * P.b, exact=False)
+def merge_factors(x: Value, a: Const, b: Const) -> Outcome:
+    """(x * a) * b = x * (a * b)."""
+    return wild_factor(a, b) or _outer_product(a, b) or x * (a * b)
+
+
+@rule(P.x + P.a + P.b, exact=False)
+def merge_addends(x: Value, a: Const, b: Const) -> Outcome:
+    """(x + a) + b = x + (a + b)."""
+    return wild_addend(a, b) or _outer_product(a, b) or x + (a + b)
+
+
+@rule((P.x + P.a) * P.s, exact=False)
+def multiply_before_adding(x: Value, a: Const, s: Const) -> Outcome:
+    """(x + a) * s = x * s + a * s."""
+    return wild_addend(a) or wild_factor(s) or _outer_product(a, s) or x * s + a * s
+
+
+@rule(P.x + P.x * P.g, exact=False)
+def merge_shortcut_into_gate(x: Value, g: Value) -> Outcome:
+    """x + x * g = x * (g + 1)."""
+    return x * (g + 1) if elements(g) < elements(x) else None
+
+
+@rule(P.x * P.g * P.s, exact=False)
+def scale_the_gate(x: Value, g: Value, s: Const) -> Outcome:
+    """(x * g) * s = x * (g * s), where g is the smaller."""
+    if elements(g) >= elements(x) or ops.known(g) is not None:
+        return None
+    if elements(scaled := g * s) > elements(g):
+        return Decline("the factor varies along an axis that the gate does not")
+    return wild_factor(s) or x * scaled
+
+
+RULES = (
+    merge_factors,
+    merge_addends,
+    multiply_before_adding,
+    merge_shortcut_into_gate,
+    scale_the_gate,
+)

@@ -1,0 +1,48 @@
+"""Rules that work out at load time whatever does not depend on the inputs' contents."""
+
+from collections.abc import Sequence
+
+from oarlock import ops
+from oarlock.errors import OarlockError
+from oarlock.ir import Constant, Op, Value, regions, run_node
+from oarlock.passes.patterns import P, Values
+from oarlock.passes.rules import Decline, Outcome, Site, rule
+
+_SPREADING = (*ops.POINTWISE, ops.Broadcast, ops.Repeat, ops.Pad, ops.Iota, ops.Gather, ops.MatMul)
+_ALWAYS_FOLDED = 1 << 16  # elements
+_MOST_GROWTH = 16
+_MOST_SIZES = 64
+
+
+@rule(P.op(*P.operands))
+def fold_constant(op: Op, operands: Values, site: Site) -> Outcome:
+    """f(constants) = a constant. Where f only moves elements, it is a view of the same memory."""
+    arrays = [x.op.array for x in operands if isinstance(x.op, Constant)]
+    if len(arrays) < len(operands) or op.symbols or regions(op):
+        return None
+    if isinstance(op, _SPREADING):
+        (count,) = ops.numbers([site.node.output.type.count])
+        if count > max(_ALWAYS_FOLDED, _MOST_GROWTH * sum(array.size for array in arrays)):
+            return Decline(f"its {count} elements take far more memory than its operands")
+    try:
+        results = run_node(site.node, arrays, site.sizes)
+    except OarlockError as error:  # it may be in a branch that never runs
+        return Decline(error.message)
+    return [Constant(result)() for result in results]
+
+
+@rule(P.op(P.x, *P.others))
+def fold_sizes(op: Op, x: Value, others: Values, site: Site) -> Sequence[Value] | None:
+    """Arithmetic on a small tensor of sizes = the tensor of the sizes that result."""
+    kinds = {type(operand.op) for operand in (x, *others)}
+    if not kinds <= {ops.SizeTensor, Constant}:
+        return None
+    y = x if isinstance(op, ops.ReadSizes) else site.node.outputs[0]
+    if not isinstance(y.type.count, int) or y.type.count > _MOST_SIZES or (sizes := ops.known(y)) is None:
+        return None
+    if isinstance(op, ops.ReadSizes):
+        site.sizes.update(zip(op.names, ops.sizes_of(x), strict=True))
+    return [ops.size_tensor(sizes, y.dtype) if sizes.dtype == object else ops.constant(sizes)]
+
+
+RULES = (fold_constant, fold_sizes)

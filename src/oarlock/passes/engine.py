@@ -1,0 +1,197 @@
+"""Applies rules to a graph until none fires, and merges equal nodes on the way."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from oarlock.errors import GraphError
+from oarlock.ir import Constant, Graph, Input, Node, Size, Symbol, Value, regions
+from oarlock.ir.graph import in_order
+from oarlock.ir.verifier import BrokenGraph, check_signature
+from oarlock.passes.rounding import delicate_nodes
+from oarlock.passes.rules import Decline, Outcome, Rule
+
+T = TypeVar("T")
+
+_MOST_SWEEPS = 64  # real models take two or three; rules that undo each other never finish
+_DEEPEST = 24  # rewrites of rewrites; what is deeper waits for the next sweep
+_SMALL_CONSTANT = 256  # elements; larger constants are not compared
+
+
+@dataclass(frozen=True)
+class Event:
+    """A firing, numbered from 1, or a refusal with its reason."""
+
+    rule: str
+    node: str
+    where: str
+    number: int | None = None
+    reason: str = ""
+
+    def __str__(self) -> str:
+        verdict = f"declined: {self.reason}" if self.number is None else f"fired (#{self.number})"
+        return f"{self.rule} at {self.where or self.node} {verdict}"
+
+
+@dataclass
+class Trace:
+    """Counts firings across stages, adds events to `log`, and allows no more than `limit` firings."""
+
+    log: list[Event] | None = None
+    limit: int | None = None
+    firings: int = 0
+    latest: str = ""
+
+    def record(self, rule: Rule, node: Node, refusal: Decline | None = None) -> None:
+        if not refusal:
+            self.firings += 1
+            self.latest = rule.name
+        if self.log is not None:
+            number, reason = (None, refusal.reason) if refusal else (self.firings, "")
+            self.log.append(Event(rule.name, repr(node), node.where, number, reason))
+
+
+def rewrite(graph: Graph, rules: Iterable[Rule], trace: Trace | None = None) -> Graph:
+    """The graph, and its regions, after `rules` have fired wherever they can. Earlier rules go first."""
+    rules, trace = tuple(rules), trace or Trace()
+    for _ in range(_MOST_SWEEPS):
+        before = trace.firings
+        sweep = Sweep(graph, rules, trace)
+        graph = graph.rebuild(sweep.visit, sweep.sizes)
+        if trace.firings == before and not sweep.has_merged:
+            return graph
+    raise BrokenGraph(f"{trace.latest} keeps firing on {graph.name!r}: does another rule undo it?")
+
+
+class Sweep:
+    """One walk from inputs to outputs. What a rule builds is rewritten at once, so a chain folds in one walk.
+
+    The count of each new value's readers is exact throughout: it includes those still to be visited.
+    """
+
+    node: Node
+    original: Node | None
+    _visited: Node
+
+    def __init__(self, graph: Graph, rules: Sequence[Rule], trace: Trace) -> None:
+        self.graph, self.rules, self.trace = graph, rules, trace
+        self.sizes: dict[Symbol, Size] = {}
+        self.has_merged = False
+        self._demand = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
+        self._readers: Counter[Value] = Counter()
+        self._live: set[Node] = set()
+        self._results: dict[Hashable, Sequence[Value]] = {}
+        self._rules_by_op: dict[Hashable, list[Rule]] = {}
+        self._analyses: dict[Hashable, Any] = {}
+
+    @property
+    def is_delicate(self) -> bool:
+        return self._visited in self.analysis(delicate_nodes)
+
+    def readers(self, value: Value) -> int:
+        return self._readers[value]
+
+    def analysis(self, analyse: Callable[[Graph], T]) -> T:
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self.graph)
+        result: T = self._analyses[analyse]
+        return result
+
+    def visit(self, old: Node, node: Node) -> Sequence[Value]:
+        self._visited = old
+        if inner := regions(node.op):
+            rewritten = {name: rewrite(region, self.rules, self.trace) for name, region in inner.items()}
+            node = Node(node.op.replace(**rewritten), node.inputs)
+        for before, value in zip(old.outputs, node.outputs, strict=True):
+            self._readers[value] += self._demand[before]
+        return self._settle(node, old, _DEEPEST)
+
+    def _settle(self, node: Node, original: Node | None, depth: int) -> Sequence[Value]:
+        """What `node` becomes. Its readers, and its own reading of its operands, are already counted."""
+        key = _identity(node)
+        results = self._results.get(key)
+        if results and all(value.node in self._live for value in results):
+            if results[0].node is not node:
+                self.has_merged |= bool(original and node.inputs)
+                self._redirect(node, results)
+        elif depth and (results := self._fire(node, original)):
+            results = self._adopt(node, results, depth - 1)
+        else:
+            results = node.outputs
+            self._live.add(node)
+        self._results[key] = results
+        return results
+
+    def _fire(self, node: Node, original: Node | None) -> Sequence[Value] | None:
+        if self.trace.firings == self.trace.limit or isinstance(node.op, Input | Constant):
+            return None
+        self.node, self.original = node, original
+        for rule in self._candidates(node):
+            try:
+                outcome = _checked(rule.apply(self), node)
+            except (GraphError, BrokenGraph) as fault:
+                raise BrokenGraph(f"{rule.name} broke {self.graph.name!r} at {node}: {fault}") from fault
+            if isinstance(outcome, Decline):
+                self.trace.record(rule, node, outcome)
+            elif outcome:
+                self.trace.record(rule, node)
+                return outcome
+        return None
+
+    def _candidates(self, node: Node) -> list[Rule]:
+        kind = type(node.op), getattr(node.op, "function", None)
+        if kind not in self._rules_by_op:
+            self._rules_by_op[kind] = [
+                rule for rule in self.rules if any(pattern.admits(node.op) for pattern in rule.patterns)
+            ]
+        return self._rules_by_op[kind]
+
+    def _adopt(self, node: Node, results: Sequence[Value], depth: int) -> Sequence[Value]:
+        """Put what a rule built in place of `node`, and rewrite it in turn."""
+
+        def unseen(values: Iterable[Value]) -> list[Node]:
+            return [value.node for value in values if value.node not in self._live]
+
+        built = in_order(unseen(results), lambda node: unseen(node.inputs))
+        self._readers.update(value for node in built for value in node.inputs)
+        self._redirect(node, results)
+        new: dict[Value, Value] = {}
+        for draft in built:
+            operands = tuple(new.get(value, value) for value in draft.inputs)
+            copy = draft if operands == draft.inputs else Node(draft.op, operands, draft.where)
+            for before, value in zip(draft.outputs, copy.outputs, strict=True):
+                self._readers[value] = self._readers.pop(before, 0)
+            new.update(zip(draft.outputs, self._settle(copy, None, depth), strict=True))
+        return [new.get(value, value) for value in results]
+
+    def _redirect(self, node: Node, results: Sequence[Value]) -> None:
+        """Hand the readers of `node` to `results`, and forget whatever only `node` needed."""
+        for before, value in zip(node.outputs, results, strict=True):
+            self._readers[value] += self._readers.pop(before, 0)
+        dead = [node]
+        while dead:
+            for value in dead.pop().inputs:
+                self._readers[value] -= 1
+                source = value.node
+                is_needed = source.op.binds or isinstance(source.op, Input)
+                if not (is_needed or any(self._readers[output] for output in source.outputs)):
+                    self._live.discard(source)
+                    dead.append(source)
+
+
+def _checked(outcome: Outcome, node: Node) -> Sequence[Value] | Decline | None:
+    if outcome is None or isinstance(outcome, Decline):
+        return outcome
+    results = (outcome,) if isinstance(outcome, Value) else tuple(outcome)
+    check_signature(results, node.outputs)
+    return results
+
+
+def _identity(node: Node) -> Hashable:
+    """Equal for nodes that compute the same thing."""
+    if isinstance(node.op, Constant) and (array := node.op.array).size <= _SMALL_CONSTANT:
+        return array.dtype, array.shape, array.tobytes()
+    return node.op, node.inputs

@@ -1,0 +1,121 @@
+"""Rules that merge or remove ops which only move elements."""
+
+from oarlock import ops
+from oarlock.ir import Value, sizes
+from oarlock.ops import Broadcast, Concat, Pad, Repeat, Reshape, Slice, Transpose
+from oarlock.passes.patterns import P, Values
+from oarlock.passes.rules import Decline, Outcome, Site, rule
+
+
+def moves_only_ones(x: Value, axes: tuple[int, ...]) -> bool:
+    """Whether transposing `x` leaves its elements in their order."""
+    moved = [axis for axis in axes if x.shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+@rule(P.op(P.x, *P.others))
+def drop_idle_move(
+    op: Reshape | Broadcast | Transpose | Slice | Repeat | Pad | Concat | ops.Expect, x: Value, site: Site
+) -> Outcome:
+    """A move that leaves every element where it was = x. The graph keeps the guards that it had."""
+    match op:
+        case Transpose(axes) if axes != tuple(range(x.rank)):
+            return None
+        case Slice(starts, steps) if any(starts) or set(steps) - {1}:
+            return None
+    return x if site.node.output.shape == x.shape else None
+
+
+@rule(P.outer(P.inner(P.x)), shared=True)
+def merge_transposes(outer: Transpose, inner: Transpose, x: Value) -> Outcome:
+    """Two permutations = their product."""
+    return ops.transpose(x, [inner.axes[axis] for axis in outer.axes])
+
+
+@rule(P.outer(P.inner(P.x)), shared=True)
+def merge_reshapes(outer: Reshape, inner: Reshape, x: Value) -> Outcome:
+    """reshape(reshape(x, a), b) = reshape(x, b)."""
+    return ops.reshape(x, outer.shape)
+
+
+@rule(P.outer(P.inner(P.x)), shared=True)
+def merge_broadcasts(outer: Broadcast, inner: Broadcast, x: Value) -> Outcome:
+    """broadcast(broadcast(x, a), b) = broadcast(x, b)."""
+    return ops.broadcast_to(x, outer.shape)
+
+
+@rule(P.outer(P.inner(P.x)), shared=True)
+def merge_repeats(outer: Repeat, inner: Repeat, x: Value) -> Outcome:
+    """repeat(repeat(x, a), b) = repeat(x, a * b)."""
+    return ops.repeat(x, [a * b for a, b in zip(inner.factors, outer.factors, strict=True)])
+
+
+@rule(P.outer(P.inner(P.x)), shared=True)
+def merge_slices(outer: Slice, inner: Slice, x: Value) -> Outcome:
+    """x[a::s][b::t] = x[a + b * s :: s * t]."""
+    steps = tuple(s * t for s, t in zip(inner.steps, outer.steps, strict=True))
+    return Slice(inner.source(outer.starts, x.shape), steps, outer.shape)(x)
+
+
+@rule(P.outer(P.inner(P.x, P.fill), P.fill))
+def merge_pads(outer: Pad, inner: Pad, x: Value, fill: Value) -> Outcome:
+    """Two borders of one value = a wider border."""
+    pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(inner.pads, outer.pads, strict=True))
+    return Pad(pads)(x, fill)
+
+
+@rule(P.concat(*P.parts))
+def flatten_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
+    """concat(a, concat(b, c), nothing) = concat(a, b, c)."""
+    flat = tuple(
+        piece
+        for part in parts
+        for piece in (part.node.inputs if part.op == concat and site.readers(part) == 1 else [part])
+        if piece.shape[concat.axis] != 0
+    )
+    return ops.concat(flat, concat.axis) if flat and flat != parts else None
+
+
+@rule(P.cut(P.concat(*P.parts)), shared=True)
+def slice_one_part(cut: Slice, concat: Concat, parts: Values) -> Outcome:
+    """A slice that lies within one part of a concatenation = a slice of that part."""
+    axis, start = concat.axis, cut.starts[concat.axis]
+    for part in parts:
+        ends = start, start + (cut.shape[axis] - 1) * cut.steps[axis]
+        if all(
+            sizes.is_nonnegative(end) and sizes.is_nonnegative(part.shape[axis] - 1 - end) for end in ends
+        ):
+            return cut.replace(starts=ops.replaced(cut.starts, axis, start))(part)
+        start -= part.shape[axis]
+    return Decline("the slice may span several parts")
+
+
+@rule(P.transpose(P.broadcast(P.x)), shared=True)
+def transpose_before_broadcast(transpose: Transpose, broadcast: Broadcast, x: Value, site: Site) -> Outcome:
+    """transpose(broadcast(x)) = broadcast(transpose(x))."""
+    return ops.broadcast_to(transpose(with_rank(x, len(broadcast.shape))), site.node.output.shape)
+
+
+@rule(P.transpose(P.x))
+def transpose_ones_by_reshape(transpose: Transpose, x: Value, site: Site) -> Outcome:
+    """A transpose that moves only axes of size 1 = a reshape."""
+    return ops.reshape(x, site.node.output.shape) if moves_only_ones(x, transpose.axes) else None
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """`x` with the leading axes that broadcasting would give it."""
+    return ops.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+RULES = (
+    drop_idle_move,
+    merge_transposes,
+    merge_reshapes,
+    merge_broadcasts,
+    merge_repeats,
+    merge_slices,
+    merge_pads,
+    flatten_concat,
+    slice_one_part,
+    transpose_before_broadcast,
+)

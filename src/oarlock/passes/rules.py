@@ -1,0 +1,97 @@
+"""A rewrite rule: a named equation between a pattern and what a function builds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar, get_type_hints
+
+from oarlock.ir import F32, F64, Graph, Node, Size, Symbol, Value
+from oarlock.passes.patterns import Match, Pattern
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Decline:
+    """The pattern matched, but the equation does not hold here or would not pay."""
+
+    reason: str
+
+
+#: A rule returns None where there is nothing to explain, because the graph is not of its form after all.
+Outcome: TypeAlias = Value | Sequence[Value] | Decline | None
+
+
+class Site(Protocol):
+    """Where a rule is being tried. A rule that has a parameter `site` receives it."""
+
+    node: Node
+    #: The node of the graph being swept that `node` is a copy of; None if a rule has just built `node`.
+    original: Node | None
+    #: A rule that replaces a node which binds sizes adds their values here.
+    sizes: dict[Symbol, Size]
+
+    @property
+    def is_delicate(self) -> bool:
+        """Whether a step function, such as floor, could magnify a change in the node's last bit."""
+
+    def readers(self, value: Value) -> int:
+        """How many operands and graph outputs `value` is."""
+
+    def analysis(self, analyse: Callable[[Graph], T]) -> T:
+        """`analyse` of the graph being swept, worked out once."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    patterns: tuple[Pattern, ...]
+    build: Callable[..., Outcome] = field(repr=False)
+    parameters: tuple[str, ...]
+    exact: bool
+    shared: bool
+
+    def apply(self, site: Site) -> Outcome:
+        """What replaces the site's node, or the reason why nothing does."""
+        root, refusal = site.node.outputs[0], None
+        for pattern in self.patterns:
+            for match in pattern.matches(root, ({"site": site}, ())):
+                outcome = self._objection(match, site) or self.build(*map(match[0].get, self.parameters))
+                if isinstance(outcome, Decline):
+                    refusal = refusal or outcome
+                elif outcome is not None:
+                    return outcome
+        return refusal
+
+    def _objection(self, match: Match, site: Site) -> Decline | None:
+        if not self.exact and (dtype := site.node.outputs[0].dtype) not in (F32, F64):
+            return Decline(f"regrouping {dtype} arithmetic could change more than the last bits")
+        if not self.exact and site.is_delicate:
+            return Decline("a step function follows, which could magnify a change in rounding")
+        if not self.shared:
+            nodes = dict.fromkeys(match[1])
+            operands = [value for node in nodes for value in node.inputs]
+            for node in list(nodes)[1:]:
+                if any(site.readers(value) > operands.count(value) for value in node.outputs):
+                    return Decline(f"the result of {node.op.name} is also used elsewhere")
+        return None
+
+
+def rule(
+    *patterns: Pattern, exact: bool = True, shared: bool = False
+) -> Callable[[Callable[..., Any]], Rule]:
+    """Make a rule of a function that builds the right-hand side from what one of `patterns` matched.
+
+    A rule that is not `exact` may change rounding and the sign of a zero, and is kept to f32 and f64. Unless
+    it is `shared`, it fires only if nothing else needs the values inside the pattern, as they would then be
+    computed twice. A parameter that the matching pattern does not name is None.
+    """
+
+    def make(build: Callable[..., Any]) -> Rule:
+        annotations = get_type_hints(build, include_extras=True)
+        parameters = build.__code__.co_varnames[: build.__code__.co_argcount]
+        constrained = tuple(pattern.constrained(annotations) for pattern in patterns)
+        return Rule(build.__name__, constrained, build, parameters, exact, shared)
+
+    return make
