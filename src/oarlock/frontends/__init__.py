@@ -1,0 +1,30 @@
+"""Front ends: each turns one source of models into a graph, and its quirks end there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from oarlock.frontends.files import ModelFiles, locate
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from oarlock.ir import Graph
+
+__all__ = ["ModelFiles", "locate", "read"]
+
+
+def read(files: ModelFiles, values: Mapping[str, np.ndarray] | None = None) -> Graph:
+    """The graph of a model, with the file's inputs and outputs in the file's order.
+
+    `values` gives the contents of the inputs that an earlier attempt named in `NeedsValues`.
+    Importers load on demand, because a start from the cache needs neither.
+    """
+    if files.format == "onnx":
+        from oarlock.frontends import onnx
+
+        return onnx.read(files.program, values)
+    from oarlock.frontends import paddle
+
+    return paddle.read(files, values)

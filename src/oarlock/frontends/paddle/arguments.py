@@ -1,0 +1,105 @@
+"""The types of a mapper's parameters, and how an op's arguments become them.
+
+Paddle passes the same argument as an attribute, as a tensor or as a list of tensors, by version and by
+whim. A mapper only says what it needs: `int` must be known now, and `Size` may be symbolic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.errors import GraphError, Unsupported
+from oarlock.frontends.mapping import Converters, contents_of
+from oarlock.frontends.paddle.arrays import TensorArray
+from oarlock.frontends.paddle.program import dtype_of
+from oarlock.ir import DType, Shape, Size, Value, is_integer, require
+
+Tensors: TypeAlias = list[Value]
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Elements: TypeAlias = Sequence[float]  # as the file has them, so that no int64 is rounded
+Scalar: TypeAlias = float | Value
+
+#: What a variable holds. A list is PIR's way to pass several tensors as one operand.
+Content: TypeAlias = Value | TensorArray | Tensors
+
+
+def _flat(given: Any) -> list[Any]:
+    if isinstance(given, list | tuple | np.ndarray):
+        return [leaf for item in given for leaf in _flat(item)]
+    return [given]
+
+
+def _one(items: Any) -> Any:
+    require(len(items) == 1, f"one value is expected where {len(items)} are given")
+    return items[0]
+
+
+def _tensors(given: Any) -> Tensors:
+    tensors = _flat(given)
+    if any(isinstance(item, TensorArray) for item in tensors):
+        raise Unsupported("this op cannot take a tensor array")
+    require(all(isinstance(item, Value) for item in tensors), "a tensor is expected where a number is given")
+    return tensors
+
+
+def _numbers(given: Any) -> list[Any]:
+    return [n for x in _flat(given) for n in (contents_of(x).flat if isinstance(x, Value) else [x])]
+
+
+def _sizes(given: Any) -> Shape:
+    """Looks through the ops that assemble a shape, so that one size from data does not hide the others."""
+    if not isinstance(given, Value):
+        return tuple(n for x in _flat(given) for n in (_sizes(x) if isinstance(x, Value) else [int(x)]))
+    op, operands = given.op, given.node.inputs
+    keeps_elements = isinstance(op, ops.Reshape) or (
+        isinstance(op, ops.Cast) and is_integer(operands[0].dtype) and given.dtype.itemsize >= 4
+    )
+    if keeps_elements or (isinstance(op, ops.Concat) and op.axis == 0):
+        return _sizes(operands)
+    return ops.sizes_of(given if is_integer(given.dtype) else ops.cast(given, "int64"))
+
+
+def _scalar(given: Any) -> Any:
+    """A number where it is known, and otherwise a tensor of rank 0."""
+    item = _one(_flat(given))
+    if not isinstance(item, Value):
+        return float(item) if isinstance(item, str) else item
+    contents = ops.known(item)
+    return ops.reshape(item, ()) if contents is None or contents.dtype == object else contents.item()
+
+
+def _dtype(given: Any) -> DType | None:
+    return None if isinstance(given, int) and given < 0 else dtype_of(given)
+
+
+def _array(given: Any) -> TensorArray:
+    array = _one(_flat(given))
+    if not isinstance(array, TensorArray):
+        raise GraphError("a tensor array is expected where a tensor is given")
+    return array
+
+
+CONVERTERS: Converters = {
+    Value: lambda given: _one(_tensors(given)),
+    Tensors: _tensors,
+    TensorArray: _array,
+    Value | TensorArray: lambda given: _one(_flat(given)),
+    int: lambda given: int(_one(_numbers(given))),
+    float: lambda given: float(_one(_numbers(given))),
+    Ints: lambda given: tuple(map(int, _numbers(given))),
+    Floats: lambda given: tuple(map(float, _numbers(given))),
+    Size: lambda given: _one(_sizes(given)),
+    Shape: _sizes,
+    Scalar: _scalar,
+    DType: _dtype,
+}
+
+
+def as_tensor(scalar: Scalar, dtype: DType) -> Value:
+    """The scalar converted as C++ would: a fraction is truncated to an integer dtype."""
+    return ops.cast(scalar if isinstance(scalar, Value) else ops.constant(np.asarray(scalar)), dtype)

@@ -1,0 +1,211 @@
+"""Turn a program into a graph, by running its ops on values."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends.mapping import located
+from oarlock.frontends.paddle import control
+from oarlock.frontends.paddle.layouts import Layouts
+from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
+from oarlock.frontends.paddle.registry import OPS, listed_name
+from oarlock.ir import Array, Graph, Size, Symbol, Value
+
+#: Each variable's tensor, tensor array or (in PIR) list of tensors.
+Scope: TypeAlias = ChainMap[str, Any]
+
+
+def to_graph(
+    program: Program, weights: Mapping[str, Array] | None = None, values: Mapping[str, Array] | None = None
+) -> Graph:
+    """`weights` holds the parameters, and `values` the contents of inputs that count as constants."""
+    values = values or {}
+    used = [listed_name(op.type) for op in program.block.walk() if op.type not in STRUCTURAL_OPS]
+    OPS.require([(op_type, 0) for op_type in used], program.name)
+    inputs = {variable.name: _input(variable) for variable in program.inputs}
+    constants = {
+        name: ops.constant(np.asarray(array)) for name, array in {**(weights or {}), **values}.items()
+    }
+    scope = ChainMap({**inputs, **constants})
+    try:
+        _Importer(program).run(program.block, scope)
+    except NeedsValues as error:
+        if set(error.names) <= set(inputs):
+            raise
+        raise Unsupported("an operand that shapes the graph changes in a loop", where=error.where) from None
+    with located(lambda: program.name):
+        outputs = [_fetch(scope, variable) for _, variable in program.outputs]
+        graph = Graph(
+            list(inputs.values()), outputs, [name for name, _ in program.outputs], name=program.name
+        )
+        fixed = _sizes_that_weights_fix(graph)
+        return graph.substitute(fixed) if fixed else graph
+
+
+def _input(variable: Variable) -> Value:
+    shape = [n if n >= 0 else Symbol(f"{variable.name}.{axis}") for axis, n in enumerate(variable.shape)]
+    return ops.parameter(variable.name, variable.dtype, shape)
+
+
+def _fetch(scope: Scope, name: str) -> Value:
+    if not isinstance(content := _read(scope, name), Value):
+        raise Unsupported(f"the output {name} is not a tensor", hint="stack or concatenate it in the model")
+    return content
+
+
+def _sizes_that_weights_fix(graph: Graph) -> dict[Symbol, Size]:
+    """Exporters often declare the channels dynamic too, though a filter leaves them one value."""
+    declared = {size for x in graph.inputs for size in x.shape if isinstance(size, Symbol)}
+    fixed: dict[Symbol, Size] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
+            x, w = node.inputs[:2]
+            channels, expected = x.shape[-1], w.shape[-2] * node.op.attributes.get("groups", 1)
+            if isinstance(channels, Symbol) and channels in declared and isinstance(expected, int):
+                fixed[channels] = expected
+    return fixed
+
+
+def _read(scope: Scope, name: str) -> Any:
+    if (content := scope.get(name)) is None:
+        raise ModelFileError(
+            f"{name} is read, but nothing gives it a value",
+            hint="outputs that serve only training, such as masks and saved statistics, are not computed",
+        )
+    return content
+
+
+def _describe(name: str, content: Any) -> str:
+    return f"{name}: {content.type}" if isinstance(content, Value) else name
+
+
+def _reads(block: Block) -> list[str]:
+    """Legacy control ops list all that their blocks touch, which says nothing about what is needed."""
+    listing = ("X", "Input")
+    names = list(block.results)
+    for op in block.ops:
+        names += [n for slot in op.inputs if not (op.blocks and slot in listing) for n in op.inputs[slot]]
+        names += [name for inner in op.blocks for name in _reads(inner)]
+    return names
+
+
+def _read_before_written(block: Block) -> set[str]:
+    needed = set(block.results)
+    for op in reversed(block.ops):
+        needed -= set() if op.blocks else set(op.writes)
+        needed.update(_reads(Block([op])))
+    return needed
+
+
+class _Importer:
+    def __init__(self, program: Program) -> None:
+        self.name = program.name
+        self.numbers = {id(op): number for number, op in enumerate(program.block.walk())}
+        self.readers = Counter([*_reads(program.block), *(variable for _, variable in program.outputs)])
+        self.layouts = Layouts()
+
+    def run(self, block: Block, scope: Scope) -> None:
+        for op in block.ops:
+            with located(partial(self.where, op, scope)):
+                STRUCTURAL_OPS.get(op.type, _Importer.mapped)(self, op, scope)
+
+    def where(self, op: Operation, scope: Scope) -> str:
+        operands = ", ".join(_describe(name, scope.get(name)) for name in op.reads[:6])
+        return f"{self.name}, op {self.numbers[id(op)]}, {op.type}({operands})"
+
+    def mapped(self, op: Operation, scope: Scope) -> None:
+        slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
+        for slot, result in self.layouts.apply(op, slots).items():
+            names = op.outputs.get(slot, ())
+            is_spread = isinstance(result, list) and not slot.isdigit() and names
+            scope.update(zip(names, result, strict=True) if is_spread else dict.fromkeys(names, result))
+
+    def combine(self, op: Operation, scope: Scope) -> None:
+        scope[op.writes[0]] = [_read(scope, name) for name in op.reads]
+
+    def split(self, op: Operation, scope: Scope) -> None:
+        scope.update(zip(op.writes, _read(scope, op.reads[0]), strict=True))
+
+    def pick(self, op: Operation, scope: Scope) -> None:
+        scope[op.writes[0]] = _read(scope, op.reads[0])[op.attrs["index"]]
+
+    def skip(self, op: Operation, scope: Scope) -> None:
+        """For ops without an effect on any result."""
+
+    def escaping(self, op: Operation, scope: Scope, repeats: bool) -> list[str]:
+        """The outer variables that the op's blocks assign to, and that something may read afterwards."""
+        inside = Counter(name for block in op.blocks for name in _reads(block))
+        again = _read_before_written(op.blocks[0]) if repeats else set()
+        written = (name for block in op.blocks for inner in block.walk() for name in inner.writes)
+        outer = [name for name in dict.fromkeys(written) if name in scope or name in op.writes]
+        return [name for name in outer if name in again or self.readers[name] > inside[name]]
+
+    def region(
+        self, block: Block, scope: Scope, given: control.Variables, names: Sequence[str], kept: Sequence[str]
+    ) -> control.Variables:
+        """Run a block on `given`. Its results, under `names`, and what it leaves in the variables `kept`."""
+        inner = scope.new_child(dict(given))
+        self.run(block, inner)
+        results = zip(names, (inner.get(name) for name in block.results), strict=True)
+        return {**{name: inner.get(name) for name in kept}, **dict(results)}
+
+    def if_(self, op: Operation, scope: Scope) -> None:
+        """PIR's `if`, or a legacy block that has no else and no results of its own."""
+        then, otherwise = (*op.blocks, Block([]))[:2]
+        (condition,) = op.inputs.get("Cond") or op.inputs["0"]
+        if not op.attrs.get("is_scalar_condition", "Cond" not in op.inputs):
+            raise Unsupported("is_scalar_condition=False, which tests for empty tensors, is not supported")
+        names, kept = op.writes if then.results else [], self.escaping(op, scope, repeats=False)
+        branches = (partial(self.region, block, scope, {}, names, kept) for block in (then, otherwise))
+        scope.update(control.branch(_read(scope, condition), *branches))
+
+    def select_input(self, op: Operation, scope: Scope) -> None:
+        def chosen(name: str) -> Callable[[], control.Variables]:
+            return lambda: {op.writes[0]: scope.get(name)}
+
+        otherwise, then = map(chosen, op.inputs["X"])
+        scope.update(control.branch(_read(scope, op.inputs["Mask"][0]), then, otherwise))
+
+    def while_(self, op: Operation, scope: Scope) -> None:
+        """PIR's block takes the loop's variables and yields the condition first; a legacy one assigns."""
+        (block,) = op.blocks
+        condition, *operands = op.inputs.get("Condition") or op.reads
+        kept = [name for name in self.escaping(op, scope, repeats=True) if name != condition]
+        names = [condition, *block.arguments] if block.results else []
+
+        def body(before: control.Variables) -> tuple[Value, control.Variables]:
+            after = dict(self.region(block, scope, before, names, [condition, *kept]))
+            again = after.pop(condition)
+            if not isinstance(again, Value):
+                raise ModelFileError("the loop's condition is not a tensor")
+            return again, after
+
+        start = {name: scope.get(name) for name in kept}
+        start.update(zip(block.arguments, (_read(scope, name) for name in operands), strict=True))
+        final = control.loop(_read(scope, condition), body, start)
+        scope.update({name: final[name] for name in kept})
+        scope.update(zip(op.writes, (final[name] for name in block.arguments)))
+        if not block.results:
+            scope[condition] = ops.full_like(scope[condition], False)
+
+
+#: The ops that are about variables and blocks, not about tensors.
+STRUCTURAL_OPS: dict[str, Callable[[_Importer, Operation, Scope], None]] = {
+    "builtin.combine": _Importer.combine,
+    "builtin.split": _Importer.split,
+    "builtin.slice": _Importer.pick,
+    "builtin.shadow_output": _Importer.skip,
+    "conditional_block": _Importer.if_,
+    "conditional_block_infer": _Importer.if_,
+    "select_input": _Importer.select_input,
+    "while": _Importer.while_,
+    "pd_op.if": _Importer.if_,
+    "pd_op.while": _Importer.while_,
+}

@@ -1,0 +1,125 @@
+"""Ops that make a tensor from attributes and sizes."""
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Elements, Ints, Scalar, as_tensor
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, is_float
+
+_SHAPE_TENSORS = "ShapeTensor ShapeTensorList"
+LISTED_VALUES = (
+    "fp16_values fp32_values fp64_values int32_values int64_values bool_values"  # before Paddle 2.6
+)
+
+
+@maps(
+    "fill_constant empty",
+    "full zeros(); full_(output); full_with_tensor(ValueTensor, shape); empty(shape)",
+    ignores="output",
+    shape=_SHAPE_TENSORS,
+)
+def fill_constant(
+    ValueTensor: Value | None = None,
+    *,
+    shape: Shape = (),
+    value: Scalar = 0,
+    str_value: str = "",
+    dtype: DType = F32,
+) -> Value:
+    """`str_value` holds what the float32 attribute `value` cannot."""
+    if str_value:
+        value = int(str_value) if str_value.removeprefix("-").isdigit() else float(str_value)
+    return ops.broadcast_to(as_tensor(ops.reshape(ValueTensor, ()) if ValueTensor else value, dtype), shape)
+
+
+@maps("fill_constant_batch_size_like", "full_batch_size_like(Input)")
+def fill_like_batch(
+    Input: Value,
+    *,
+    shape: Ints,
+    value: Scalar = 0,
+    str_value: str = "",
+    dtype: DType = F32,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Value:
+    batched = ops.replaced(shape, output_dim_idx, Input.shape[input_dim_idx])
+    return fill_constant(shape=batched, value=value, str_value=str_value, dtype=dtype)
+
+
+@maps("fill_any_like fill_any fill_zeros_like", "full_like fill(X, value); empty_like zeros_like(X)")
+def fill_like(X: Value, *, value: Scalar = 0, dtype: DType | None = None) -> Value:
+    return fill_constant(shape=X.shape, value=value, dtype=X.dtype if dtype is None else dtype)
+
+
+@maps("full_int_array", "full_int_array()")
+def integers(*, value: Ints, dtype: DType = I64) -> Value:
+    return ops.constant(np.array(value, I64), dtype)
+
+
+@maps("assign_value", "assign_value(); assign_value_(output)", ignores="output", values=LISTED_VALUES)
+def assign_value(*, shape: Ints, dtype: DType, values: Elements = ()) -> Value:
+    return ops.constant(np.reshape(values, shape), dtype)
+
+
+@maps("shape", "shape(Input)")
+def shape32(Input: Value) -> Value:
+    return ops.size_tensor(Input.shape, I32)
+
+
+@maps("shape64", "shape64(Input)")
+def shape64(Input: Value) -> Value:
+    return ops.size_tensor(Input.shape)
+
+
+@maps("size", "numel(Input)")
+def size(Input: Value) -> Value:
+    return ops.size_tensor(Input.type.count)
+
+
+@maps("range", "arange(Start, End, Step)")
+def arange(Start: Value, End: Value, Step: Value, *, dtype: DType | None = None) -> Value:
+    dtype = Start.dtype if dtype is None else dtype
+    start, end, step = (_exact(bound) for bound in (Start, End, Step))
+    if any(is_float(bound.dtype) for bound in (start, end, step)):
+        start, end, step = (ops.cast(bound, F64) for bound in (start, end, step))
+        count = ops.cast(ops.ceil((end - start) / step), I64)
+    else:
+        count = -((start - end) // step)
+    (length,) = ops.sizes_of(ops.maximum(count, 0))
+    return ops.cast(start + ops.cast(ops.iota(length), start.dtype) * step, dtype)
+
+
+def _exact(bound: Value) -> Value:
+    """The scalar as int64 if it is a whole number in disguise: so the length of a range stays symbolic."""
+    while isinstance(bound.op, ops.Reshape | ops.Broadcast) or (
+        isinstance(bound.op, ops.Cast) and not is_float(bound.node.inputs[0].dtype)
+    ):
+        bound = bound.node.inputs[0]
+    scalar = ops.reshape(bound, ())
+    contents = ops.known(scalar)
+    is_whole = not is_float(scalar.dtype) or (contents is not None and float(contents).is_integer())
+    return ops.cast(scalar, I64) if is_whole else scalar
+
+
+@maps("linspace", "linspace(Start, Stop, Num)")
+def linspace(Start: Scalar, Stop: Scalar, Num: Size, *, dtype: DType = F32) -> Value:
+    start, stop = (ops.cast(as_tensor(end, dtype), F64) for end in (Start, Stop))
+    step = (stop - start) / ops.cast(ops.maximum(ops.size_tensor(Num - 1), 1), F64)
+    return ops.cast(start + ops.cast(ops.iota(Num), F64) * step, dtype)
+
+
+@maps("eye", "eye(num_rows, num_columns)")
+def eye(*, num_rows: Size, num_columns: Size = -1, dtype: DType = F32) -> Value:
+    return ops.eye(num_rows, num_rows if num_columns == -1 else num_columns, 0, dtype)
+
+
+@maps("one_hot_v2", "one_hot(X, depth)", depth="depth_tensor")
+def one_hot(X: Value, *, depth: Size, dtype: DType = F32) -> Value:
+    return ops.cast(ops.one_hot(X, depth), dtype)
+
+
+@maps("one_hot")
+def one_hot_of_column(X: Value, *, depth: Size, dtype: DType = F32) -> Value:
+    return one_hot(ops.squeeze(X, -1), depth=depth, dtype=dtype)

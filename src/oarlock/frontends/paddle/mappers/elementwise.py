@@ -1,0 +1,241 @@
+"""Arithmetic, comparisons and activations."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
+from oarlock.frontends.paddle.mappers.normalization import channel_axis
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import F32, DType, Value, is_float, require
+
+
+def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Paddle computes a real function of integers in float32."""
+    return lambda x: function(x if is_float(x.dtype) else ops.cast(x, F32))
+
+
+def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: function(x) if is_float(x.dtype) else x
+
+
+_REAL = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p log2 reciprocal rsqrt"
+_REAL += " sigmoid sin sinh softsign sqrt tan tanh tanh_shrink"
+
+# "legacy name/PIR name", or the one name that both use. Old files give relu6, swish and hard_swish
+# attributes, which Paddle's kernels ignore.
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    **{name: _on_floats(getattr(ops, name)) for name in _REAL.split()},
+    **{name: _rounding(getattr(ops, name)) for name in ("ceil", "floor", "rint", "trunc")},
+    "abs": ops.absolute,
+    "bitwise_not": ops.bitwise_not,
+    "hard_swish/hardswish": ops.hard_swish,
+    "isfinite_v2/isfinite": ops.is_finite,
+    "isinf_v2/isinf": ops.is_inf,
+    "isnan_v2/isnan": ops.is_nan,
+    "logical_not": ops.logical_not,
+    "logsigmoid": ops.log_sigmoid,
+    "relu": ops.relu,
+    "relu6": ops.relu6,
+    "sign": ops.sign,
+    "silu": ops.swish,
+    "square": ops.square,
+    "swish": ops.swish,
+}
+
+
+def _skipping_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    return lambda x, y: ops.where(ops.is_nan(x), y, ops.where(ops.is_nan(y), x, function(x, y)))
+
+
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "elementwise_add grad_add/add": ops.add,
+    "elementwise_sub/subtract": ops.subtract,
+    "elementwise_mul/multiply": ops.multiply,
+    "elementwise_div/divide": ops.divide,
+    "elementwise_floordiv/floor_divide": ops.floor_divide,
+    "elementwise_mod/remainder": ops.mod,
+    "elementwise_pow": ops.power,
+    "elementwise_max/maximum": ops.maximum,
+    "elementwise_min/minimum": ops.minimum,
+    "elementwise_fmax/fmax": _skipping_nan(ops.maximum),
+    "elementwise_fmin/fmin": _skipping_nan(ops.minimum),
+    "greater_than": ops.greater,
+    "less_than": ops.less,
+    **{name: getattr(ops, name) for name in ("atan2", "equal", "not_equal", "greater_equal", "less_equal")},
+    **{f"{a}_{b}": getattr(ops, f"{a}_{b}") for a in ("bitwise", "logical") for b in ("and", "or", "xor")},
+}
+
+
+def aligned(x: Value, y: Value, axis: int = -1) -> tuple[Value, Value]:
+    """The operand of lower rank starts at `axis` of the other; -1 is NumPy's rule."""
+    if axis == -1 or x.rank == y.rank:
+        return x, y
+    if x.rank < y.rank:
+        return aligned(y, x, axis)[::-1]
+    shape = (*y.shape, *(1,) * x.rank)
+    require(
+        0 <= axis < x.rank and set(shape[x.rank - axis :]) == {1},
+        f"axis={axis} does not place {y.type} inside {x.type}",
+    )
+    return x, ops.reshape(y, shape[: x.rank - axis])
+
+
+def promoted(x: Value, y: Value) -> tuple[Value, Value]:
+    """Both in one dtype: a float beats an integer, and then the wider type wins."""
+    dtype = max(x.dtype, y.dtype, key=lambda dtype: (is_float(dtype), dtype.itemsize))
+    return ops.cast(x, dtype), ops.cast(y, dtype)
+
+
+def _unary(function: Callable[[Value], Value], X: Value) -> Value:
+    return function(X)
+
+
+def _binary(function: Callable[[Value, Value], Value], X: Value, Y: Value, *, axis: int = -1) -> Value:
+    return function(*promoted(*aligned(X, Y, axis)))
+
+
+for _names, _function in _UNARY.items():
+    maps(_names.split("/")[0], f"{_names.split('/')[-1]}(X)")(functools.partial(_unary, _function))
+for _names, _operator in _BINARY.items():
+    maps(_names.split("/")[0], f"{_names.split('/')[-1]}(X, Y)", X="X1", Y="X2")(
+        functools.partial(_binary, _operator)
+    )
+
+
+@maps("sum", "add_n(X)")
+def add_n(X: Tensors) -> Value:
+    return functools.reduce(operator.add, X)
+
+
+@maps("cast", "cast(X)", out_dtype="dtype")
+def cast(X: Value, *, out_dtype: DType) -> Value:
+    return ops.cast(X, out_dtype)
+
+
+@maps("scale", "scale(X, scale)", scale="ScaleTensor", bias="BiasTensor")
+def scale(X: Value, *, scale: Scalar = 1, bias: Scalar = 0, bias_after_scale: bool = True) -> Value:
+    if bias != 0 and not bias_after_scale:
+        X = X + as_tensor(bias, X.dtype)
+    if scale != 1:
+        X = X * as_tensor(scale, X.dtype)
+    return X + as_tensor(bias, X.dtype) if bias != 0 and bias_after_scale else X
+
+
+@maps("increment", "increment(X)", step="value")
+def increment(X: Value, *, step: float = 1) -> Value:
+    return X + as_tensor(step, X.dtype)
+
+
+@maps("pow", "pow(X)", factor="FactorTensor y")
+def power(X: Value, *, factor: Scalar = 1) -> Value:
+    return X * X if factor == 2 else X ** as_tensor(factor, X.dtype)
+
+
+@maps("round", "round(X)")
+def round_to(X: Value, *, decimals: int = 0) -> Value:
+    if not is_float(X.dtype):
+        return X
+    return ops.rint(X * 10.0**decimals) / 10.0**decimals if decimals else ops.rint(X)
+
+
+@maps("clip", "clip(X, min, max)", min="Min", max="Max")
+def clip(X: Value, *, min: Scalar = -math.inf, max: Scalar = math.inf) -> Value:
+    return ops.clip(X, as_tensor(min, X.dtype), as_tensor(max, X.dtype))
+
+
+@maps("where", "where(Condition, X, Y)")
+def where(Condition: Value, X: Value, Y: Value) -> Value:
+    return ops.where(Condition, *promoted(X, Y))
+
+
+@maps("masked_fill", "masked_fill(x, mask, value)", out="out")
+def masked_fill(x: Value, mask: Value, value: Value) -> Value:
+    return ops.where(mask, ops.cast(value, x.dtype), x)
+
+
+@maps("isclose", "isclose(Input, Other, rtol, atol)", rtol="Rtol", atol="Atol")
+def isclose(
+    Input: Value, Other: Value, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Value:
+    return ops.isclose(Input, Other, rtol, atol, equal_nan)
+
+
+@maps("logit", "logit(X)")
+def logit(X: Value, *, eps: float = 1e-6) -> Value:
+    p = ops.clip(X, eps, 1 - eps) if eps else X
+    return ops.log(p / (1 - p))
+
+
+@maps("hard_sigmoid", "hardsigmoid(X)")
+def hard_sigmoid(X: Value, *, slope: float = 0.2, offset: float = 0.5) -> Value:
+    return ops.hard_sigmoid(X, slope, offset)
+
+
+@maps("brelu", "hardtanh(X)")
+def hard_tanh(X: Value, *, t_min: float = 0, t_max: float = 24) -> Value:
+    return ops.clip(X, t_min, t_max)
+
+
+@maps("leaky_relu", "leaky_relu(X)", alpha="negative_slope")
+def leaky_relu(X: Value, *, alpha: float = 0.02) -> Value:
+    return ops.leaky_relu(X, alpha)
+
+
+@maps("prelu", "prelu(X, Alpha)")
+def prelu(X: Value, Alpha: Value, *, mode: str = "all", data_format: str = "NCHW") -> Value:
+    if mode == "channel":
+        return ops.leaky_relu(X, ops.along(Alpha, channel_axis(data_format), X.rank))
+    return ops.leaky_relu(X, ops.reshape(Alpha, X.shape[1:] if mode == "element" else ()))
+
+
+@maps("gelu", "gelu(X)")
+def gelu(X: Value, *, approximate: bool = False) -> Value:
+    return ops.gelu(X, approximate)
+
+
+@maps("elu", "elu(X)")
+def elu(X: Value, *, alpha: float = 1) -> Value:
+    return ops.elu(X, alpha)
+
+
+@maps("celu", "celu(X)")
+def celu(X: Value, *, alpha: float = 1) -> Value:
+    return ops.celu(X, alpha)
+
+
+@maps("selu", "selu(X)")
+def selu(X: Value, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Value:
+    return ops.selu(X, alpha=alpha, scale=scale)
+
+
+@maps("softplus", "softplus(X)")
+def softplus(X: Value, *, beta: float = 1, threshold: float = 20) -> Value:
+    return ops.where(X * beta > threshold, X, ops.softplus(X, beta))
+
+
+@maps("mish", "mish(X)", threshold="lambda")
+def mish(X: Value, *, threshold: float = 20) -> Value:
+    return X * ops.tanh(softplus(X, threshold=threshold))
+
+
+@maps("hard_shrink", "hardshrink(X)")
+def hard_shrink(X: Value, *, threshold: float = 0.5) -> Value:
+    return ops.shrink(X, threshold, 0)
+
+
+@maps("softshrink", "softshrink(X)", threshold="lambda")
+def soft_shrink(X: Value, *, threshold: float = 0.5) -> Value:
+    return ops.shrink(X, threshold, threshold)
+
+
+@maps("thresholded_relu", "thresholded_relu(X)")
+def thresholded_relu(X: Value, *, threshold: float = 1, value: float = 0) -> Value:
+    return ops.thresholded_relu(X, threshold, value)
+
+
+@maps("stanh", "stanh(X)")
+def scaled_tanh(X: Value, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Value:
+    return ops.tanh(X * scale_a) * scale_b

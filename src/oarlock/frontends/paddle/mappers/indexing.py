@@ -1,0 +1,193 @@
+"""Ops that read or write part of a tensor: slices, gathers and scatters."""
+
+from typing import Literal
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors
+from oarlock.frontends.paddle.arrays import TensorArray
+from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import BOOL, I64, Shape, Size, Value, require, sizes
+
+_STARTS, _ENDS = "StartsTensor StartsTensorList", "EndsTensor EndsTensorList"
+_STRIDES = "StridesTensor StridesTensorList StepsTensorList steps"
+_COMBINERS: dict[str, Literal["assign", "add", "multiply", "maximum", "minimum"]] = {
+    "assign": "assign",
+    "add": "add",
+    "mul": "multiply",
+    "multiply": "multiply",
+    "amax": "maximum",
+    "amin": "minimum",
+}
+
+
+def _stops(axes: Ints, starts: Shape, ends: Shape, dropped: Ints) -> list[Size | None]:
+    """x[i] is saved as x[i : i + 1] without the axis, so for i = -1 the end 0 means the whole rest."""
+    return [
+        None if (start, end) == (-1, 0) and a in dropped else end for a, start, end in zip(axes, starts, ends)
+    ]
+
+
+@maps(
+    "slice strided_slice",
+    "slice strided_slice(Input, starts, ends, strides)",
+    starts=_STARTS,
+    ends=_ENDS,
+    strides=_STRIDES,
+)
+def slice_(
+    Input: Value | TensorArray,
+    *,
+    axes: Ints,
+    starts: Shape,
+    ends: Shape,
+    strides: Ints = (),
+    decrease_axis: Ints = (),
+) -> Value | TensorArray:
+    if isinstance(Input, TensorArray):
+        return Input.read(starts[0]) if decrease_axis else Input.sliced(starts[0], ends[0])
+    x = Input
+    for axis, start, end, step in zip(axes, starts, ends, strides or (1,) * len(axes), strict=True):
+        if axis in decrease_axis:
+            is_negative = sizes.minimum(sizes.maximum(-start, 0), 1)
+            x = ops.narrow(x, axis, start + is_negative * x.shape[axis], 1)
+        else:
+            x = ops.slice_axis(x, axis, start, end, step)
+    return ops.squeeze(x, decrease_axis)
+
+
+@maps(
+    "set_value",
+    "set_value(Input, starts, ends, strides); set_value_with_tensor(Input, ValueTensor, starts, ends, strides)",
+    starts=_STARTS,
+    ends=_ENDS,
+    strides=_STRIDES,
+    values=LISTED_VALUES,
+)
+def set_value(
+    Input: Value,
+    ValueTensor: Value | None = None,
+    *,
+    axes: Ints,
+    starts: Shape = (),
+    ends: Shape = (),
+    strides: Ints = (),
+    decrease_axes: Ints = (),
+    none_axes: Ints = (),
+    shape: Ints = (),
+    values: Elements = (),
+) -> Value:
+    """Input[...] = value. The value broadcasts to the slice as Python sees it, indexed axes dropped."""
+    value = ops.cast(ValueTensor or assign_value(shape=shape, dtype=Input.dtype, values=values), Input.dtype)
+    stops, steps = _stops(axes, starts, ends, decrease_axes), strides or (1,) * len(axes)
+    target = ops.slice_axes(Input, axes, starts, stops, steps).shape
+    seen: list[Size] = []
+    for axis, size in enumerate(target):
+        seen += [1] * none_axes.count(axis) + [size] * (axis not in decrease_axes)
+    seen += [1] * sum(axis >= len(target) for axis in none_axes)
+    padded = (*(1,) * (value.rank - len(seen)), *seen)
+    update = ops.reshape(ops.broadcast_to(value, padded), target)
+    return ops.slice_assign(Input, update, axes, starts, stops, steps)
+
+
+def _as_list(index: Value) -> Value:
+    """Paddle takes a column of indices for a list."""
+    return ops.squeeze(index, 1) if index.rank == 2 else index
+
+
+@maps("gather", "gather(X, Index, axis)", axis="Axis")
+def gather(X: Value, Index: Value, *, axis: int = 0) -> Value:
+    return ops.take(X, _as_list(Index), axis)
+
+
+@maps("index_select", "index_select(X, Index)", dim="axis")
+def index_select(X: Value, Index: Value, *, dim: int = 0) -> Value:
+    return ops.take(X, ops.reshape(Index, [-1]), dim)
+
+
+@maps("gather_nd", "gather_nd(X, Index)")
+def gather_nd(X: Value, Index: Value) -> Value:
+    return ops.gather_nd(X, Index)
+
+
+@maps("index_sample", "index_sample(X, Index)")
+def index_sample(X: Value, Index: Value) -> Value:
+    return ops.take_along_axis(X, Index, 1)
+
+
+@maps("take_along_axis", "take_along_axis(Input, Index)", out="Result", Axis="axis")
+def take_along_axis(Input: Value, Index: Value, *, Axis: int) -> Value:
+    return ops.take_elements(Input, Index, Axis)
+
+
+@maps("lookup_table_v2", "embedding(Ids, W)")
+def embedding(Ids: Value, W: Value, *, padding_idx: int = -1) -> Value:
+    return ops.lookup(W, Ids, None if padding_idx == -1 else padding_idx)
+
+
+@maps("lookup_table")
+def embedding_of_column(Ids: Value, W: Value, *, padding_idx: int = -1) -> Value:
+    return embedding(ops.squeeze(Ids, -1), W, padding_idx=padding_idx)
+
+
+@maps("where_index", "nonzero(Condition)")
+def nonzero(Condition: Value) -> Value:
+    return ops.transpose(ops.nonzero(Condition), [1, 0])
+
+
+@maps("masked_select", "masked_select(X, Mask)", out="Y")
+def masked_select(X: Value, Mask: Value) -> Value:
+    shape = ops.where(Mask, X, X).shape
+    x, mask = (ops.reshape(ops.broadcast_to(v, shape), [-1]) for v in (X, Mask))
+    return ops.compress(x, mask, 0)
+
+
+@maps("scatter", "scatter(X, Ids, Updates)")
+def scatter(X: Value, Ids: Value, Updates: Value, *, overwrite: bool = True) -> Value:
+    """Without `overwrite`, a row becomes the sum of its updates: its old contents are still dropped."""
+    ids = _as_list(Ids)
+    updates = ops.narrow(Updates, 0, 0, ids.shape[0]) if ids.rank else Updates
+    if overwrite:
+        return ops.scatter(X, ids, updates)
+    return ops.scatter(ops.scatter(X, ids, ops.full_like(updates, 0)), ids, updates, combine="add")
+
+
+@maps("scatter_nd_add", "scatter_nd_add(X, Index, Updates)")
+def scatter_nd_add(X: Value, Index: Value, Updates: Value) -> Value:
+    return ops.scatter_nd(X, Index, Updates, "add")
+
+
+@maps(
+    "put_along_axis",
+    "put_along_axis(Input, Index, updates)",
+    out="Result",
+    updates="Value",
+    Axis="axis",
+    Reduce="reduce",
+    Include_self="include_self",
+)
+def put_along_axis(
+    Input: Value,
+    Index: Value,
+    updates: Value,
+    *,
+    Axis: int,
+    Reduce: str = "assign",
+    Include_self: bool = True,
+) -> Value:
+    require(Reduce in _COMBINERS and Include_self, f"{Reduce=} with {Include_self=} is not supported")
+    return ops.scatter_elements(Input, Index, updates, Axis, _COMBINERS[Reduce])
+
+
+@maps("index_put", "index_put(x, indices, value)", out="out")
+def index_put(x: Value, indices: Tensors, value: Value, *, accumulate: bool = False) -> Value:
+    """x[*indices] = value, by NumPy's rules."""
+    columns = [
+        column
+        for index in indices
+        for column in (ops.unstack(ops.nonzero(index), 0) if index.dtype == BOOL else [ops.cast(index, I64)])
+    ]
+    shape = sum(columns[1:], columns[0]).shape
+    index = ops.stack([ops.broadcast_to(column, shape) for column in columns], -1)
+    updates = ops.broadcast_to(value, [*shape, *x.shape[len(columns) :]])
+    return ops.scatter_nd(x, index, updates, "add" if accumulate else "assign")

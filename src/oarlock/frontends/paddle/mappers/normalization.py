@@ -1,0 +1,135 @@
+"""Normalisation layers, softmax, dropout, and the layout transfers that softmax can bring with it."""
+
+from oarlock import ops
+from oarlock.errors import Unsupported
+from oarlock.frontends.paddle.mappers.convolution import is_channels_last
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import Value, require
+
+_EVAL_HINT = "call eval() on the model before saving it"
+NHWC, NCHW = 1, 2  # the layout codes of transfer_layout
+
+
+def channel_axis(data_format: str) -> int:
+    return -1 if is_channels_last(data_format) else 1
+
+
+@maps(
+    "batch_norm sync_batch_norm",
+    "batch_norm sync_batch_norm_(X, Mean, Variance, Scale, Bias)",
+    out="Y MeanOut VarianceOut",
+    ignores="MomentumTensor",
+    data_layout="data_format",
+)
+def batch_norm(
+    X: Value,
+    Mean: Value,
+    Variance: Value,
+    Scale: Value | None = None,
+    Bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+    is_test: bool = False,
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> tuple[Value, ...]:
+    scale, bias = Scale or ops.full_like(Mean, 1), Bias or ops.full_like(Mean, 0)
+    axis = ops.normalize_axis(channel_axis(data_layout), X.rank)
+    if use_global_stats or (is_test and not trainable_statistics):
+        return ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis), Mean, Variance
+    y = ops.standardize(X, [other for other in range(X.rank) if other != axis], epsilon)
+    return (affine_channel(y, scale, bias, data_layout=data_layout),)
+
+
+@maps("affine_channel", "affine_channel(X, Scale, Bias)")
+def affine_channel(X: Value, Scale: Value, Bias: Value, *, data_layout: str = "NCHW") -> Value:
+    scale, bias = (ops.along(ops.cast(v, X.dtype), channel_axis(data_layout), X.rank) for v in (Scale, Bias))
+    return X * scale + bias
+
+
+@maps("layer_norm", "layer_norm(X, Scale, Bias)", out="Y")
+def layer_norm(
+    X: Value,
+    Scale: Value | None = None,
+    Bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+) -> Value:
+    def unflattened(v: Value | None) -> Value | None:
+        return v if v is None or X.rank - begin_norm_axis == 1 else ops.reshape(v, X.shape[begin_norm_axis:])
+
+    return ops.layer_norm(X, unflattened(Scale), unflattened(Bias), begin_norm_axis, epsilon)
+
+
+@maps("group_norm", "group_norm(X, Scale, Bias)", out="Y", data_layout="data_format")
+def group_norm(
+    X: Value,
+    Scale: Value | None = None,
+    Bias: Value | None = None,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_layout: str = "NCHW",
+) -> Value:
+    return ops.group_norm(X, Scale, Bias, groups, epsilon, channel_axis(data_layout))
+
+
+@maps("instance_norm", "instance_norm(X, Scale, Bias)", out="Y")
+def instance_norm(
+    X: Value, Scale: Value | None = None, Bias: Value | None = None, *, epsilon: float = 1e-5
+) -> Value:
+    return ops.instance_norm(X, Scale, Bias, epsilon)
+
+
+@maps("lrn", "lrn(X)")
+def lrn(
+    X: Value, *, n: int = 5, k: float = 2, alpha: float = 1e-4, beta: float = 0.75, data_format: str = "NCHW"
+) -> Value:
+    return ops.local_response_norm(X, (n - 1) // 2, n // 2, alpha, beta, k, channel_axis(data_format))
+
+
+@maps("norm", "norm(X)", out="Out Norm")
+def l2_normalize(X: Value, *, axis: int, epsilon: float = 1e-10) -> tuple[Value, Value]:
+    length = ops.sqrt(ops.reduce_sum(X * X, axis, keepdims=True) + epsilon)
+    return X / length, length
+
+
+@maps("softmax", "softmax(X)")
+def softmax(X: Value, *, axis: int = -1) -> Value:
+    return ops.softmax(X, axis) if X.rank else ops.full_like(X, 1)
+
+
+@maps("log_softmax", "log_softmax(X)")
+def log_softmax(X: Value, *, axis: int = -1) -> Value:
+    return ops.log_softmax(X, axis) if X.rank else ops.full_like(X, 0)
+
+
+@maps(
+    "dropout",
+    "dropout(X, Seed, dropout_prob)",
+    ignores="Seed",
+    dropout_prob="p",
+    dropout_implementation="mode",
+)
+def dropout(
+    X: Value,
+    *,
+    is_test: bool = False,
+    dropout_prob: float = 0.5,
+    dropout_implementation: str = "downgrade_in_infer",
+) -> Value:
+    if not is_test and dropout_prob:
+        raise Unsupported("is_test=False asks for random masks", hint=_EVAL_HINT)
+    # Paddle's default mode rescales at inference, so this op is not always the identity.
+    return X if dropout_implementation == "upscale_in_train" else X * (1 - dropout_prob)
+
+
+@maps("transfer_layout")
+def transfer_layout(X: Value, *, dst_layout: int, src_layout: int = -1) -> Value:
+    """Transposes to `dst_layout` from the other one."""
+    require(X.rank == 4, f"only a tensor of rank 4 has a layout to transfer, not {X.type}")
+    require(dst_layout in (NHWC, NCHW), f"dst_layout={dst_layout} is neither 1 (NHWC) nor 2 (NCHW)")
+    require(src_layout != dst_layout, f"src_layout and dst_layout are both {dst_layout}")
+    return ops.move_axis(X, 1, -1) if dst_layout == NHWC else ops.move_axis(X, -1, 1)

@@ -1,0 +1,62 @@
+"""Matrix products, under their many names."""
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Tensors
+from oarlock.frontends.paddle.mappers.convolution import activated
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import Value, require, sizes
+
+
+@maps(
+    "matmul matmul_v2 bmm",
+    "matmul legacy_matmul bmm(X, Y)",
+    trans_x="transpose_X transpose_x",
+    trans_y="transpose_Y transpose_y",
+)
+def matmul(X: Value, Y: Value, *, trans_x: bool = False, trans_y: bool = False, alpha: float = 1) -> Value:
+    x = ops.swap_axes(X, -1, -2) if trans_x and X.rank > 1 else X
+    y = ops.swap_axes(Y, -1, -2) if trans_y and Y.rank > 1 else Y
+    return x @ y if alpha == 1 else (x @ y) * alpha
+
+
+@maps("mul", "matmul_with_flatten(X, Y)")
+def flattened_matmul(X: Value, Y: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
+    rows, columns = X.shape[:x_num_col_dims], Y.shape[y_num_col_dims:]
+    x = ops.reshape(X, [*rows, sizes.product(X.shape[x_num_col_dims:])])
+    y = ops.reshape(Y, [sizes.product(Y.shape[:y_num_col_dims]), sizes.product(columns)])
+    return ops.reshape(x @ y, [*rows, *columns])
+
+
+@maps("fc", "fc(Input, W, Bias)")
+def fully_connected(
+    Input: Value,
+    W: Value,
+    Bias: Value | None = None,
+    *,
+    in_num_col_dims: int = 1,
+    activation_type: str = "",
+    padding_weights: bool = False,
+) -> Value:
+    require(not padding_weights, "weights that were padded for MKL are not supported")
+    y = flattened_matmul(Input, W, x_num_col_dims=in_num_col_dims)
+    return activated(y + ops.reshape(Bias, [-1]) if Bias else y, activation_type)
+
+
+@maps("linear_v2", "linear_v2(input, weight, bias)", out="out")
+def linear(input: Value, weight: Value, bias: Value, *, transpose_weight: bool = False) -> Value:
+    return matmul(input, weight, trans_y=transpose_weight) + bias
+
+
+@maps("addmm", "addmm(Input, X, Y)", Alpha="alpha", Beta="beta")
+def addmm(Input: Value, X: Value, Y: Value, *, Alpha: float = 1, Beta: float = 1) -> Value:
+    return matmul(X, Y, alpha=Alpha) + Input * Beta
+
+
+@maps("dot", "dot(X, Y)")
+def dot(X: Value, Y: Value) -> Value:
+    return ops.reduce_sum(X * Y, -1)
+
+
+@maps("einsum", "einsum(Operands)")
+def einsum(Operands: Tensors, *, equation: str) -> Value:
+    return ops.einsum(equation, *Operands)

@@ -1,0 +1,116 @@
+"""Reductions, running totals and sorting."""
+
+import functools
+from collections.abc import Callable
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Ints
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import BOOL, I32, I64, DType, Size, Value, sizes
+
+Reducer = Callable[[Value, Ints | None, bool], Value]
+
+
+def _sum(x: Value, axes: Ints | None, keepdims: bool) -> Value:
+    return ops.reduce_sum(ops.cast(x, I64) if x.dtype in (BOOL, I32) else x, axes, keepdims)
+
+
+# (legacy names, PIR names) -> the reduction
+_REDUCTIONS: dict[tuple[str, str], Reducer] = {
+    ("reduce_sum", "sum"): _sum,
+    ("reduce_mean", "mean"): ops.mean,
+    ("reduce_max reduce_amax", "max amax"): ops.reduce_max,
+    ("reduce_min reduce_amin", "min amin"): ops.reduce_min,
+    ("reduce_prod", "prod"): ops.reduce_prod,
+    ("reduce_all", "all"): ops.reduce_all,
+    ("reduce_any", "any"): ops.reduce_any,
+    ("logsumexp", "logsumexp"): ops.logsumexp,
+}
+
+
+def _reduce(
+    reducer: Reducer,
+    X: Value,
+    *,
+    dim: Ints = (0,),
+    keep_dim: bool = False,
+    reduce_all: bool = False,
+    out_dtype: DType | None = None,
+) -> Value:
+    axes = None if reduce_all or not dim or not X.rank else dim
+    if out_dtype is None:
+        return reducer(X, axes, keep_dim)
+    return ops.cast(reducer(ops.cast(X, out_dtype), axes, keep_dim), out_dtype)
+
+
+for (_legacy, _pir), _reducer in _REDUCTIONS.items():
+    maps(_legacy, f"{_pir}(X, dim)", dim="axis", keep_dim="keepdim", out_dtype="dtype")(
+        functools.partial(_reduce, _reducer)
+    )
+
+
+@maps("mean", "mean_all(X)")
+def mean_of_all(X: Value) -> Value:
+    return ops.mean(X)
+
+
+@maps("", "var(X)")
+def variance(X: Value, *, axis: Ints = (), keepdim: bool = False, correction: float = 1) -> Value:
+    count = ops.cast(ops.size_tensor(sizes.product(X.shape[a] for a in axis or range(X.rank))), X.dtype)
+    return ops.variance(X, axis or None, keepdim) * (count / ops.relu(count - correction))
+
+
+@maps("", "std(X)")
+def deviation(X: Value, *, axis: Ints = (), keepdim: bool = False, correction: float = 1) -> Value:
+    return ops.sqrt(variance(X, axis=axis, keepdim=keepdim, correction=correction))
+
+
+@maps("p_norm", "p_norm(X)")
+def p_norm(
+    X: Value, *, porder: float = 2, axis: int = -1, keepdim: bool = False, asvector: bool = False
+) -> Value:
+    return ops.norm(X, porder, None if asvector else axis, keepdim)
+
+
+def _arg_extreme(
+    find: Callable[[Value, int, bool], Value],
+    X: Value,
+    *,
+    axis: int = -1,
+    keepdims: bool = False,
+    flatten: bool = False,
+    dtype: DType | None = None,
+) -> Value:
+    if flatten or not X.rank:
+        index = ops.reshape(find(ops.reshape(X, [-1]), 0, False), (1,) * X.rank * keepdims)
+    else:
+        index = find(X, axis, keepdims)
+    return index if dtype is None else ops.cast(index, dtype)
+
+
+maps("arg_max", "argmax(X, axis)")(functools.partial(_arg_extreme, ops.argmax))
+maps("arg_min", "argmin(X, axis)")(functools.partial(_arg_extreme, ops.argmin))
+
+
+@maps("cumsum", "cumsum(X, axis)")
+def cumsum(
+    X: Value, *, axis: int = -1, flatten: bool = False, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    x = ops.reshape(X, [-1]) if flatten else X
+    return ops.cumsum(x, axis, exclusive=exclusive, reverse=reverse)
+
+
+@maps("cumprod", "cumprod(X)")
+def cumprod(X: Value, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Value:
+    return ops.scan("multiply", X, dim, exclusive, reverse)
+
+
+@maps("argsort", "argsort(X)", out="Out Indices")
+def argsort(X: Value, *, axis: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    order = ops.argsort(X, axis, descending)
+    return ops.take_along_axis(X, order, axis), order
+
+
+@maps("top_k top_k_v2", "topk(X, k)", out="Out Indices", k="K")
+def top_k(X: Value, *, k: Size = 1, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    return ops.top_k(X, k, axis, largest)

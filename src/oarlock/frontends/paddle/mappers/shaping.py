@@ -1,0 +1,240 @@
+"""Ops that reshape, join, split and rearrange."""
+
+from collections.abc import Sequence
+
+from oarlock import ops
+from oarlock.frontends.paddle.arguments import Ints, Scalar, Tensors, as_tensor
+from oarlock.frontends.paddle.arrays import TensorArray
+from oarlock.frontends.paddle.mappers.convolution import is_channels_last, window_pads
+from oarlock.frontends.paddle.mappers.elementwise import promoted
+from oarlock.frontends.paddle.mappers.normalization import channel_axis
+from oarlock.frontends.paddle.registry import maps
+from oarlock.ir import Shape, Size, Value, require, sizes
+
+
+@maps(
+    "assign share_data memcpy memcpy_d2h memcpy_h2d",
+    "assign assign_array share_data_ memcpy memcpy_d2h memcpy_h2d print(X); assign_out_(X, output)",
+    ignores="output",
+)
+def assign(X: Value | TensorArray) -> Value | TensorArray:
+    return X
+
+
+def _is(size: Size, number: int) -> Size:
+    """1 where a size that was read from data equals `number`. One that comes from a shape never counts."""
+    if isinstance(size, int) or sizes.is_nonnegative(size):
+        return int(size == number)
+    if all(symbol.interval[0] >= 0 for symbol in size.symbols):
+        return 0
+    return 1 - sizes.minimum(sizes.maximum(size - number, number - size), 1)
+
+
+def _with_inferred(lengths: Sequence[Size], rest: Size) -> list[Size]:
+    """`lengths`, with `rest` in place of a -1."""
+    return [length + _is(length, -1) * (rest + 1) for length in lengths]
+
+
+@maps("reshape reshape2", "reshape legacy_reshape(X, shape)", shape="ShapeTensor Shape")
+def reshape(X: Value, *, shape: Shape) -> Value:
+    """A 0 copies the input's size on that axis."""
+    copied = [*(size + _is(size, 0) * old for size, old in zip(shape, X.shape)), *shape[X.rank :]]
+    if -1 in copied:
+        return ops.reshape(X, copied)
+    others = sizes.product(_with_inferred(copied, 1))
+    return ops.reshape(X, _with_inferred(copied, sizes.floor_div(X.type.count, others)))
+
+
+@maps("flatten_contiguous_range", "flatten(X)")
+def flatten(X: Value, *, start_axis: int = 1, stop_axis: int = 1) -> Value:
+    return ops.flatten(X, start_axis, stop_axis) if X.rank else ops.reshape(X, [1])
+
+
+@maps("flatten flatten2")
+def flatten_to_matrix(X: Value, *, axis: int = 1) -> Value:
+    return ops.reshape(X, [sizes.product(X.shape[:axis]), sizes.product(X.shape[axis:])])
+
+
+@maps("squeeze squeeze2", "squeeze(X, axes)")
+def squeeze(X: Value, *, axes: Ints = ()) -> Value:
+    """Paddle skips an axis that is not 1. A rank is fixed here, so a dynamic axis must do as it is told."""
+    if axes and X.rank:
+        named = {ops.normalize_axis(axis, X.rank) for axis in axes}
+        return ops.squeeze(X, [a for a in named if X.shape[a] == 1 or not isinstance(X.shape[a], int)])
+    for size in X.shape:
+        if not isinstance(size, int):
+            X = ops.expect_at_least(X, size, 2, "a squeeze without axes would drop a dynamic axis")
+    return ops.reshape(X, [size for size in X.shape if size != 1])
+
+
+@maps("unsqueeze unsqueeze2", "unsqueeze(X, axes)", axes="AxesTensorList AxesTensor")
+def unsqueeze(X: Value, *, axes: Ints) -> Value:
+    for axis in axes:
+        X = ops.expand_dims(X, axis)
+    return X
+
+
+@maps("transpose transpose2", "transpose trans_layout(X)", axis="perm")
+def transpose(X: Value, *, axis: Ints) -> Value:
+    return ops.transpose(X, axis)
+
+
+def _alike(parts: Tensors) -> Tensors:
+    """The pieces of a shape come as int32 or int64, and as 0-d or [1], by the version that saved them."""
+    if {part.shape for part in parts} == {(), (1,)}:
+        parts = [ops.reshape(part, ()) for part in parts]
+    widest = parts[0]
+    for part in parts:
+        widest = promoted(widest, part)[0]
+    return [ops.cast(part, widest.dtype) for part in parts]
+
+
+@maps("concat", "concat(X, axis)", axis="AxisTensor")
+def concat(X: Tensors, *, axis: int = 0) -> Value:
+    parts = [part for part in X if part.type.count != 0] or X  # an empty part may have any shape
+    return ops.concat([part if part.rank else ops.reshape(part, [1]) for part in _alike(parts)], axis)
+
+
+@maps("stack", "stack(X)", out="Y")
+def stack(X: Tensors, *, axis: int = 0) -> Value:
+    return ops.stack(_alike(X), axis)
+
+
+@maps(
+    "split",
+    "split(X, sections, axis); split_with_num(X, axis)",
+    axis="AxisTensor",
+    sections="SectionsTensorList",
+)
+def split(X: Value, *, sections: Shape = (), num: int = 0, axis: int = 0) -> Tensors:
+    n = X.shape[ops.normalize_axis(axis, X.rank)]
+    require(num < 1 << 16, f"num={num} is too many parts")
+    lengths = _with_inferred(sections, n - sizes.total(sections) - 1) or [n // num] * num
+    message = f"the parts {lengths} do not add up to the axis"
+    return ops.split(ops.expect_equal(X, sizes.total(lengths), n, message), axis, lengths)
+
+
+@maps("unstack", "unstack(X)", out="Y")
+@maps("unbind", "unbind(X)")
+def unstack(X: Value, *, axis: int = 0, num: int = 0) -> Tensors:
+    if num:
+        X = ops.reshape(X, ops.replaced(X.shape, ops.normalize_axis(axis, X.rank), num))
+    return list(ops.unstack(X, axis))
+
+
+@maps("expand_v2", "expand(X, shape)", shape="Shape expand_shapes_tensor")
+def expand(X: Value, *, shape: Shape) -> Value:
+    """A -1 keeps the input's size."""
+    old = (*(1,) * (len(shape) - X.rank), *X.shape)
+    require(len(old) == len(shape), f"{X.type} cannot be expanded to {list(shape)}")
+    return ops.broadcast_to(X, [size + _is(size, -1) * (kept + 1) for size, kept in zip(shape, old)])
+
+
+@maps("expand_as_v2", "expand_as(X, Y)")
+def expand_as(X: Value, Y: Value | None = None, *, target_shape: Ints = ()) -> Value:
+    return expand(X, shape=Y.shape if Y else target_shape)
+
+
+@maps("broadcast_tensors", "broadcast_tensors(X)")
+def broadcast_tensors(X: Tensors) -> Tensors:
+    shape = sum(ops.full(x.shape, 0, "int32") for x in X).shape  # type: ignore[union-attr]
+    return [ops.broadcast_to(x, shape) for x in X]
+
+
+@maps(
+    "tile expand",
+    "tile(X, repeat_times)",
+    repeat_times="RepeatTimes repeat_times_tensor ExpandTimes expand_times_tensor expand_times",
+)
+def tile(X: Value, *, repeat_times: Shape) -> Value:
+    extra = len(repeat_times) - X.rank
+    return ops.tile(ops.reshape(X, (1,) * extra + X.shape), (1,) * -extra + repeat_times)
+
+
+@maps("repeat_interleave", "repeat_interleave(X)", Repeats="repeats", dim="axis")
+def repeat_interleave(X: Value, *, Repeats: int, dim: int = 0) -> Value:
+    return ops.repeat(X, ops.replaced((1,) * X.rank, ops.normalize_axis(dim, X.rank), Repeats))
+
+
+@maps("flip reverse", "flip reverse(X, axis)")
+def flip(X: Value, *, axis: Ints) -> Value:
+    return ops.flip(X, axis)
+
+
+@maps("roll", "roll(X, shifts)", shifts="ShiftsTensor")
+def roll(X: Value, *, shifts: Shape, axis: Ints = ()) -> Value:
+    if axis:
+        return ops.roll(X, shifts, axis)
+    return ops.reshape(ops.roll(ops.reshape(X, [-1]), shifts, [0]), X.shape)
+
+
+@maps("meshgrid", "meshgrid(X)")
+def meshgrid(X: Tensors) -> Tensors:
+    shape = [x.type.count for x in X]
+    return [ops.broadcast_to(ops.along(x, axis, len(X)), shape) for axis, x in enumerate(X)]
+
+
+@maps("tril_triu", "triu(X)")
+def triangle(X: Value, *, diagonal: int = 0, lower: bool = False) -> Value:
+    return (ops.tril if lower else ops.triu)(X, diagonal)
+
+
+@maps("", "tril(X)")
+def lower_triangle(X: Value, *, diagonal: int = 0) -> Value:
+    return ops.tril(X, diagonal)
+
+
+@maps("pad", "pad(X, pad_value)")
+def pad(X: Value, *, paddings: Shape, pad_value: Scalar = 0) -> Value:
+    return ops.pad(X, list(zip(paddings[::2], paddings[1::2])), as_tensor(pad_value, X.dtype))
+
+
+@maps("pad3d", "pad3d(X, paddings)", paddings="Paddings", value="pad_value")
+def pad_spatial(
+    X: Value, *, paddings: Shape, mode: str = "constant", value: Scalar = 0, data_format: str = "NCDHW"
+) -> Value:
+    """`paddings` starts with the last spatial axis."""
+    spatial = list(zip(paddings[::2], paddings[1::2]))[::-1]
+    pads = [(0, 0), *spatial, (0, 0)] if is_channels_last(data_format) else [(0, 0), (0, 0), *spatial]
+    if mode == "constant":
+        return ops.pad(X, pads, as_tensor(value, X.dtype))
+    return ops.extend(X, pads, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
+
+
+@maps("pad2d", paddings="Paddings")
+def pad2d(
+    X: Value, *, paddings: Shape, mode: str = "constant", pad_value: Scalar = 0, data_format: str = "NCHW"
+) -> Value:
+    width_first = paddings[2:] + paddings[:2]
+    return pad_spatial(X, paddings=width_first, mode=mode, value=pad_value, data_format=data_format)
+
+
+@maps("pixel_shuffle", "pixel_shuffle(X)")
+def pixel_shuffle(X: Value, *, upscale_factor: int = 1, data_format: str = "NCHW") -> Value:
+    last = is_channels_last(data_format)
+    return ops.depth_to_space(X, upscale_factor, blocks_first=False, channels_last=last)
+
+
+@maps("pixel_unshuffle", "pixel_unshuffle(X)")
+def pixel_unshuffle(X: Value, *, downscale_factor: int = 1, data_format: str = "NCHW") -> Value:
+    last = is_channels_last(data_format)
+    return ops.space_to_depth(X, downscale_factor, blocks_first=False, channels_last=last)
+
+
+@maps("channel_shuffle shuffle_channel", "channel_shuffle shuffle_channel(X)", groups="group")
+def channel_shuffle(X: Value, *, groups: int = 1, data_format: str = "NCHW") -> Value:
+    return ops.shuffle_channels(X, groups, channel_axis(data_format))
+
+
+@maps("unfold", "unfold(X)", out="Y")
+def unfold(X: Value, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints) -> Value:
+    """Each window as a column. `paddings` is [top, left, bottom, right]."""
+    batch, channels, *spatial = X.shape
+    pads = window_pads(tuple(spatial), kernel_sizes, strides, paddings[::2] + paddings[1::2], "EXPLICIT")
+    x = ops.pad(X, [(0, 0), (0, 0), *pads])
+    for axis, k, stride, dilation in reversed(list(zip((2, 3), kernel_sizes, strides, dilations))):
+        count = (x.shape[axis] - dilation * (k - 1) - 1) // stride + 1
+        starts, taps = ops.iota(count) * stride, ops.iota(k) * dilation
+        x = ops.take(x, ops.expand_dims(taps, 1) + starts, axis)
+    columns = ops.transpose(x, [0, 1, 2, 4, 3, 5])  # [batch, channel, tap y, tap x, y, x]
+    return ops.reshape(columns, [batch, channels * sizes.product(kernel_sizes), x.shape[3] * x.shape[5]])
