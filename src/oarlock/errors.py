@@ -1,5 +1,7 @@
 """The errors that a user's file, graph or input can cause."""
 
+from typing import Any
+
 
 class OarlockError(Exception):
     """Says where it happened, what is wrong, and what to do next."""
@@ -37,3 +39,7 @@ class NeedsValues(Unsupported):
     def __init__(self, names: tuple[str, ...]) -> None:
         super().__init__(f"the graph's structure depends on the values of {', '.join(names)}")
         self.names = names
+        # What the file declares, which the importer fills in: the `TensorType` of each name, in order.
+        self.inputs: dict[str, Any] = {}
+        self.outputs: dict[str, Any] = {}
+        self.metadata: dict[str, str] = {}

@@ -1,0 +1,43 @@
+"""Oarlock compiles Paddle and ONNX models to machine code, and runs them.
+
+Each name is imported when it is first used, so `import oarlock` costs next to nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from oarlock.errors import OarlockError
+
+if TYPE_CHECKING:
+    from oarlock import inference, testing
+    from oarlock.api import compile, load
+    from oarlock.frontends.builder import NetBuilder
+    from oarlock.integrations import use_in
+    from oarlock.passes.gradients import vjp
+    from oarlock.runtime.model import Model
+
+__all__ = ["Model", "NetBuilder", "OarlockError", "compile", "inference", "load", "testing", "use_in", "vjp"]
+
+_HOMES = {
+    "Model": "runtime.model",
+    "NetBuilder": "frontends.builder",
+    "compile": "api",
+    "load": "api",
+    "use_in": "integrations",
+    "vjp": "passes.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f"oarlock.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name in __all__:
+        return import_module(f"oarlock.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("oarlock")
+    raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

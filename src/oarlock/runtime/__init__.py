@@ -1,0 +1,1 @@
+"""The runtime: it binds sizes, plans memory and runs a back end's program."""

@@ -1,0 +1,141 @@
+"""Aligned blocks of memory, and shelves that hand a block out again once nothing refers to it."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from oarlock.errors import InputError
+from oarlock.ir import Array, DTypeLike
+from oarlock.runtime import limits
+
+ALIGNMENT_BYTES = 64
+HUGE_PAGE_BYTES = 2 << 20
+LARGEST_KEPT_BYTES = 1 << 30
+
+_SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
+_SWEEP_PERIOD = 64
+_MOST_WASTE = 4
+_DATA_POINTER_AT = object.__basicsize__  # NumPy's ABI puts it first after the object header
+_read_pointer: Any = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data` in a tenth of the time."""
+    return _read_pointer(id(array) + _DATA_POINTER_AT).value  # type: ignore[no-any-return]
+
+
+def aligned(size_bytes: int, alignment: int = ALIGNMENT_BYTES) -> int:
+    return -(-size_bytes // alignment) * alignment
+
+
+def out_of_memory(size_bytes: int) -> InputError:
+    return InputError(
+        f"this needs {size_bytes >> 20:,} MB, which is more memory than the process may have",
+        hint="use a smaller input or batch",
+    )
+
+
+def require_room(size_bytes: int) -> None:
+    """The system would grant a mapping that it cannot back, and kill the process when that is touched."""
+    if size_bytes > limits.usable_bytes():
+        raise out_of_memory(size_bytes)
+
+
+class Block:
+    """Zeroed memory at an aligned address. Every array over it holds a reference to `memory`."""
+
+    __slots__ = ("address", "is_wanted", "memory", "size_bytes", "start")
+
+    def __init__(self, size_bytes: int) -> None:
+        is_huge = size_bytes >= HUGE_PAGE_BYTES // 2
+        alignment = HUGE_PAGE_BYTES if is_huge else ALIGNMENT_BYTES
+        self.size_bytes = aligned(size_bytes, alignment)
+        self.is_wanted = True
+        try:
+            self.memory = _allocate(self.size_bytes + alignment, is_huge)
+        except (OSError, MemoryError, OverflowError):
+            raise out_of_memory(size_bytes) from None
+        self.address = aligned(address_of(self.memory), alignment)
+        self.start = self.address - address_of(self.memory)
+
+    def array(self, shape: Sequence[int], dtype: DTypeLike, offset_bytes: int = 0) -> Array:
+        return np.ndarray(shape, dtype, self.memory, self.start + offset_bytes)
+
+
+def _allocate(size_bytes: int, is_huge: bool) -> Array:
+    if size_bytes < _SMALLEST_MAPPED_BYTES:
+        return np.zeros(size_bytes, np.uint8)
+    pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)  # private, so that a fork does not share it
+    if is_huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(size_bytes, np.uint8, pages)
+
+
+def join(buffers: list[Any]) -> Array:
+    """The bytes of all the buffers in one block. The list is emptied meanwhile, so that each can be freed."""
+    end = sum(map(len, buffers))
+    joined = Block(end).array([end], np.uint8)
+    while buffers:
+        part = np.frombuffer(buffers.pop(), np.uint8)
+        joined[end - len(part) : end] = part
+        end -= len(part)
+    return joined
+
+
+def _count_references(block: Block) -> int:
+    memory = block.memory
+    return sys.getrefcount(memory)
+
+
+_UNUSED = _count_references(Block(0))
+
+
+class Shelf:
+    """Blocks for one purpose, such as an output, since touching fresh pages costs ten times a fill.
+
+    A block is in use for as long as anything else refers to its `memory`, so there is nothing to give
+    back, and no interruption can leak one. A block that has long been idle or mostly empty is dropped.
+    """
+
+    def __init__(self, capacity: int, is_for_keeps: bool) -> None:
+        """What `is_for_keeps` goes to the user, so a small array must not hold a large block."""
+        self.blocks: list[Block] = []
+        self._capacity = capacity
+        self._is_for_keeps = is_for_keeps
+        self._until_sweep = _SWEEP_PERIOD
+
+    def take(self, size_bytes: int) -> tuple[Block, Array]:
+        """A block, and the reference that reserves it. Two threads that race for one both pass it by."""
+        self._until_sweep -= 1
+        if self._until_sweep < 0:
+            self._sweep()
+        for block in self.blocks:
+            memory = block.memory
+            if sys.getrefcount(memory) == _UNUSED and size_bytes <= block.size_bytes:
+                is_snug = block.size_bytes <= _MOST_WASTE * size_bytes + ALIGNMENT_BYTES
+                if is_snug or not self._is_for_keeps:
+                    block.is_wanted |= is_snug
+                    return block, memory
+        return self._replace_idle_blocks(size_bytes)
+
+    def _replace_idle_blocks(self, size_bytes: int) -> tuple[Block, Array]:
+        self.blocks = [block for block in self.blocks if _count_references(block) != _UNUSED]
+        block = Block(size_bytes)
+        memory = block.memory
+        if size_bytes <= LARGEST_KEPT_BYTES:
+            self.blocks = [*self.blocks, block][-self._capacity :]
+        return block, memory
+
+    def _sweep(self) -> None:
+        self._until_sweep = _SWEEP_PERIOD
+        self.blocks = [block for block in self.blocks if block.is_wanted]
+        for block in self.blocks:
+            block.is_wanted = False

@@ -1,0 +1,153 @@
+"""The object that users hold: it checks inputs, and picks or compiles the variant that can run them."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.errors import GraphError, InputError, NeedsValues
+from oarlock.ir import Array, Symbol
+from oarlock.runtime import pipeline
+from oarlock.runtime.bounded import Bounded
+from oarlock.runtime.guards import GuardFailed
+from oarlock.runtime.linking import Progress
+from oarlock.runtime.options import Options
+from oarlock.runtime.ports import Port
+from oarlock.runtime.sources import Source
+from oarlock.runtime.timing import Timing
+from oarlock.runtime.variant import Variant
+
+Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
+
+_MOST_VARIANTS = 8  # each has its own copy of the weights
+
+
+class Model:
+    """A compiled model. Any number of threads may run it at once."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: dict[str, str]
+
+    def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
+        self._source = source
+        self._options = options
+        self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
+        self._valued: tuple[str, ...] = ()  # the inputs whose contents the graph's structure depends on
+        self._general: Variant | None = None
+        try:
+            compiled = pipeline.build(source, options, {}, progress=progress)
+        except NeedsValues as need:
+            self._valued, self.metadata = need.names, dict(need.metadata)
+            edges = need.inputs.items(), need.outputs.items()
+        else:
+            self._general, self.metadata = Variant(compiled, options), compiled.metadata
+            program = compiled.program
+            edges = zip(compiled.input_names, program.inputs), zip(compiled.output_names, program.outputs)
+        self.inputs, self.outputs = (
+            tuple(Port.of(name, x.shape, x.dtype) for name, x in edge) for edge in edges
+        )
+
+    def run(self, feeds: Feeds) -> list[Array]:
+        """The outputs, which belong to the caller, for inputs given by name or in order."""
+        return self._run(self._in_order(feeds))
+
+    def __call__(self, *arrays: Any) -> Any:
+        """`run` with the inputs in order. A single output comes back bare."""
+        outputs = self._run(arrays)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def profile(self, feeds: Feeds, runs: int = 10) -> list[Timing]:
+        """Each step's median time within whole runs, after one run to warm up."""
+        arrays = self._in_order(feeds)
+        self._run(arrays)
+        records: list[list[Timing]] = [[] for _ in range(runs)]
+        for timings in records:
+            self._run(arrays, timings)
+        return [
+            replace(step[0], seconds=statistics.median(timing.seconds for timing in step))
+            for step in zip(*records, strict=True)
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._source, self._options)
+
+    def __repr__(self) -> str:
+        return f"<Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
+
+    def _in_order(self, feeds: Feeds) -> Sequence[Any]:
+        if isinstance(feeds, list | tuple):
+            return feeds
+        if not isinstance(feeds, dict | Mapping):
+            hint = "call the model itself to pass arrays in order"
+            raise InputError(f"run takes a dict of inputs by name, not a {type(feeds).__name__}", hint)
+        arrays = [feeds[port.name] for port in self.inputs if port.name in feeds]
+        if len(arrays) == len(self.inputs) == len(feeds):
+            return arrays
+        names = [port.name for port in self.inputs]
+        problems = [f"there is no input {name!r}" for name in feeds if name not in names]
+        problems += [f"input {name!r} is missing" for name in names if name not in feeds]
+        raise self._misfed("; ".join(problems))
+
+    def _misfed(self, problem: str) -> InputError:
+        return InputError(problem, hint=f"the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}")
+
+    def _run(self, given: Sequence[Any], timings: list[Timing] | None = None) -> list[Array]:
+        if len(given) != len(self.inputs):
+            raise self._misfed(f"{len(given)} inputs were given instead of {len(self.inputs)}")
+        arrays = [
+            x if type(x) is np.ndarray and x.dtype is port.dtype else port.accept(x)
+            for port, x in zip(self.inputs, given)
+        ]
+        general = self._general or self._variant(arrays, None)
+        try:
+            return general.run(arrays, timings)
+        except GuardFailed as failure:
+            return self._run_specialised(general, arrays, timings, failure)
+
+    def _run_specialised(
+        self, general: Variant, arrays: list[Array], timings: list[Timing] | None, failure: InputError
+    ) -> list[Array]:
+        """Pinning only the lengths of 0 and 1 gives a variant that serves many shapes, so that goes first."""
+        shapes = [array.shape for array in arrays]
+        free = [[isinstance(size, Symbol) for size in x.shape] for x in general.compiled.program.inputs]
+        attempts = dict.fromkeys(
+            tuple(
+                tuple(n if is_free and n <= most else None for n, is_free in zip(*axes))
+                for axes in zip(shapes, free)
+            )
+            for most in (-1, 1, np.inf)
+        )
+        refusal = general.refusal(shapes)
+        for pins in [] if refusal else list(attempts)[1:]:
+            try:
+                variant = self._variant(arrays, pins)
+                if timings:
+                    timings.clear()
+                return variant.run(arrays, timings)
+            except GuardFailed as error:
+                failure = error
+            except GraphError as error:
+                refusal = error
+                break
+        cause = refusal or failure
+        given = ", ".join(f"{port.name} {list(shape)}" for port, shape in zip(self.inputs, shapes))
+        raise InputError(f"the model cannot take {given}: {cause.message}", cause.hint, cause.where) from None
+
+    def _variant(self, arrays: list[Array], pins: pipeline.Pins | None) -> Variant:
+        while True:
+            values = {port.name: x for port, x in zip(self.inputs, arrays) if port.name in self._valued}
+            key = pins, *((name, x.shape, x.tobytes()) for name, x in values.items())
+            if variant := self._variants.get(key):
+                return variant
+            try:
+                compiled = pipeline.build(self._source, self._options, values, pins)
+                return self._variants.remember(key, Variant(compiled, self._options))
+            except NeedsValues as need:
+                if values.keys() >= set(need.names):
+                    raise
+                self._valued = (*values, *need.names)

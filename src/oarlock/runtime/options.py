@@ -1,0 +1,28 @@
+"""The choices that a model is compiled and run with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from oarlock.backends.cpu.isa import Isa
+from oarlock.errors import OarlockError
+
+PRECISIONS = ("fp32", "bf16")
+TARGETS = ("cpu",)
+
+
+@dataclass(frozen=True)
+class Options:
+    threads: int | None = None  # None: every usable core
+    precision: str = "fp32"
+    target: str = "cpu"
+    isa: Isa | None = None  # None: the widest that the machine runs, or the one that OARLOCK_ISA names
+    passes: tuple[str, ...] | None = None  # the only rules that may fire; None: all
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
+            raise OarlockError(f"threads must be a positive integer or None, not {self.threads!r}")
+        for name, choices in (("precision", PRECISIONS), ("target", TARGETS)):
+            if (value := getattr(self, name)) not in choices:
+                raise OarlockError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

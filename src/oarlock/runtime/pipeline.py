@@ -1,0 +1,121 @@
+"""From a source to machine code: read, optimise, lower and compile, or find all that done in the cache.
+
+The compiler is imported only where it is used, because a start from the cache takes less time than that.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from oarlock.backends.cpu.isa import Isa, host_isa
+from oarlock.backends.program import HostCall, Launch, Program
+from oarlock.ir import Array, Graph, Guard, Symbol
+from oarlock.ir.sizes import symbols_of
+from oarlock.runtime import archive, disk_cache, linking
+from oarlock.runtime.linking import Progress
+from oarlock.runtime.memory import join
+from oarlock.runtime.options import Options
+from oarlock.runtime.sources import FileSource, Source
+from oarlock.runtime.stages import steps_within
+
+#: For each axis of each input, the length to specialise it for, or None.
+Pins: TypeAlias = Sequence[Sequence[int | None]]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """All that running a graph takes. Each launch's `code` is a key of `objects`."""
+
+    program: Program
+    objects: dict[str, Array]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    metadata: dict[str, str]
+    demands: tuple[Guard, ...]  # on the inputs' sizes, made by the graph as it was read
+
+
+def lower(graph: Graph, options: Options) -> Program:
+    """The kernels, as LLVM text, for a graph that is not optimised any further."""
+    from oarlock.backends.cpu import compile_graph
+
+    return compile_graph(graph, isa_of(options), options.precision)
+
+
+def isa_of(options: Options) -> Isa:
+    return options.isa or host_isa()
+
+
+def build(
+    source: Source,
+    options: Options,
+    values: Mapping[str, Array],
+    pins: Pins | None = None,
+    progress: Progress | None = None,
+) -> Compiled:
+    """The source compiled with `values` for the inputs that its structure depends on."""
+    key = _cache_key(source, options, values, pins) if isinstance(source, FileSource) else None
+    contents = disk_cache.load(key) if key else None
+    if contents is None:
+        buffers = archive.pack(_compile(source, options, values, pins, progress))
+        if key:
+            disk_cache.store(key, *buffers)
+        disk_cache.trim()
+        contents = join(buffers)
+    compiled: Compiled = archive.unpack(contents)
+    return compiled
+
+
+def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], pins: Pins | None) -> str:
+    switches = sorted(
+        item for item in os.environ.items() if item[0].startswith("OARLOCK_") and "_DIR" not in item[0]
+    )
+    contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
+    choices = replace(options, threads=None, isa=isa_of(options))
+    return disk_cache.key(
+        source.digest, disk_cache.source_fingerprint(), repr((choices, switches, contents, pins))
+    )
+
+
+def _compile(
+    source: Source,
+    options: Options,
+    values: Mapping[str, Array],
+    pins: Pins | None,
+    progress: Progress | None,
+) -> Compiled:
+    from oarlock import passes
+
+    graph = source.read(values)
+    if pins:
+        graph = graph.substitute(_pinned_sizes(graph, pins))
+    known = symbols_of(size for x in graph.inputs for size in x.shape)
+    demands = tuple(guard for guard in graph.guards if guard.symbols <= known)
+    interface = graph.input_names, graph.output_names, graph.metadata
+    if options.passes != ():
+        graph = passes.optimize(graph, options.passes)
+    program = lower(graph, options)
+    texts = dict.fromkeys(step.code for step in steps_within(program) if isinstance(step, Launch))
+    objects = linking.compile_kernels(texts, isa_of(options), progress)
+    names = {text: f"kernel {index}" for index, text in enumerate(texts)}
+    return Compiled(
+        _renamed(program, names), {names[text]: objects[text] for text in texts}, *interface, demands
+    )
+
+
+def _pinned_sizes(graph: Graph, pins: Pins) -> dict[Symbol, int]:
+    axes = (axis for x, lengths in zip(graph.inputs, pins, strict=True) for axis in zip(x.shape, lengths))
+    return {size: length for size, length in axes if isinstance(size, Symbol) and length is not None}
+
+
+def _renamed(program: Program, names: Mapping[str, str]) -> Program:
+    """The program with a short name in place of each kernel's text."""
+    steps = (
+        replace(step, regions=tuple(_renamed(region, names) for region in step.regions))
+        if isinstance(step, HostCall)
+        else replace(step, code=names[step.code])
+        for step in program.steps
+    )
+    return replace(program, steps=tuple(steps))

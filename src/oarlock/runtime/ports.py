@@ -1,0 +1,76 @@
+"""A model's inputs and outputs, and what it takes for an array to fit one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock.errors import InputError
+from oarlock.ir import BF16, Array, DType, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size that is known only at run time is a string: its name or its formula."""
+
+    name: str
+    shape: tuple[int | str, ...]
+    dtype: DType
+
+    @classmethod
+    def of(cls, name: str, shape: Shape, dtype: DType) -> Port:
+        return cls(name, tuple(size if isinstance(size, int) else str(size) for size in shape), dtype)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+    def accept(self, given: Any) -> Array:
+        """`given` as an array of this port's dtype, in the same memory unless its bytes must be swapped."""
+        array = self._as_array(given)
+        if array.dtype == self.dtype:
+            return array
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        if self.dtype == BF16 and array.dtype == np.uint16:
+            return array.view(BF16)
+        if array.dtype != self.dtype:
+            hint = f"convert it with .astype({self.dtype.name!r})"
+            raise InputError(f"input {self.name!r} must be {self.dtype.name}, not {array.dtype.name}", hint)
+        return array
+
+    def _as_array(self, given: Any) -> Array:
+        try:
+            if isinstance(given, np.ndarray | np.generic):
+                return np.asarray(given)
+            if isinstance(given, bool | int | float | list | tuple):  # Python's numbers have no width
+                kind = np.asarray(given).dtype
+                return np.asarray(given, self.dtype if _is_castable(kind, self.dtype) else kind)
+            return np.from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
+        except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+            message = f"input {self.name!r}, a {type(given).__name__}, cannot be read as an array: {error}"
+            raise InputError(message) from error
+
+
+def _is_castable(kind: DType, dtype: DType) -> bool:
+    order = "biuf"
+    return kind.kind in order and order.index(kind.kind) <= order.find(dtype.kind) % len(order)
+
+
+def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Sequence[Shape]) -> dict[Symbol, int]:
+    """The value that the inputs' shapes give to each symbol of the declared ones."""
+    sizes: dict[Symbol, Any] = {}
+    for name, wanted, shape in zip(names, declared, shapes, strict=True):
+        problem = f"input {name!r} must have shape {list(wanted)}, not {list(shape)}"
+        if len(shape) != len(wanted):
+            raise InputError(f"{problem}: its rank is {len(shape)} instead of {len(wanted)}")
+        for axis, (size, length) in enumerate(zip(wanted, shape, strict=True)):
+            if isinstance(size, Symbol) and length < size.interval[0]:
+                raise InputError(f"{problem}: axis {axis} must be at least {size.interval[0]}")
+            expected = sizes.setdefault(size, length) if isinstance(size, Symbol) else size
+            if length != expected:
+                reason = f", as {size} is elsewhere" if isinstance(size, Symbol) else ""
+                raise InputError(f"{problem}: axis {axis} must be {expected}{reason}")
+    return sizes

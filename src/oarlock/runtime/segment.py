@@ -1,0 +1,146 @@
+"""Launches that run in one native call, and the plan that each new shape gets for them."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from oarlock.backends.program import Buffer, Launch
+from oarlock.errors import InputError
+from oarlock.ir import Shape
+from oarlock.runtime import arena, linking
+from oarlock.runtime.bounded import Bounded
+from oarlock.runtime.executor import Sizes, Tensors
+from oarlock.runtime.guards import Guards
+from oarlock.runtime.memory import address_of, aligned, require_room
+from oarlock.runtime.records import Job, Row
+from oarlock.runtime.size_code import SizeCode
+from oarlock.runtime.stages import Stage
+from oarlock.runtime.timing import Timing
+
+if TYPE_CHECKING:
+    from oarlock.runtime.cpu import Cpu
+
+# A job's bases: the error word, zero (a constant's offset is its address), the arena, the shared buffers.
+_ABSOLUTE, _ARENA, _SHARED = 1, 2, 3
+
+_MOST_PLANS = 64
+
+# Work is weighed in flops, with a byte moved as dear as this many. A grain is about a microsecond of it.
+FLOPS_PER_BYTE = 4
+GRAIN_FLOPS = 200_000
+
+
+class Plan(NamedTuple):
+    """What follows from the sizes. Runs share it, and none changes it."""
+
+    table: array[int]  # a `Row` for each launch, then their arguments
+    job: array[int]  # with the words that differ between runs left at 0
+    helpers: int
+    scratch_at: int  # in the arena, after the temporaries
+    arena_bytes: int
+    born: list[tuple[tuple[int, ...], int]]  # shapes, and sizes in bytes
+
+
+class Segment:
+    def __init__(self, stage: Stage, shapes: Mapping[Buffer, Shape], cpu: Cpu) -> None:
+        self._cpu = cpu
+        self._launches = stage.launches
+        self._guards = Guards(stage.guards)
+        bases = {buffer: _SHARED + index for index, buffer in enumerate(stage.shared)}
+        self._given = [(b, Job.BASES + base) for b, base in bases.items() if b not in stage.born]
+        self._born = [(b, Job.BASES + bases[b], cpu.shelf()) for b in stage.born]
+
+        code = SizeCode()
+        offsets, temporary_bytes = arena.lay_out(stage.lives, code)
+
+        def place(buffer: Buffer) -> tuple[int, Any]:
+            if buffer in bases:
+                return bases[buffer], 0
+            if buffer in offsets:
+                return _ARENA, offsets[buffer]
+            return _ABSOLUTE, cpu.address_of_constant(buffer)
+
+        rows: list[Any] = []
+        arguments: list[Any] = []
+        for launch in self._launches:
+            kernel = cpu.kernels[launch.code][linking.SYMBOL]
+            arguments_at = Row.WORDS * len(self._launches) + len(arguments)
+            rows += kernel, arguments_at, code.let(f"max({code[launch.tasks]}, 0)"), _grain(launch, code)
+            for argument in launch.arguments:
+                arguments += place(argument) if isinstance(argument, Buffer) else [code[argument]]
+        scratches = ["0", *dict.fromkeys(code[launch.scratch_bytes] for launch in self._launches)]
+        born_shapes = [[code[size] for size in shapes.get(b, [b.count])] for b in stage.born]
+        self._evaluate = code.function([rows + arguments, [temporary_bytes], scratches, *born_shapes])
+        self._symbols = tuple(code.parameters)
+        symbols = {*self._symbols, *self._guards.symbols}
+        self._key = itemgetter(*symbols) if symbols else bool
+        self._plans: Bounded[Any, Plan] = Bounded(_MOST_PLANS)
+
+    def _plan(self, sizes: Sizes) -> Plan:
+        self._guards.check(sizes)
+        words, (temporary_bytes,), scratches, *shapes = self._evaluate(*[sizes[s] for s in self._symbols])
+        if any(length < 0 for shape in shapes for length in shape):
+            raise InputError(f"these inputs make a tensor's size negative: {shapes}")
+        steps = len(self._launches)
+        tasks, grains = (words[field : Row.WORDS * steps : Row.WORDS] for field in (Row.TASKS, Row.GRAIN))
+        seats = min(self._cpu.threads, max([-(-t // g) for t, g in zip(tasks, grains) if t], default=1))
+        scratch_at, scratch_bytes = (
+            aligned(n, self._cpu.scratch_alignment) for n in (temporary_bytes, max(scratches))
+        )
+        arena_bytes = scratch_at + seats * scratch_bytes
+        born = [(shape, math.prod(shape) * b.dtype.itemsize) for shape, (b, _, _) in zip(shapes, self._born)]
+        require_room(arena_bytes + sum(size_bytes for _, size_bytes in born))
+        try:
+            table = array("q", words)
+        except OverflowError:
+            raise InputError("these inputs make a size that does not fit in 64 bits") from None
+        job = array("q", [self._cpu.pool.address, table.buffer_info()[0], steps, seats, scratch_bytes])
+        job.extend([0] * (Job.BASES + _SHARED + len(self._given) + len(self._born) - len(job)))
+        return self._plans.remember(
+            self._key(sizes), Plan(table, job, seats - 1, scratch_at, arena_bytes, born)
+        )
+
+    def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
+        table, job, helpers, scratch_at, arena_bytes, born = self._plans.get(self._key(sizes)) or self._plan(
+            sizes
+        )
+        cpu, job = self._cpu, job[:]
+        for buffer, word in self._given:
+            job[word] = address_of(tensors[buffer])
+        for (buffer, word, shelf), (shape, size_bytes) in zip(self._born, born):
+            block, reservation = shelf.take(size_bytes)
+            tensors[buffer] = np.ndarray(shape, buffer.dtype, reservation, block.start)
+            job[word] = block.address
+        if arena_bytes:
+            block, reservation = cpu.arenas.take(arena_bytes)
+            job[Job.BASES + _ARENA], job[Job.SCRATCH] = block.address, block.address + scratch_at
+        if helpers and (wanted := helpers * (len(cpu.arenas.blocks) or 1)) > cpu.pool.demand:
+            cpu.pool.hire(wanted)
+        if timings is not None:
+            stamps = np.zeros(len(self._launches) + 1, np.int64)
+            job[Job.STAMPS] = address_of(stamps)
+        if cpu.pool.run(job.buffer_info()[0]):
+            raise self._failure(job)
+        if timings is not None:
+            seconds = (np.diff(stamps) * cpu.pool.seconds_per_tick()).tolist()
+            for launch, tasks, taken in zip(self._launches, table[Row.TASKS :: Row.WORDS], seconds):
+                timings.append(Timing.of(launch.work, sizes, tasks, taken))
+
+    def _failure(self, job: array[int]) -> InputError:
+        """Runs the job again on one thread, which stops at the step to blame."""
+        job[Job.SEATS], job[Job.BASES] = 1, 0
+        work = self._launches[self._cpu.pool.run(job.buffer_info()[0]) - 1].work
+        return InputError(f"an index is out of range in {work.name}", where=work.where)
+
+
+def _grain(launch: Launch, code: SizeCode) -> str:
+    """How many tasks make a grain. Those of a launch that does not say what it costs count as one each."""
+    work = launch.work
+    cost = code.let(f"{code[work.flops]} + {FLOPS_PER_BYTE} * {code[work.traffic_bytes]}")
+    return code.let(f"max({GRAIN_FLOPS} * {code[launch.tasks]} // {cost}, 1) if {cost} else 1")

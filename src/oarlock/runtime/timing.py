@@ -1,0 +1,30 @@
+"""One line of a profile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from oarlock.backends.program import Work
+from oarlock.ir import Symbol
+from oarlock.ir.sizes import substitute
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long one launch or host call took. Every size in `work` is a number."""
+
+    work: Work
+    tasks: int
+    seconds: float
+
+    @classmethod
+    def of(cls, work: Work, sizes: Mapping[Symbol, int], tasks: int, seconds: float) -> Timing:
+        concrete = replace(
+            work,
+            operands=tuple(operand.substitute(sizes) for operand in work.operands),
+            result=work.result and work.result.substitute(sizes),
+            flops=substitute(work.flops, sizes),
+            traffic_bytes=substitute(work.traffic_bytes, sizes),
+        )
+        return cls(concrete, tasks, seconds)

@@ -1,0 +1,55 @@
+"""One compilation of a model, for all shapes or for some, on its device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from oarlock.ir import Array, Shape
+from oarlock.runtime.bounded import Bounded
+from oarlock.runtime.cpu import Cpu
+from oarlock.runtime.executor import Device, Executor, Sizes
+from oarlock.runtime.guards import GuardFailed, Guards
+from oarlock.runtime.options import Options
+from oarlock.runtime.pipeline import Compiled
+from oarlock.runtime.ports import bind_sizes
+from oarlock.runtime.timing import Timing
+
+_MOST_SHAPES = 64
+
+
+def device_for(compiled: Compiled, options: Options) -> Device:
+    if side := os.environ.get("OARLOCK_GUARD_PAGES"):
+        from oarlock.runtime.guarded import GuardedCpu
+
+        return GuardedCpu(compiled.objects, side)
+    return Cpu(compiled.objects, options.threads)
+
+
+class Variant:
+    def __init__(self, compiled: Compiled, options: Options) -> None:
+        self.compiled = compiled
+        self._device = device_for(compiled, options)
+        self._executor = Executor(compiled.program, self._device)
+        self._declared = [view.shape for view in compiled.program.inputs]
+        self._sizes: Bounded[tuple[Shape, ...], Sizes] = Bounded(_MOST_SHAPES)
+
+    def run(self, arrays: Sequence[Array], timings: list[Timing] | None) -> list[Array]:
+        shapes = tuple([array.shape for array in arrays])
+        sizes = self._sizes.get(shapes)
+        if sizes is None:
+            sizes = self._sizes.remember(shapes, self._bind(shapes))
+        device = self._device
+        return [*map(device.download, self._executor.run([*map(device.borrow, arrays)], sizes, timings))]
+
+    def _bind(self, shapes: Sequence[Shape]) -> Sizes:
+        return bind_sizes(self.compiled.input_names, self._declared, shapes)
+
+    def refusal(self, shapes: Sequence[Shape]) -> GuardFailed | None:
+        """Why the graph cannot take these shapes, if that is clear without specialising it.
+
+        The one thing that specialising can put right is a guard that took a size of 1 for a longer one.
+        """
+        failing = Guards(self.compiled.demands).failing(self._bind(shapes))
+        may_broadcast = any(guard.equal and 1 in (guard.left, guard.right) for guard in failing)
+        return GuardFailed.of(failing[0]) if failing and not may_broadcast else None
