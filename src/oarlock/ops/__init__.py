@@ -6,6 +6,7 @@ Whatever a family's file defines without a leading underscore is available as `o
 # ruff: noqa: F403
 
 from oarlock.ops.activations import *
+from oarlock.ops.adjoints import *
 from oarlock.ops.axes import *
 from oarlock.ops.combiners import *
 from oarlock.ops.control import *
@@ -14,6 +15,7 @@ from oarlock.ops.einsum import *
 from oarlock.ops.elementwise import *
 from oarlock.ops.indexing import *
 from oarlock.ops.maths import *
+from oarlock.ops.noise import *
 from oarlock.ops.normalization import *
 from oarlock.ops.operators import *
 from oarlock.ops.ordering import *

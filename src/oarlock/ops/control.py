@@ -33,8 +33,9 @@ from oarlock.ir import (
 from oarlock.ir.nodes import first_binder
 from oarlock.ops.elementwise import cast
 from oarlock.ops.indexing import take
-from oarlock.ops.movement import expand_dims, flip, reshape, squeeze
+from oarlock.ops.reshaping import expand_dims, reshape, squeeze
 from oarlock.ops.shapes import known
+from oarlock.ops.slicing import flip
 from oarlock.ops.sources import constant, size_tensor
 
 __all__ = ["If", "While", "fold", "if_else", "loop", "while_loop"]

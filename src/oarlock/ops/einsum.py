@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from oarlock.ir import Size, Value, require, sizes
 from oarlock.ops.indexing import take_along_axis
-from oarlock.ops.movement import positions, reshape, squeeze, transpose
 from oarlock.ops.reduction import reduce_sum
+from oarlock.ops.reshaping import positions, reshape, squeeze, transpose
 
 __all__ = ["einsum"]
 

@@ -11,7 +11,8 @@ from typing import TypeAlias
 from oarlock.ir import I64, Value, require
 from oarlock.ops.control import fold
 from oarlock.ops.elementwise import cast, sigmoid, tanh, where
-from oarlock.ops.movement import expand_dims, positions, split, transpose
+from oarlock.ops.reshaping import expand_dims, positions, transpose
+from oarlock.ops.slicing import split
 
 __all__ = ["Activation", "Recurrence", "gru", "lstm", "rnn"]
 

@@ -9,10 +9,13 @@ import numpy as np
 
 from oarlock.ir import F32, F64, I64, Size, Value, compute_dtype, is_float, require, sizes
 from oarlock.ops.activations import clip
+from oarlock.ops.axes import normalize_axis
 from oarlock.ops.elementwise import as_values, cast, ceil, floor, maximum, minimum, rint, where
 from oarlock.ops.indexing import take
-from oarlock.ops.movement import along, expand_dims, narrow, normalize_axis, repeat, reshape
+from oarlock.ops.rearranging import repeat
 from oarlock.ops.reduction import reduce_sum
+from oarlock.ops.reshaping import along, expand_dims, reshape
+from oarlock.ops.slicing import narrow
 from oarlock.ops.sources import constant, iota
 
 __all__ = ["Coordinates", "Filter", "Interpolation", "Rounding", "Stretch", "resize"]

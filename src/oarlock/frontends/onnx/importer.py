@@ -1,0 +1,148 @@
+"""Walks a model's graphs and functions, and hands each node to its mapper."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from oarlock import ir, ops
+from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends.mapping import located
+from oarlock.frontends.onnx import functions
+from oarlock.frontends.onnx.mappers import registry
+from oarlock.frontends.onnx.signature import declare_input, merge_namesakes
+from oarlock.frontends.onnx.tensors import array_of
+from oarlock.ir import Array, Graph, Value
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the nodes of one graph or function can refer to."""
+
+    values: ChainMap[str, Any]  # tensors, sequences of them, and None for what is left out
+    opsets: functions.Opsets
+    arguments: Mapping[str, AttributeProto]  # the attributes of the call, inside a function
+    place: str
+
+    def __getitem__(self, name: str) -> Any:
+        if name and name not in self.values:
+            raise ModelFileError(f"nothing defines {name!r}")
+        return self.values[name] if name else None
+
+
+class Importer:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        if not model.graph.output:
+            raise ModelFileError("it has no graph with outputs", hint="is it an ONNX model, and all of one?")
+        self.model = model
+        self.path = path
+        self.library = functions.Library(model)
+
+    def translate(self, values: Mapping[str, Array]) -> Graph:
+        """An input that also has an initializer is a constant."""
+        proto = self.model.graph
+        stored = {t.name for t in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
+        inputs = {info.name: declare_input(info) for info in proto.input if info.name not in stored}
+        given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
+        place = self.path.name if self.path else proto.name
+        scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
+        try:
+            outputs = self._graph(proto, scope)
+        except NeedsValues as error:
+            if set(error.names) <= set(inputs) - set(values):
+                raise
+            raise Unsupported(
+                "an operand that must be constant changes in a loop", where=error.where
+            ) from None
+        for info, output in zip(proto.output, outputs, strict=True):
+            if not isinstance(output, Value):
+                raise Unsupported(f"the output {info.name!r} is not a tensor")
+        names = [info.name for info in proto.output]
+        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        return merge_namesakes(
+            Graph(list(inputs.values()), outputs, names, name=proto.name, metadata=metadata)
+        )
+
+    def _graph(self, graph: GraphProto, outer: Scope, *operands: Value) -> list[Value]:
+        tensors = {t.name: t for t in graph.initializer} | {
+            t.values.name: t for t in graph.sparse_initializer
+        }
+        names = {name: ops.constant(array_of(tensor, self.path)) for name, tensor in tensors.items()}
+        if operands:
+            names.update(zip((info.name for info in graph.input), operands, strict=True))
+        scope = replace(outer, values=outer.values.new_child(names))
+        self._nodes(graph.node, scope)
+        return [scope[info.name] for info in graph.output]
+
+    def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
+        for position in functions.in_order(nodes):
+            node = nodes[position]
+            where = f"{scope.place}, node {position}, {node.op_type}" + (
+                f" {node.name!r}" if node.name else ""
+            )
+            with ir.located(where), located(lambda: ""):
+                results = self._node(node, replace(scope, place=where))
+                if any(node.output[len(results) :]):
+                    raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")
+            scope.values.update(zip(node.output, results, strict=False))
+
+    def _node(self, node: NodeProto, scope: Scope) -> Sequence[Any]:
+        operands = [scope[name] for name in node.input]
+        attributes = {
+            a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute
+        }
+        given = {name: attribute for name, attribute in attributes.items() if attribute is not None}
+        name, version = functions.name_of(node), scope.opsets[functions.domain_of(node)]
+        if function := self.library.find(node):
+            return self._call(function, operands, given, scope)
+        if not registry.has(name, version):
+            function = functions.standard_body(_with_attributes(node, given), operands, scope.opsets)
+            return self._call(function, operands, given, scope)
+        mapper = registry.find(name, version)
+        named = {name: self._attribute(attribute, scope) for name, attribute in given.items()}
+        if "outputs" in mapper.parameters:
+            named["outputs"] = len(node.output)
+        return mapper.apply(operands, named)
+
+    def _call(
+        self,
+        function: FunctionProto,
+        operands: Sequence[Any],
+        given: Mapping[str, AttributeProto],
+        caller: Scope,
+    ) -> list[Any]:
+        if len(operands) > len(function.input):
+            raise ModelFileError(f"{len(operands)} inputs are given, but it takes {len(function.input)}")
+        scope = Scope(
+            ChainMap(dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))),
+            {**caller.opsets, **functions.opsets_of(function)},
+            {**{default.name: default for default in function.attribute_proto}, **given},
+            caller.place,
+        )
+        self._nodes(function.node, scope)
+        return [scope.values.get(name) for name in function.output]
+
+    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+        if attribute.type == AttributeProto.GRAPH:
+            return partial(self._graph, attribute.g, scope)
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return array_of(value, self.path)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def _with_attributes(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:
+    copy = onnx.helper.make_node(node.op_type, node.input, node.output, domain=functions.domain_of(node))
+    for name, attribute in attributes.items():
+        copy.attribute.append(attribute)
+        copy.attribute[-1].name = name
+    return copy

@@ -1,0 +1,19 @@
+"""ONNX's ops in terms of ours, a file for each family. Importing a file registers its mappers."""
+
+from oarlock.frontends.onnx.mappers import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    quantization,
+    recurrent,
+    reductions,
+    sampling,
+    signals,
+    sources,
+    windows,
+)
+from oarlock.frontends.onnx.registry import registry
+
+__all__ = ["registry"]

@@ -1,0 +1,158 @@
+"""Arithmetic, logic, casts and activations."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from oarlock import ops
+from oarlock.errors import Unsupported
+from oarlock.frontends.onnx.registry import choose, maps
+from oarlock.ir import F64, DType, Value, is_float
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    **{
+        name: ops.FUNCTIONS[name.lower()]
+        for name in "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p".split()
+        + "Sigmoid Sign Sin Sinh Sqrt Tan Tanh".split()
+    },
+    "BitwiseNot": ops.bitwise_not,
+    "HardSwish": ops.hard_swish,
+    "IsNaN": ops.is_nan,
+    "Mish": ops.mish,
+    "Neg": ops.negative,
+    "Not": ops.bitwise_not,
+    "Reciprocal": ops.reciprocal,
+    "Relu": ops.relu,
+    "Round": ops.rint,
+    "Softplus": ops.softplus,
+    "Softsign": ops.softsign,
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": ops.add,
+    "Sub": ops.subtract,
+    "Mul": ops.multiply,
+    "Div": ops.divide,
+    "And": ops.bitwise_and,
+    "Or": ops.bitwise_or,
+    "Xor": ops.bitwise_xor,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Equal": ops.equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+    "PRelu": ops.leaky_relu,
+}
+
+
+def _unary(function: Callable[[Value], Value], X: Value) -> Value:
+    return function(X)
+
+
+def _binary(function: Callable[[Value, Value], Value], A: Value, B: Value) -> Value:
+    return function(A, B)
+
+
+def _variadic(function: Callable[[Value, Value], Value], *data: Value) -> Value:
+    return functools.reduce(function, data)
+
+
+for _name, _one in _UNARY.items():
+    maps(_name)(functools.partial(_unary, _one))
+for _name, _two in _BINARY.items():
+    maps(_name)(functools.partial(_binary, _two))
+for _name, _two in {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}.items():
+    maps(_name)(functools.partial(_variadic, _two))
+
+
+@maps("Mean")
+def mean(*data: Value) -> Value:
+    return _variadic(ops.add, *data) / len(data)
+
+
+@maps("Mod")
+def mod(A: Value, B: Value, *, fmod: bool = False) -> Value:
+    return (ops.fmod if fmod else ops.mod)(A, B)
+
+
+@maps("Pow")
+def power(X: Value, Y: Value) -> Value:
+    if is_float(Y.dtype) and not is_float(X.dtype):
+        return ops.cast(ops.cast(X, F64) ** ops.cast(Y, F64), X.dtype)
+    return X ** ops.cast(Y, X.dtype)
+
+
+@maps("BitShift")
+def bit_shift(X: Value, Y: Value, *, direction: str) -> Value:
+    shift: ops.Function = choose("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})
+    return shift(X, Y)
+
+
+@maps("IsInf")
+def is_inf(X: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
+    return ops.equal(X, -math.inf) & bool(detect_negative) | ops.equal(X, math.inf) & bool(detect_positive)
+
+
+@maps("Where")
+def where(condition: Value, X: Value, Y: Value) -> Value:
+    return ops.where(condition, X, Y)
+
+
+@maps("Clip")
+def clip(input: Value, min: Value | None = None, max: Value | None = None) -> Value:
+    for bound, function in (min, ops.maximum), (max, ops.minimum):
+        if bound:
+            input = function(input, ops.cast(ops.reshape(bound, ()), input.dtype))
+    return input
+
+
+_FLOAT8_ONLY = {"saturate", "round_mode"}
+
+
+@maps("Cast", ignores=_FLOAT8_ONLY)
+def cast(input: Value, *, to: DType) -> Value:
+    return ops.cast(input, to)
+
+
+@maps("CastLike", ignores=_FLOAT8_ONLY)
+def cast_like(input: Value, target_type: Value) -> Value:
+    return ops.cast(input, target_type.dtype)
+
+
+@maps("BitCast")
+def bit_cast(input: Value, *, to: DType) -> Value:
+    return ops.bitcast(input, to)
+
+
+@maps("Dropout", since=7, ignores={"seed"})
+def dropout(data: Value, ratio: Value | None = None, training_mode: int = 0) -> tuple[Value, Value]:
+    if training_mode:
+        raise Unsupported("training_mode asks for random masks", hint="export the model in eval mode")
+    return data, ops.full(data.shape, True, bool)
+
+
+@maps("LeakyRelu")
+def leaky_relu(X: Value, *, alpha: float = 0.01) -> Value:
+    return ops.leaky_relu(X, alpha)
+
+
+@maps("HardSigmoid")
+def hard_sigmoid(X: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return ops.hard_sigmoid(X, alpha, beta)
+
+
+@maps("Elu")
+def elu(X: Value, *, alpha: float = 1.0) -> Value:
+    return ops.elu(X, alpha)
+
+
+@maps("ThresholdedRelu")
+def thresholded_relu(X: Value, *, alpha: float = 1.0) -> Value:
+    return ops.thresholded_relu(X, alpha)
+
+
+@maps("Gelu")
+def gelu(X: Value, *, approximate: str = "none") -> Value:
+    return ops.gelu(X, choose("approximate", approximate, {"none": False, "tanh": True}))

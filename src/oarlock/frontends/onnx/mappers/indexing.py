@@ -1,0 +1,127 @@
+"""Ops that read or write at positions held in tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from oarlock import ops
+from oarlock.frontends.onnx.registry import choose, maps, size
+from oarlock.ir import I64, Size, Value, is_float, require
+
+_COMBINERS = {"none": "assign", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@maps("Gather")
+def gather(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return ops.take(data, indices, axis)
+
+
+@maps("GatherElements")
+def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
+    return ops.take_elements(data, indices, axis)
+
+
+@maps("GatherND")
+def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return ops.gather_nd(data, indices, batch_dims)
+
+
+def _scattered(
+    scatter: Callable[[Value, Value, Any], Value], data: Value, updates: Value, reduction: str
+) -> Value:
+    if reduction != "mean":
+        return scatter(data, updates, choose("reduction", reduction, _COMBINERS))
+    wide = "float64" if is_float(data.dtype) else I64
+    total = scatter(ops.cast(data, wide), ops.cast(updates, wide), "add")
+    count = scatter(ops.full(data.shape, 1, wide), ops.full(updates.shape, 1, wide), "add")
+    return ops.cast(total / count if is_float(data.dtype) else total // count, data.dtype)
+
+
+@maps("ScatterElements", "Scatter")
+def scatter_elements(
+    data: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return _scattered(
+        lambda x, u, how: ops.scatter_elements(x, indices, u, axis, how), data, updates, reduction
+    )
+
+
+@maps("ScatterND")
+def scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    return _scattered(lambda x, u, how: ops.scatter_nd(x, indices, u, how), data, updates, reduction)
+
+
+@maps("TensorScatter")
+def tensor_scatter(
+    past_cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    index = ops.positions(update.shape, axis)
+    if write_indices:
+        index = index + ops.along(write_indices, 0, update.rank)
+    if choose("mode", mode, {"linear": False, "circular": True}):
+        index = index % past_cache.shape[axis]
+    return ops.scatter_elements(past_cache, ops.broadcast_to(index, update.shape), update, axis, "assign")
+
+
+@maps("NonZero")
+def nonzero(X: Value) -> Value:
+    return ops.nonzero(X)
+
+
+@maps("Compress")
+def compress(input: Value, condition: Value, *, axis: int | None = None) -> Value:
+    chosen = ops.reshape(ops.nonzero(condition), [-1])
+    return ops.take(ops.reshape(input, [-1]) if axis is None else input, chosen, axis or 0)
+
+
+@maps("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    n, index = size(ops.cast(depth, I64)), ops.cast(indices, I64)
+    off, on = ops.unstack(values, 0)
+    return ops.where(ops.one_hot(ops.where(index < 0, index + n, index), n, axis), on, off)
+
+
+@maps("Trilu")
+def trilu(input: Value, k: Value | None = None, *, upper: bool = True) -> Value:
+    return (ops.triu if upper else ops.tril)(input, ops.reshape(k, ()) if k else 0)
+
+
+@maps("ReverseSequence")
+def reverse_sequence(input: Value, sequence_lens: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    t, length = ops.positions(input.shape, time_axis), ops.along(sequence_lens, batch_axis, input.rank)
+    return ops.take_along_axis(input, ops.where(t < length, length - 1 - t, t), time_axis)
+
+
+@maps("TopK", ignores={"sorted"})
+def top_k(X: Value, k: Size, *, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+    return ops.top_k(X, k, axis, bool(largest))
+
+
+@maps("Unique")
+def unique(X: Value, *, axis: int | None = None, sorted: bool = True) -> tuple[Value, Value, Value, Value]:
+    """Sorts the slices along `axis`, last column first, and keeps those that differ from the one before."""
+    x, axis = (ops.reshape(X, [-1]), 0) if axis is None else (X, axis)
+    n = x.shape[axis]
+    rows = ops.reshape(ops.move_axis(x, axis, 0), [n, -1]) if x.rank > 1 else ops.expand_dims(x, 1)
+    require(rows.shape[1] in range(65), "Unique compares slices of at most 64 elements")
+    order = ops.iota(n)
+    for column in reversed(ops.unstack(rows, 1)):
+        order = ops.take(order, ops.argsort(ops.take(column, order)))
+    differs = ops.not_equal(ops.take(rows, order), ops.take(rows, ops.take(order, ops.iota(n) - 1)))
+    is_first = ops.reduce_max(differs, 1) | ops.equal(ops.iota(n), 0)
+    starts = ops.squeeze(ops.nonzero(is_first), 0)
+    first = ops.take(order, starts)
+    inverse = ops.take(ops.cumsum(ops.cast(is_first, I64), 0) - 1, ops.argsort(order))
+    counts = ops.narrow(ops.concat([starts, ops.size_tensor([n])]), 0, 1, starts.shape[0]) - starts
+    if not sorted:
+        arrival = ops.argsort(first)
+        first, counts, inverse = (
+            ops.take(first, arrival),
+            ops.take(counts, arrival),
+            ops.take(ops.argsort(arrival), inverse),
+        )
+    return ops.take(x, first, axis), first, inverse, counts

@@ -1,0 +1,174 @@
+"""Ops that rearrange a tensor, and sequences whose length is fixed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock import ops
+from oarlock.frontends.onnx.registry import Ints, choose, ints, maps, pairs, shape
+from oarlock.ir import Expr, Shape, Size, Value, require, sizes
+
+_MOST_PARTS = 1 << 12
+
+
+@maps("Identity")
+def identity(input: Any) -> Any:
+    return input
+
+
+def _flag(size: Size) -> Size:
+    """1 if `size` is positive, else 0."""
+    return sizes.minimum(sizes.maximum(size, 0), 1)
+
+
+@maps("Reshape")
+def reshape(data: Value, shape: Shape, *, allowzero: bool = False) -> Value:
+    """0 copies the input's size and -1 is inferred. A size worked out from other sizes is what it is."""
+    target = list(shape)
+    is_read = [isinstance(size, Expr) and any(s.interval[0] < 0 for s in size.symbols) for size in shape]
+    for axis, size in enumerate(shape):
+        if (size == 0 or (is_read[axis] and axis < data.rank)) and not allowzero:
+            target[axis] = size + (1 - _flag(size) - _flag(-size)) * data.shape[axis]
+    if any(is_read) and -1 not in shape:
+        inferred = sizes.floor_div(data.type.count, sizes.product(sizes.maximum(n, -n) for n in target))
+        target = [n + _flag(-n) * (inferred + 1) if read else n for n, read in zip(target, is_read)]
+    return ops.reshape(data, target)
+
+
+@maps("Flatten")
+def flatten(input: Value, *, axis: int = 1) -> Value:
+    require(-input.rank <= axis <= input.rank, f"axis {axis} is out of range for {input.type}")
+    return ops.reshape(input, [sizes.product(input.shape[:axis]), sizes.product(input.shape[axis:])])
+
+
+@maps("Squeeze")
+def squeeze(data: Value, axes: Ints = ()) -> Value:
+    """Without `axes`, an axis whose size is not fixed stays, and must not turn out to be 1."""
+    if axes:
+        return ops.squeeze(data, axes)
+    for size in data.shape:
+        if isinstance(size, Expr):
+            message = "Squeeze without axes cannot drop an axis whose size is not fixed"
+            data = ops.expect_at_least(data, sizes.maximum(size - 1, 1 - size), 1, message)
+    return ops.reshape(data, [size for size in data.shape if size != 1])
+
+
+@maps("Unsqueeze")
+def unsqueeze(data: Value, axes: Ints) -> Value:
+    return ops.expand_dims(data, axes)
+
+
+@maps("Transpose")
+def transpose(data: Value, *, perm: Ints | None = None) -> Value:
+    return ops.transpose(data, reversed(range(data.rank)) if perm is None else perm)
+
+
+@maps("Concat")
+def concat(*inputs: Value, axis: int) -> Value:
+    return ops.concat(inputs, axis)
+
+
+@maps("Expand")
+def expand(input: Value, shape: Shape) -> Value:
+    """The input and the shape broadcast against each other."""
+    rank = max(input.rank, len(shape))
+    have, want = ((1,) * (rank - len(listed)) + listed for listed in (input.shape, shape))
+
+    def joined(a: Size, b: Size) -> Size:
+        if a == 1 or b == 1:
+            return a * b
+        return b if isinstance(b, int) else a if isinstance(a, int) else sizes.maximum(a, b)
+
+    return ops.broadcast_to(input, map(joined, have, want))
+
+
+@maps("Tile", since=6)
+def tile(input: Value, repeats: Shape) -> Value:
+    return ops.tile(input, repeats)
+
+
+@maps("Slice")
+def slice_(
+    data: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    return ops.slice_axes(data, range(len(starts)) if axes is None else axes, starts, ends, steps)
+
+
+def _chunks(n: Size, length: Size, count: int) -> list[Size]:
+    require(0 < count <= _MOST_PARTS, f"a tensor cannot be split into {count} parts")
+    return [*[length] * (count - 1), n - length * (count - 1)]
+
+
+@maps("Split", since=2, ignores={"num_outputs"})
+def split(input: Value, split: Shape = (), *, axis: int = 0, outputs: int) -> tuple[Value, ...]:
+    n = input.shape[ops.normalize_axis(axis, input.rank)]
+    lengths = split or _chunks(n, sizes.ceil_div(n, outputs), outputs)
+    input = ops.expect_equal(input, sizes.total(lengths), n, "the parts must add up to the whole")
+    return tuple(ops.split(input, axis, lengths))
+
+
+@maps("Pad", since=2)
+def pad(
+    data: Value, pads: Shape, value: Value | None = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Value:
+    listed = ops.normalize_axes(range(data.rank) if axes is None else axes, data.rank)
+    by_axis = dict(zip(listed, pairs(pads), strict=True))
+    amounts = [by_axis.get(axis, (0, 0)) for axis in range(data.rank)]
+    if mode == "constant":
+        return ops.pad(data, amounts, ops.cast(value, data.dtype) if value and value.type.count else 0)
+    return ops.extend(data, amounts, choose("mode", mode, {m: m for m in ("reflect", "edge", "wrap")}))
+
+
+_BLOCKS_FIRST = {"DCR": True, "CRD": False}
+
+
+@maps("DepthToSpace")
+def depth_to_space(input: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return ops.depth_to_space(input, blocksize, blocks_first=choose("mode", mode, _BLOCKS_FIRST))
+
+
+@maps("SpaceToDepth")
+def space_to_depth(input: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return ops.space_to_depth(input, blocksize, blocks_first=choose("mode", mode, _BLOCKS_FIRST))
+
+
+@maps("SequenceConstruct")
+def sequence_construct(*inputs: Value) -> list[Value]:
+    return list(inputs)
+
+
+@maps("SequenceEmpty", ignores={"dtype"})
+def sequence_empty() -> list[Value]:
+    return []
+
+
+@maps("SequenceInsert")
+def sequence_insert(sequence: Sequence[Value], tensor: Value, position: int | None = None) -> list[Value]:
+    position = len(sequence) if position is None else position
+    return [*sequence[:position], tensor, *sequence[position:]]
+
+
+@maps("SequenceAt")
+def sequence_at(sequence: Sequence[Value], position: int) -> Value:
+    return sequence[position]
+
+
+@maps("SequenceLength")
+def sequence_length(sequence: Sequence[Value]) -> Value:
+    return ops.size_tensor(len(sequence))
+
+
+@maps("ConcatFromSequence")
+def concat_from_sequence(sequence: Sequence[Value], *, axis: int, new_axis: bool = False) -> Value:
+    return (ops.stack if new_axis else ops.concat)(sequence, axis)
+
+
+@maps("SplitToSequence")
+def split_to_sequence(
+    input: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
+) -> list[Value]:
+    if split and split.rank:
+        return ops.split(input, axis, shape(split))
+    n, (length,) = input.shape[axis], ints(split or 1)
+    require(isinstance(n, int), f"a sequence's length must be fixed, and axis {axis} of {input.type} is not")
+    parts = ops.split(input, axis, _chunks(n, length, int(sizes.ceil_div(n, length))))  # type: ignore[arg-type]
+    return parts if split or keepdims else [ops.squeeze(part, axis) for part in parts]

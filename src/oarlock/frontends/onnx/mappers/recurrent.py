@@ -1,0 +1,129 @@
+"""RNN, GRU and LSTM."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from oarlock import ops
+from oarlock.frontends.onnx.registry import choose, maps
+from oarlock.ir import Value, compute_dtype, require
+
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+#: Each activation, with the defaults of its alpha and beta if it has them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (ops.relu, ()),
+    "tanh": (ops.tanh, ()),
+    "sigmoid": (ops.sigmoid, ()),
+    "softsign": (ops.softsign, ()),
+    "softplus": (ops.softplus, ()),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
+    "leakyrelu": (ops.leaky_relu, (0.01,)),
+    "thresholdedrelu": (ops.thresholded_relu, (1,)),
+    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1, 1)),
+    "hardsigmoid": (ops.hard_sigmoid, (0.2, 0.5)),
+    "elu": (ops.elu, (1,)),
+}
+
+
+def _activation(name: str, parameters: Sequence[Iterator[float]], clip: float | None) -> ops.Activation:
+    """Takes its alpha and beta from `parameters`."""
+    function, defaults = choose("activations", name.lower(), _ACTIVATIONS)
+    chosen = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
+    return lambda x: function(x if clip is None else ops.clip(x, -clip, clip), *chosen)
+
+
+def _recur(
+    layer: Callable[..., list[Value]],
+    defaults: Sequence[str],
+    operands: tuple[Value, Value, Value, Value | None, Value | None],
+    initial: Sequence[Value | None],
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: bool = False,
+) -> tuple[Value, ...]:
+    """Runs layer(direction's number, activations, x, weights, *states) -> [y, *states] in each direction."""
+    X, W, R, B, lengths = operands
+    directions, wide = choose("direction", direction, _REVERSED), compute_dtype(X.dtype)
+    require(hidden_size in (None, R.shape[2]), f"hidden_size={hidden_size} does not fit the weights {R.type}")
+    x = ops.cast(ops.swap_axes(X, 0, 1) if layout else X, wide)
+    B = B or ops.full([len(directions), 2 * R.shape[1]], 0, wide)
+    zeros = ops.full([len(directions), x.shape[1], R.shape[2]], 0, wide)
+    states = [zeros if not s else ops.swap_axes(s, 0, 1) if layout else s for s in initial]
+    names, parameters = iter(activations or defaults * 2), [iter(activation_alpha), iter(activation_beta)]  # type: ignore[operator]
+    runs = []
+    for d, reverse in enumerate(directions):
+        w, r, b, *state = (ops.cast(ops.squeeze(ops.narrow(v, 0, d, 1), 0), wide) for v in (W, R, B, *states))
+        weights = ops.Recurrence(w, r, *ops.split(b, 0, [r.shape[0]] * 2), reverse, lengths)  # type: ignore[call-arg,arg-type]
+        functions = [_activation(next(names, ""), parameters, clip) for _ in defaults]
+        runs.append(layer(d, functions, x, weights, *state))
+    ys, *last = zip(*runs, strict=True)
+    y = ops.stack(ys, 1)
+    results = [ops.move_axis(y, 2, 0) if layout else y, *(ops.stack(state, int(layout)) for state in last)]
+    return tuple(ops.cast(result, X.dtype) for result in results)
+
+
+@maps("RNN", since=7)
+def rnn(
+    X: Value,
+    W: Value,
+    R: Value,
+    B: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    def layer(_: int, activations: list[ops.Activation], *operands: Any) -> list[Value]:
+        return ops.rnn(*operands, *activations)
+
+    return _recur(layer, ["Tanh"], (X, W, R, B, sequence_lens), [initial_h], **attributes)
+
+
+@maps("GRU", since=7)
+def gru(
+    X: Value,
+    W: Value,
+    R: Value,
+    B: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    linear_before_reset: bool = False,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    def layer(
+        _: int, activations: list[ops.Activation], x: Value, weights: ops.Recurrence, h: Value
+    ) -> list[Value]:
+        return ops.gru(x, weights, h, "zrn", activations=activations, linear_before_reset=linear_before_reset)
+
+    return _recur(layer, ["Sigmoid", "Tanh"], (X, W, R, B, sequence_lens), [initial_h], **attributes)
+
+
+@maps("LSTM", since=7)
+def lstm(
+    X: Value,
+    W: Value,
+    R: Value,
+    B: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    P: Value | None = None,
+    *,
+    input_forget: bool = False,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    def layer(
+        d: int, activations: list[ops.Activation], x: Value, weights: ops.Recurrence, h: Value, c: Value
+    ) -> list[Value]:
+        peepholes = P and ops.cast(ops.narrow(P, 0, d, 1), x.dtype)
+        return ops.lstm(
+            x, weights, h, c, "iofg", activations=activations, peepholes=peepholes, coupled=input_forget
+        )
+
+    operands = X, W, R, B, sequence_lens
+    return _recur(layer, ["Sigmoid", "Tanh", "Tanh"], operands, [initial_h, initial_c], **attributes)

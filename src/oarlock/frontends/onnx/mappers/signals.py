@@ -1,0 +1,86 @@
+"""Fourier transforms, as products with the transform's matrix in float64."""
+
+import math
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.frontends.onnx.registry import maps, size
+from oarlock.ir import F32, F64, DType, Size, Value, require, sizes
+
+_MOST_MEL_WEIGHTS = 1 << 24
+
+
+def _transform(x: Value, n: Size, inverse: bool, onesided: bool) -> Value:
+    """Of x[..., time, 1 or 2]: the last axis holds the real part and perhaps the imaginary one."""
+    require(x.shape[-1] in (1, 2), f"the last axis of {x.type} must hold a real or a complex number")
+    half = n // 2 + 1
+    given = sizes.minimum(x.shape[-2], half if inverse and onesided else n)  # the rest counts as zeros
+    j, k = ops.expand_dims(ops.iota(given), 1), ops.iota(half if onesided and not inverse else n)
+    angle = ops.cast(j * k % n, F64) * (2 * math.pi if inverse else -2 * math.pi) / n
+    cos, sin = ops.cos(angle), ops.sin(angle)
+    if inverse and onesided:  # each frequency but 0 and n / 2 also stands for its conjugate
+        uses = ops.cast(ops.not_equal(2 * j % n, 0), F64) + 1
+        cos, sin = cos * uses, sin * uses
+    re, *im = ops.unstack(ops.cast(ops.narrow(x, -2, 0, given), F64), -1)
+    parts = [re @ cos - im[0] @ sin, re @ sin + im[0] @ cos] if im else [re @ cos, re @ sin]
+    y = ops.stack(parts[:1] if inverse and onesided else parts, -1)
+    return ops.cast(y / n if inverse else y, x.dtype)
+
+
+@maps("DFT", since=20)
+def dft(
+    input: Value,
+    dft_length: Value | None = None,
+    axis: int = -2,
+    *,
+    inverse: bool = False,
+    onesided: bool = False,
+) -> Value:
+    given = input.shape[axis]
+    n = size(dft_length) if dft_length else 2 * (given - 1) if inverse and onesided else given
+    return ops.move_axis(_transform(ops.move_axis(input, axis, -2), n, inverse, onesided), -2, axis)
+
+
+@maps("DFT", since=17)
+def dft_17(input: Value, dft_length: Value | None = None, *, axis: int = 1, **attributes: bool) -> Value:
+    return dft(input, dft_length, axis, **attributes)
+
+
+@maps("STFT")
+def stft(
+    signal: Value,
+    frame_step: int,
+    window: Value | None = None,
+    frame_length: int | None = None,
+    *,
+    onesided: bool = True,
+) -> Value:
+    signal = ops.expand_dims(signal, -1) if signal.rank == 2 else signal
+    n = frame_length or (window.shape[0] if window else signal.shape[1])
+    starts = ops.iota((signal.shape[1] - n) // frame_step + 1) * frame_step
+    frames = ops.take(signal, ops.expand_dims(starts, 1) + ops.iota(n), 1)
+    return _transform(frames * ops.expand_dims(window, 1) if window else frames, n, False, onesided)
+
+
+@maps("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: int,
+    dft_length: int,
+    sample_rate: int,
+    lower_edge_hertz: float,
+    upper_edge_hertz: float,
+    *,
+    output_datatype: DType = F32,
+) -> Value:
+    """Triangles whose corners are evenly spaced in mels, and rounded down to frequency bins."""
+    require(0 < num_mel_bins * dft_length <= _MOST_MEL_WEIGHTS, "the matrix is empty or too large")
+    low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lower_edge_hertz, upper_edge_hertz))
+    mels = np.linspace(low, high, num_mel_bins + 2, endpoint=False)
+    corners = (dft_length + 1) * 700 * (10 ** (mels / 2595) - 1) // sample_rate
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    k = np.arange(dft_length // 2 + 1)[:, None]
+    slope = np.where(
+        k < peak, (k - left) / np.maximum(peak - left, 1), (right - k) / np.maximum(right - peak, 1)
+    )
+    return ops.constant(np.where(k == peak, 1, np.maximum(slope, 0)), output_datatype)

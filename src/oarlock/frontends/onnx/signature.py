@@ -1,0 +1,51 @@
+"""A model's inputs. Of what the file declares, only dtypes, ranks and fixed sizes are taken on trust."""
+
+from collections.abc import Iterator
+
+import onnx
+
+from oarlock import ops
+from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends.onnx.tensors import dtype_of
+from oarlock.ir import Graph, Size, Symbol, Value, sizes
+
+_MOST_AXES = 32
+
+
+def declare_input(info: onnx.ValueInfoProto) -> Value:
+    """Every open axis gets a symbol of its own: files give one name to sizes that differ."""
+    if (kind := info.type.WhichOneof("value")) != "tensor_type":
+        raise Unsupported(f"the input {info.name!r} is not a tensor (its type is {kind})")
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise Unsupported(f"the input {info.name!r} has no rank", hint="declare its axes in the file")
+    shape = list(_axes(info.name, tensor.shape))
+    if len(shape) > _MOST_AXES or sizes.product(n for n in shape if isinstance(n, int)) >= sizes.LARGEST_SIZE:  # type: ignore[operator]
+        raise ModelFileError(f"the input {info.name!r} declares a shape that no memory can hold")
+    return ops.parameter(info.name, dtype_of(tensor.elem_type), shape)
+
+
+def _axes(name: str, shape: onnx.TensorShapeProto) -> Iterator[Size]:
+    for axis, dim in enumerate(shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            yield dim.dim_value
+        else:
+            yield Symbol(dim.dim_param if dim.dim_param.isidentifier() else f"{name}_{axis}")
+
+
+def merge_namesakes(graph: Graph) -> Graph:
+    """One symbol for the axes that the file names alike and that its ops also need to be equal."""
+    declared = sizes.symbols_of(size for x in graph.inputs for size in x.shape)
+    while True:
+        merged: dict[Symbol, Size] = {}
+        for guard in graph.guards:
+            gap = guard.left - guard.right
+            pair = sorted(sizes.symbols_of([gap]) & declared, key=lambda symbol: symbol.serial)
+            if guard.equal and len(pair) == 2 and pair[0].name == pair[1].name:
+                if gap in (pair[0] - pair[1], pair[1] - pair[0]):
+                    merged[pair[1]] = pair[0]
+        if not merged:
+            return graph
+        for symbol in sorted(merged, key=lambda symbol: symbol.serial):
+            merged[symbol] = sizes.substitute(merged[symbol], merged)
+        graph = graph.substitute(merged)
