@@ -8,7 +8,10 @@ from oarlock.ir import Expr, Shape, Size, require
 
 def as_shape(shape: Iterable[Any]) -> Shape:
     """Sizes from outside, such as NumPy's integers, in their normal form."""
-    return tuple(size if isinstance(size, Expr) else int(size) for size in shape)
+    sizes = tuple(shape)
+    for size in sizes:
+        require(isinstance(size, Expr) or int(size) == size, f"{size!r} is not a whole number")
+    return tuple(size if isinstance(size, Expr) else int(size) for size in sizes)
 
 
 def numbers(shape: Iterable[Size]) -> tuple[int, ...]:

@@ -53,7 +53,7 @@ class Convolution(Windowed):
         """x[..., inputs] @ w[inputs / groups, outputs], group by group."""
         inputs, outputs = w.shape[0], w.shape[1] // self.groups
         if inputs == 1:
-            return np.repeat(x, outputs, -1) * w[0]
+            return np.asarray(np.repeat(x, outputs, -1) * w[0])
         pixels = x.reshape(x[..., 0].size, self.groups, inputs).swapaxes(0, 1)
         mixed: Array = pixels @ w.reshape(inputs, self.groups, outputs).swapaxes(0, 1)
         return mixed.swapaxes(0, 1).reshape(*x.shape[:-1], w.shape[1])

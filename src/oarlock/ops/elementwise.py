@@ -135,6 +135,8 @@ class Cast(Op):
         return TensorType(self.dtype, x.shape)
 
     def reference(self, x: Array) -> Array:
+        if is_float(self.dtype):
+            return x  # the interpreter rounds every result to its dtype, unless it is asked to be precise
         if not (is_float(x.dtype) and is_integer(self.dtype)):
             return x.astype(self.dtype)
         low, high = (self.dtype.type(end) for end in value_range(self.dtype))
@@ -273,11 +275,11 @@ minimum = Function("minimum", np.minimum, ANY, lambda dy, y, a, b: _routed(dy, y
 
 negative = Function("negative", np.negative, NUMBERS, lambda dy, y, x: -dy)
 absolute = Function("abs", np.abs, NUMBERS, lambda dy, y, x: dy * sign(x))
-sign = Function("sign", np.sign, NUMBERS)
+sign: Function = Function("sign", np.sign, NUMBERS)
 floor = Function("floor", np.floor, FLOATS)
 ceil = Function("ceil", np.ceil, FLOATS)
 trunc = Function("trunc", np.trunc, FLOATS)
-rint = Function("rint", np.rint, FLOATS)
+rint: Function = Function("rint", np.rint, FLOATS)
 
 sqrt = Function("sqrt", np.sqrt, FLOATS, lambda dy, y, x: dy * 0.5 / y)
 cbrt = Function("cbrt", np.cbrt, FLOATS, lambda dy, y, x: dy / (3 * y * y))
@@ -286,13 +288,13 @@ expm1 = Function("expm1", np.expm1, FLOATS, lambda dy, y, x: dy * exp(x))
 log = Function("log", np.log, FLOATS, lambda dy, y, x: dy / x)
 log1p = Function("log1p", np.log1p, FLOATS, lambda dy, y, x: dy / (1 + x))
 sin = Function("sin", np.sin, FLOATS, lambda dy, y, x: dy * cos(x))
-cos = Function("cos", np.cos, FLOATS, lambda dy, y, x: -dy * sin(x))
+cos: Function = Function("cos", np.cos, FLOATS, lambda dy, y, x: -dy * sin(x))
 tan = Function("tan", np.tan, FLOATS, lambda dy, y, x: dy * (1 + y * y))
 asin = Function("asin", np.arcsin, FLOATS, lambda dy, y, x: dy / sqrt((1 - x) * (1 + x)))
 acos = Function("acos", np.arccos, FLOATS, lambda dy, y, x: -dy / sqrt((1 - x) * (1 + x)))
 atan = Function("atan", np.arctan, FLOATS, lambda dy, y, x: dy / (1 + x * x))
 sinh = Function("sinh", np.sinh, FLOATS, lambda dy, y, x: dy * cosh(x))
-cosh = Function("cosh", np.cosh, FLOATS, lambda dy, y, x: dy * sinh(x))
+cosh: Function = Function("cosh", np.cosh, FLOATS, lambda dy, y, x: dy * sinh(x))
 tanh = Function("tanh", np.tanh, FLOATS, lambda dy, y, x: dy * (1 - y * y))
 asinh = Function("asinh", np.arcsinh, FLOATS, lambda dy, y, x: dy / cosh(y))
 acosh = Function("acosh", np.arccosh, FLOATS, lambda dy, y, x: dy / sinh(y))

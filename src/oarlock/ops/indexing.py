@@ -39,7 +39,7 @@ def _indexed_shape(x: TensorType, axes: tuple[int, ...], indices: Sequence[Tenso
 
 
 def _numpy_index(x: Array, axes: tuple[int, ...], indices: Sequence[Array]) -> tuple[Array, ...]:
-    index = list(np.indices(x.shape, sparse=True))
+    index: list[Array] = list(np.indices(x.shape, sparse=True))
     for axis, chosen in zip(axes, indices, strict=True):
         if chosen.size and not -x.shape[axis] <= int(chosen.min()) <= int(chosen.max()) < x.shape[axis]:
             raise InputError(f"an index is out of range for an axis of size {x.shape[axis]}")

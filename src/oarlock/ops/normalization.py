@@ -61,8 +61,11 @@ class Standardize(Op):
         )
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
-        across = dy - mean(dy, self.axes, keepdims=True) - y * mean(dy * y, self.axes, keepdims=True)
-        return (across * rsqrt(variance(x, self.axes, keepdims=True) + self.epsilon),)
+        return (self.across(dy, y) * rsqrt(variance(x, self.axes, keepdims=True) + self.epsilon),)
+
+    def across(self, dy: Value, y: Value) -> Value:
+        """dy less its parts along 1 and y: a shift or a stretch of the input changes nothing."""
+        return dy - mean(dy, self.axes, keepdims=True) - y * mean(dy * y, self.axes, keepdims=True)
 
     @widening
     def lower(self, x: Value) -> Value:

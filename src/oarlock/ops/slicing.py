@@ -50,7 +50,8 @@ class Slice(IndexMap):
 
     def reference(self, x: Array) -> Array:
         ranges = zip(numbers(self.starts), self.steps, strict=True)
-        return x[(*(slice(start, None, step) for start, step in ranges), ...)][(*map(slice, self.shape), ...)]
+        onwards = x[tuple(slice(start, None, step) for start, step in ranges)]
+        return np.asarray(onwards[tuple(map(slice, self.shape))])
 
     def source(self, index: Shape, x: Shape) -> Shape:
         return tuple(start + i * step for i, start, step in zip(index, self.starts, self.steps, strict=True))

@@ -23,6 +23,7 @@ from oarlock.ir import (
     as_dtype,
     require_at_least,
 )
+from oarlock.ops.axes import fixed, numbers
 
 
 class SizeTensor(Op):
@@ -35,7 +36,7 @@ class SizeTensor(Op):
         return self.type
 
     def reference(self) -> Array:
-        return np.array(self.elements, object).reshape(self.type.shape)  # type: ignore[arg-type,no-any-return]
+        return np.array(self.elements, object).reshape(numbers(self.type.shape))
 
 
 class Iota(Op):
@@ -48,7 +49,7 @@ class Iota(Op):
         return TensorType(I64, (self.length,))
 
     def reference(self) -> Array:
-        return np.arange(self.length, dtype=I64)  # type: ignore[call-overload,no-any-return]
+        return np.arange(fixed(self.length, "the length"), dtype=I64)
 
 
 def parameter(name: str, dtype: DTypeLike, shape: Sequence[Size]) -> Value:

@@ -85,7 +85,7 @@ class Unfold(IndexMap):
 
     def reference(self, x: Array) -> Array:
         o, t = np.indices(numbers([self.count(x.shape[self.axis]), self.taps]))
-        return x.take(o * self.stride + t * self.dilation, self.axis)
+        return np.asarray(x.take(o * self.stride + t * self.dilation, self.axis))
 
     def source(self, index: Shape, x: Shape) -> Shape:
         o, t = index[self.axis : self.axis + 2]
