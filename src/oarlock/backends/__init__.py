@@ -1,0 +1,1 @@
+"""Back ends: they turn a graph into a `Program` of kernels."""

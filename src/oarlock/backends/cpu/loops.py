@@ -1,0 +1,148 @@
+"""The kernel of every site without an anchor: pointwise ops, data movement, reductions and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from oarlock import lang
+from oarlock.backends.accesses import loop_index
+from oarlock.backends.cpu.costs import Vectorization, element_work, interleaves, vectorize
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.tasks import TASK_WORK, Box, Tiling
+from oarlock.backends.cpu.transposition import emit_tiles
+from oarlock.backends.cpu.vectors import ACCUMULATORS, VectorScope
+from oarlock.backends.formulas import Fold, Store, walk
+from oarlock.backends.kernel import Kernel
+from oarlock.backends.nests import Nest, typical, volume
+from oarlock.backends.program import Launch, Work
+from oarlock.backends.sites import Site
+from oarlock.ir import Symbol, sizes
+from oarlock.lang import Index
+
+_SHORTEST_CHUNK = 64  # terms that a partial total stands for
+_TILES_ACROSS = 16
+
+
+def launches(site: Site, isa: Isa) -> Iterator[Launch]:
+    """One launch, after another for each long fold."""
+    nest = Nest.of(site)
+    finished = 0
+    for position in range(len(nest.folds)):
+        if stages := _split_fold(nest, nest.folds[position], isa):
+            yield launch(stages[0], isa, site.work("partial totals"))
+            nest, finished = stages[1], finished + 1
+    work = site.work(_algorithm(nest, isa))
+    if finished == len(nest.folds) > 0:
+        traffic = sum(access.buffer.size_bytes for access in nest.accesses)
+        work = Work(work.name, "totals", (), work.result, 0, traffic, work.where)
+    yield launch(nest, isa, work)
+
+
+def launch(nest: Nest, isa: Isa, work: Work) -> Launch:
+    choice = vectorize(nest, isa)
+    tiling = _tiling(nest, choice)
+    with Kernel(isa) as k, tiling.each_box(k) as box:
+        _emit(k, nest, choice, box, is_aligned=True)
+    return k.launch(tiling.count, work)
+
+
+def emit_box(k: Kernel, isa: Isa, site: Site, box: Sequence[tuple[Index, Index] | None]) -> None:
+    """Computes the part of a site's result within a (begin, end) on each axis; None takes a whole axis."""
+    ranges = {}
+    index = list(loop_index(site.result.shape))
+    for axis, (size, part) in enumerate(zip(site.result.shape, box, strict=True)):
+        if part is not None and not (_is_same(part[0], 0) and _is_same(part[1], k.size(size))):
+            index[axis] = symbol = Symbol(f"i{axis}", limit=size)
+            ranges[symbol] = part
+    nest = Nest.of(site, tuple(index), kept=ranges)
+    _emit(k, nest, vectorize(nest, isa), ranges, is_aligned=False)
+
+
+def _is_same(a: Index, b: Index) -> bool:
+    return a == b if isinstance(a, int) and isinstance(b, int) else a is b
+
+
+def _algorithm(nest: Nest, isa: Isa) -> str:
+    if nest.folds:
+        return "rows" if nest.row else "reduction"
+    return "transposition" if vectorize(nest, isa).across else "loop"
+
+
+def _order(nest: Nest, choice: Vectorization) -> list[Symbol]:
+    """The loops from the outside in, without an unrolled one."""
+    loops = [i for i in nest.loops if i is not choice.unrolled]
+    return sorted(loops, key=lambda i: (i in nest.row, i is choice.lane, i is choice.across))
+
+
+def _registers(nest: Nest, choice: Vectorization) -> int:
+    """How many registers a step along the lane takes: several where each holds a running total."""
+    return ACCUMULATORS if any(choice.lane in fold.symbols for fold in nest.folds) else 1
+
+
+def _emit(k: Kernel, nest: Nest, choice: Vectorization, box: Box, is_aligned: bool) -> None:
+    loops, outermost = _order(nest, choice), VectorScope(k, choice.width)
+    if choice.across:
+        for scope in outermost.nested(loops[:-2], box, hoisted=nest.store, pending=loops[-2:]):
+            emit_tiles(scope, nest.store, choice, box, is_aligned)
+        return
+    short = choice.unrolled
+    if short in box:
+        loops, short = [*loops, short], None
+    for scope in outermost.nested(
+        loops,
+        box,
+        choice.lane,
+        registers=_registers(nest, choice),
+        is_aligned=is_aligned,
+        hoisted=nest.store,
+        pending=[short] if short else [],
+    ):
+        if short:
+            _store_unrolled(scope, nest.store, short)
+        else:
+            scope.store(nest.store)
+
+
+def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:
+    """Where the short loop's elements lie between the lanes', they are shuffled into one long store."""
+    copies = [scope.inner({short: j}) for j in range(typical(short.limit))]
+    if scope.lane is None or not interleaves(store, scope.lane, short):
+        for copy in copies:
+            copy.store(store)
+        return
+    n, lanes = len(copies), scope.lanes
+    joined = lang.concat([lang.splat(copy.value(store.operands[0]), lanes) for copy in copies])
+    first = scope.k.pointer(store.buffer) + scope.k.index(store.address, copies[0].bindings)
+    for start in range(0, n * lanes, lanes):
+        piece = lang.shuffle(joined, None, [at % n * lanes + at // n for at in range(start, start + lanes)])
+        first.store(start, piece, None if scope.count is None else scope.count * n - start)
+
+
+def _tiling(nest: Nest, choice: Vectorization) -> Tiling:
+    whole = [i for i in nest.loops if i in nest.row or i is choice.unrolled]
+    work = element_work(nest.store) * volume(whole)
+    work += sizes.total(element_work(fold.body) * volume(fold.over) for fold in nest.folds)
+    work = sizes.substitute(work, dict.fromkeys(nest.loops, 0))  # of partial totals, the first is the longest
+    loops = [i for i in _order(nest, choice) if i not in whole]
+    grains = {choice.lane: choice.width * _registers(nest, choice)} if choice.lane else {}
+    if choice.across:
+        grains[choice.across] = choice.width * _TILES_ACROSS
+    return Tiling.of(loops, TASK_WORK // work, grains)
+
+
+def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
+    """A fold that is too long for one task goes in two stages, which also bounds its rounding error."""
+    is_nested = any(
+        part is not outer and isinstance(part, Fold) for outer in nest.folds for part in walk(outer)
+    )
+    if nest.row or is_nested:
+        return None
+    choice = vectorize(nest, isa)
+    columns = typical(choice.lane.limit) if choice.lane and choice.lane in fold.symbols else 1
+    room, terms = TASK_WORK // element_work(fold.body), volume(fold.over)
+    if isinstance(terms, int) and terms * min(columns, ACCUMULATORS * choice.width) <= 2 * room:
+        return None
+    longest = max(fold.over, key=lambda j: typical(j.limit))
+    others = typical(volume([j for j in fold.over if j is not longest]))
+    step = max(room // columns, _SHORTEST_CHUNK) // others
+    return nest.in_two_stages(fold, longest, 1 << max(step, 1).bit_length() - 1)

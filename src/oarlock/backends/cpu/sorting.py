@@ -1,0 +1,73 @@
+"""A stable merge sort of each row, on integer keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from oarlock import lang, ops
+from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.sequential import load, store
+from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
+from oarlock.backends.cpu.vectors import VectorScope
+from oarlock.backends.formulas import Given
+from oarlock.backends.kernel import Kernel
+from oarlock.backends.program import Buffer, Launch
+from oarlock.backends.sites import Site
+from oarlock.ir import I64, Symbol, is_float
+from oarlock.lang import Index, Ptr, Val
+
+_ELEMENT_WORK = 256
+
+
+def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
+    assert site.anchor is not None and isinstance(op := site.anchor.op, ops.ArgSort)
+    (x,), y = site.operands, site.views[site.result]
+    along, position = Symbol("along", limit=x.shape[op.axis]), Given(I64)
+    index = ops.replaced(loop_index(x.shape), op.axis, along)
+    free = [i for i in loops_of(index) if i is not along]
+    tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {})
+    with Kernel(isa) as k, tiling.each_box(k) as box:
+        pairs, spare = (k.pointer(Buffer(I64, 2 * along.limit, private=True)) for _ in range(2))
+        for row in VectorScope(k, 1).nested(free, box):
+            for scope in row.nested([along], {}):
+                i, key = scope.bindings[along], _key(scope.value(load(x, index)))
+                pairs[2 * i], pairs[2 * i + 1] = ~key if op.descending else key, i
+            in_order = _merge_sort(pairs, spare, k.size(along.limit))
+            for scope in row.nested([along], {}):
+                scope.values[position] = in_order[2 * scope.bindings[along] + 1]
+                scope.store(store(y, index, position))
+    yield k.launch(tiling.count, site.work("merge sort"))
+
+
+def _key(x: Val) -> Val:
+    """An int64 in the order of x, in which both zeros are equal and every NaN follows infinity."""
+    if not is_float(x.dtype):
+        return lang.cast(x, I64) ^ (-(2**63) if x.dtype == np.uint64 else 0)
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    bits, infinity = lang.cast(lang.bitcast(x, signed), I64), int(np.array(np.inf, x.dtype).view(signed))
+    magnitude = bits & int(np.iinfo(signed).max)
+    return lang.where(magnitude > infinity, infinity + 1, lang.where(bits < 0, -magnitude, magnitude))
+
+
+def _merge_sort(pairs: Ptr, spare: Ptr, n: Index) -> Ptr:
+    """Sorts n (key, position) pairs by merging runs of 1, 2, 4 ... Returns the buffer that they end in."""
+    source, destination, run = lang.register(pairs), lang.register(spare), lang.register(1)
+    with lang.while_loop(lambda: run.get() < n):
+        old, new, length = source.get(), destination.get(), run.get()
+        with lang.loop(0, n, 2 * length) as start:
+            middle, end = lang.minimum(start + length, n), lang.minimum(start + 2 * length, n)
+            left, right = lang.register(start), lang.register(middle)
+            with lang.loop(start, end) as out:
+                a, b = left.get(), right.get()
+                is_less = old[2 * lang.minimum(b, end - 1)] < old[2 * lang.minimum(a, end - 1)]
+                takes_right = (a >= middle) | ((b < end) & is_less)
+                new.store(2 * out, old.load(2 * lang.where(takes_right, b, a), 2))
+                left.set(lang.where(takes_right, a, a + 1))
+                right.set(lang.where(takes_right, b + 1, b))
+        source.set(new)
+        destination.set(old)
+        run.set(2 * length)
+    return source.get()

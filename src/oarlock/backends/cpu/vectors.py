@@ -1,0 +1,151 @@
+"""Loops that take a vector of elements at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from oarlock import lang
+from oarlock.backends.cpu.costs import fold_lane
+from oarlock.backends.cpu.tasks import Box
+from oarlock.backends.evaluation import Scope
+from oarlock.backends.formulas import Fold, Formula
+from oarlock.backends.kernel import Kernel
+from oarlock.ir import Size, Symbol, sizes
+from oarlock.lang import Index, Val
+from oarlock.lang.elementwise import FUNCTIONS
+
+#: A running total is this many registers wide, so that an addition need not wait for the one before it.
+ACCUMULATORS = 4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Part of a loop's range, in steps of `lanes`. If it is `ragged`, its one vector may not be full."""
+
+    begin: Index
+    end: Index
+    lanes: int
+    ragged: bool = False
+
+
+def known_divisor(size: Size) -> int:
+    return math.gcd(*sizes.terms_of(size).values())
+
+
+class VectorScope(Scope):
+    """A scope on a processor whose registers hold `width` of the formula's widest elements."""
+
+    def __init__(self, k: Kernel, width: int) -> None:
+        super().__init__(k, {})
+        self.width = width
+        self.has_masks = k.isa.has_masks
+
+    def stretches(self, begin: Index, end: Index, registers: int = 1, divisor: int = 1) -> list[Stretch]:
+        """Covers a range, whose length is a multiple of `divisor`, with ever narrower vectors."""
+        found = []
+        length = end - begin
+        if isinstance(length, int):
+            registers = min(registers, 1 << max(length // self.width, 1).bit_length() - 1)
+        for lanes in dict.fromkeys((registers * self.width, self.width)):
+            if divisor % lanes == 0:
+                return [*found, Stretch(begin, end, lanes)]
+            stop = end - (length & lanes - 1)
+            if not isinstance(length, int) or stop != begin:
+                found.append(Stretch(begin, stop, lanes))
+            begin, length = stop, length & lanes - 1
+        if isinstance(length, int):
+            lanes = 1 << (length - 1).bit_length()
+            return found + [Stretch(begin, end, lanes, length != lanes)] * (length > 0)
+        return [*found, Stretch(begin, end, self.width, True) if self.has_masks else Stretch(begin, end, 1)]
+
+    @contextmanager
+    def each_vector(self, lane: Symbol, stretch: Stretch) -> Iterator[VectorScope]:
+        with lang.loop(stretch.begin, stretch.end, stretch.lanes) as i:
+            yield self.along(lane, i, stretch.lanes, stretch.end - i if stretch.ragged else None)
+
+    def nested(
+        self,
+        loops: Sequence[Symbol],
+        box: Box,
+        lane: Symbol | None = None,
+        *,
+        registers: int = 1,
+        is_aligned: bool = True,
+        hoisted: Formula | None = None,
+        pending: Sequence[Symbol] = (),
+    ) -> Iterator[VectorScope]:
+        """Yields inside each copy of the innermost loop's body.
+
+        `is_aligned` says that the box cuts the lane's range only between whole steps. Parts of `hoisted`
+        are worked out as early as they can be, given that the `pending` symbols are bound later still.
+        """
+        if hoisted and (loops or pending):
+            self.hoist(hoisted, [*loops, *pending])
+        if not loops:
+            yield self
+            return
+        i = loops[0]
+        for scope in self._steps(i, box, i is lane, registers, is_aligned):
+            yield from scope.nested(
+                loops[1:],
+                box,
+                lane,
+                registers=registers,
+                is_aligned=is_aligned,
+                hoisted=hoisted,
+                pending=pending,
+            )
+
+    def _steps(
+        self, i: Symbol, box: Box, is_lane: bool, registers: int, is_aligned: bool
+    ) -> Iterator[VectorScope]:
+        begin, end = box.get(i) or (0, self.k.index(i.limit, self.bindings))
+        if is_lane:
+            divisor = known_divisor(i.limit) if is_aligned or i not in box else 1
+            for stretch in self.stretches(begin, end, registers, divisor):
+                with self.each_vector(i, stretch) as scope:
+                    yield scope
+        elif isinstance(end, Val) and end.base is begin and end.addend == 1:
+            yield self.inner({i: begin})
+        else:
+            with lang.loop(begin, end) as value:
+                yield self.inner({i: value})
+
+    def fold(self, fold: Fold) -> Val:
+        """A fold whose result is a scalar runs vectors along one of its own symbols."""
+        lane = None if self.varies(fold.symbols) else fold_lane(fold, self.width)
+        if lane is None:
+            return super().fold(fold)
+        combine = FUNCTIONS[fold.combine]
+        total = lang.register(fold.identity, fold.dtype)
+        others = [j for j in fold.over if j is not lane]
+        for scope in self.along(None, 0, 1).nested(others, {}, hoisted=fold.body, pending=[lane]):
+            row = scope._fold_row(fold, lane)
+            total.set(combine(total.get(), row) if others else row)
+        return total.get()
+
+    def _fold_row(self, fold: Fold, lane: Symbol) -> Val:
+        combine, length = FUNCTIONS[fold.combine], self.k.index(lane.limit, self.bindings)
+        stretches = self.stretches(0, length, ACCUMULATORS, known_divisor(lane.limit))
+        total = lang.const(fold.identity, fold.dtype, stretches[0].lanes)
+
+        def narrowed(x: Val, lanes: int) -> Val:
+            while x.lanes > lanes:
+                half = x.lanes // 2
+                x = combine(lang.take_lanes(x, 0, half), lang.take_lanes(x, half, half))
+            return x
+
+        for stretch in stretches:
+            running = lang.register(narrowed(total, stretch.lanes))
+            with self.each_vector(lane, stretch) as scope:
+                term = lang.splat(scope.value(fold.body), stretch.lanes)
+                if scope.count is not None:
+                    term = lang.where(
+                        lang.first_lanes(scope.count, term.lanes), term, term.like(fold.identity)
+                    )
+                running.set(combine(running.get(), term))
+            total = running.get()
+        return narrowed(total, 1)
