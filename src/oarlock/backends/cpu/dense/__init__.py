@@ -19,7 +19,7 @@ def needs_unit_stride(node: Node, position: int) -> bool:
     return isinstance(node.op, Dense) and node.op.needs_unit_stride(position)
 
 
-def launches(sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]]) -> list[Step]:
+def launches(sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]], outputs: Sequence[object] = ()) -> list[Step]:
     """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
     steps: list[Step] = []
     for site in sites:

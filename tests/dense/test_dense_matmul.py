@@ -1,0 +1,41 @@
+import pytest
+
+from oarlock import ops
+from oarlock.backends.cpu.isa import host_isas
+from tests.dense.harness import check, small_integers
+
+PRODUCTS = {  # the shapes of a and b
+    "whole tiles": ((60, 8), (8, 64)),
+    "one row over": ((61, 8), (8, 64)),
+    "one lane short": ((12, 8), (8, 63)),
+    "one row": ((1, 33), (33, 130)),
+    "one column": ((37, 64), (64, 1)),
+    "empty sum": ((5, 0), (0, 7)),
+    "no rows": ((1, 0, 30), (30, 8)),
+    "deeper than the cache": ((13, 9001), (9001, 40)),
+    "leading axes are rows": ((2, 3, 7, 12), (12, 20)),
+    "batches": ((2, 3, 7, 12), (2, 3, 12, 20)),
+    "broadcast batches": ((2, 1, 7, 12), (3, 12, 5)),
+}
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_with_weights_is_exact(name, isa, rng):
+    a, b = (small_integers(rng, shape) for shape in PRODUCTS[name])
+    check(lambda x: ops.relu(x @ b), [a], isa=isa, dynamic=range(a.ndim - 1) if b.ndim == 2 else ())
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_of_inputs_is_exact(name, rng):
+    check(ops.matmul, [small_integers(rng, shape) for shape in PRODUCTS[name]])
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "int32", "int64"])
+def test_other_dtypes_are_exact(dtype, rng):
+    check(ops.matmul, [small_integers(rng, shape, dtype) for shape in PRODUCTS["batches"]])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (70, 5000)])
+def test_every_size_may_be_known_only_at_run_time(shape, rng):
+    check(lambda x: x @ ops.transpose(x, [1, 0]), [small_integers(rng, shape)], dynamic=[0, 1])
