@@ -3,6 +3,8 @@
 Each is saved in both file formats, so a row tests whichever ops Paddle spells it with.
 """
 
+from functools import partial
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -43,6 +45,10 @@ def evaluated(make):
 
 def assigned(index, value):
     return lambda x, *more: paddle.static.setitem(x * 1, index, more[0] if more else value)
+
+
+def reductions(reduce, x):
+    return reduce(x), reduce(x, 1), reduce(x, [0, -1], keepdim=True)
 
 
 ELEMENTWISE = {
@@ -92,7 +98,7 @@ ELEMENTWISE = {
 
 REDUCING = {
     **{
-        name: (lambda x, f=getattr(paddle, name): [f(x), f(x, 1), f(x, [0, -1], keepdim=True)], X)
+        name: (partial(reductions, getattr(paddle, name)), X)
         for name in "sum mean max min amax amin prod logsumexp var std".split()
     },
     "all and any": (lambda x: [x.all(), x.all(1), x.any(0, keepdim=True)], BOOLS),
@@ -122,7 +128,8 @@ SHAPING = {
     "shape arithmetic": (lambda x: [paddle.shape(x) * 2 + 1, paddle.shape(x) // 2, paddle.numel(x)], X),
     "flatten": (lambda x: [x.flatten(), x.flatten(1, 2), x.flatten(-2)], IMAGE),
     "squeeze": (lambda x: [x.squeeze(1), x.squeeze([1, 2]), x.squeeze(-1)], feed(-2, 1, 3, 1)),
-    "squeeze of a dynamic axis": (lambda x: [x.squeeze(0), x.squeeze()], feed(-1, 3, 1)),
+    "squeeze of a dynamic axis": (lambda x: x.squeeze(0), feed(-1, 3, 1)),
+    "squeeze without axes": (paddle.squeeze, feed(-2, 1, 3, 1)),
     "unsqueeze": (lambda x: [x.unsqueeze([2, 0]), x.unsqueeze(-1), x.unsqueeze([-1, -1])], X),
     "transpose": (lambda x: x.transpose([2, 0, 1]), X),
     "concat": (lambda x, y: [paddle.concat([x, y]), paddle.concat([x, y, x], -1)], X, Y),
@@ -276,7 +283,7 @@ NETWORK = {
     "simple rnn": (evaluated(lambda: nn.SimpleRNN(4, 3, activation="relu")), SEQUENCE),
     "lstm with lengths": (
         lambda x, n: evaluated(lambda: nn.LSTM(4, 3, 1, "bidirect"))(x, None, n),
-        *(SEQUENCE, given([5, 2, 3], "int32")),
+        *(feed(3, -5, 4), given([5, 2, 3], "int32")),
     ),
 }
 

@@ -1,6 +1,6 @@
 """Real Paddle as the oracle: build and save programs with it, and run them on its plain kernels."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -34,7 +34,7 @@ def given(values, dtype=None):
 
 @contextmanager
 def static_program(format):
-    with paddle.pir_utils.OldIrGuard() if format == "legacy" else paddle.pir_utils.IrGuard():
+    with paddle.pir_utils.OldIrGuard() if format == "legacy" else nullcontext():
         paddle.enable_static()
         try:
             main, startup = paddle.static.Program(), paddle.static.Program()
@@ -43,6 +43,11 @@ def static_program(format):
                     yield main, startup
         finally:
             paddle.disable_static()
+
+
+def _run(program, arrays, outputs):
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    return [np.array(y) for y in executor.run(program, feed=arrays, fetch_list=outputs, return_numpy=False)]
 
 
 def save_function(function, feeds, format, prefix):
@@ -55,7 +60,7 @@ def save_function(function, feeds, format, prefix):
         executor = paddle.static.Executor(paddle.CPUPlace())
         executor.run(startup)
         paddle.static.save_inference_model(str(prefix), inputs, outputs, executor, program=main)
-        return arrays, executor.run(main, feed=arrays, fetch_list=outputs)
+        return arrays, _run(main, arrays, outputs)
 
 
 def run_legacy_op(op_type, inputs, attrs, outputs):
@@ -78,7 +83,7 @@ def run_legacy_op(op_type, inputs, attrs, outputs):
         if op_type == "batch_norm":
             written.update(MeanOut=slots["Mean"], VarianceOut=slots["Variance"])
         block.append_op(type=op_type, inputs=slots, outputs=written, attrs=dict(attrs))
-        return paddle.static.Executor(paddle.CPUPlace()).run(main, feed=arrays, fetch_list=results)
+        return _run(main, arrays, results)
 
 
 def predictor(files):

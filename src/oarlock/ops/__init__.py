@@ -11,6 +11,7 @@ from oarlock.ops.axes import *
 from oarlock.ops.combiners import *
 from oarlock.ops.control import *
 from oarlock.ops.convolution import *
+from oarlock.ops.detection import *
 from oarlock.ops.einsum import *
 from oarlock.ops.elementwise import *
 from oarlock.ops.indexing import *
@@ -27,6 +28,7 @@ from oarlock.ops.recurrent import *
 from oarlock.ops.reduction import *
 from oarlock.ops.reshaping import *
 from oarlock.ops.resize import *
+from oarlock.ops.sampling import *
 from oarlock.ops.scans import *
 from oarlock.ops.shapes import *
 from oarlock.ops.slicing import *

@@ -1,0 +1,117 @@
+"""Non-maximum suppression: host ops, since the number of boxes that survive depends on the data.
+
+A box is (x0, y0, x1, y1). With `offset` 1 its coordinates count pixels, both ends included.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock.ir import I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
+
+__all__ = ["GreedySuppression", "MatrixSuppression", "Suppression"]
+
+
+def overlaps(a: Array, b: Array, offset: int) -> Any:
+    """Intersection over union of boxes that broadcast. A box that is inside out has no area."""
+
+    def area(sides: Array) -> Any:
+        return np.where((sides >= 0).all(-1), (sides + offset).prod(-1), 0)
+
+    shared = area(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]))
+    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared
+    return np.where(shared > 0, shared / union, 0)
+
+
+def _best_first(scores: Array, limit: int) -> Array:
+    """The indices of the `limit` best scores, or of all if it is negative. Ties keep their order."""
+    return np.argsort(-scores, kind="stable")[: limit if limit >= 0 else None]
+
+
+class Suppression(Op):
+    """Chooses among boxes[image, class or 1, box, 4] by scores[image, class, box], class by class.
+
+    The results are a row (image, class, box) for each box that is kept, and its score. Rows go by image,
+    then by class, then best first. A negative limit is no limit.
+    """
+
+    on_host = True
+    count: Symbol
+    score_threshold: float = -math.inf  # which a candidate must exceed
+    candidates_per_class: int = -1
+    kept_per_image: int = -1
+    background: int = -1  # a class to leave out
+    offset: int = 0
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
+        return (self.count,)
+
+    def infer(self, boxes: TensorType, scores: TensorType) -> tuple[TensorType, TensorType]:
+        require(is_float(boxes.dtype) and is_float(scores.dtype), "boxes and scores must be floats")
+        require((boxes.rank, scores.rank) == (4, 3), "it takes boxes of rank 4 and scores of rank 3")
+        expected = (scores.shape[0], 1 if boxes.shape[1] == 1 else scores.shape[1], scores.shape[2], 4)
+        for size, wanted in zip(boxes.shape, expected, strict=True):
+            require_equal(size, wanted, "there must be four coordinates for each scored box")
+        return TensorType(I64, (self.count, 3)), scores.with_shape([self.count])
+
+    def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
+        """Of one class's candidates, best first: which are kept, and with what scores."""
+        raise NotImplementedError
+
+    def reference(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
+        boxes = np.broadcast_to(boxes, (*scores.shape, 4))
+        passes = scores > scores.dtype.type(self.score_threshold)
+        rows, finals = [np.empty((0, 3), I64)], [np.empty(0, scores.dtype)]
+        for image, label in np.argwhere(passes.any(-1)):
+            if label != self.background:
+                passed = np.flatnonzero(passes[image, label])
+                order = passed[_best_first(scores[image, label, passed], self.candidates_per_class)]
+                kept, final = self.survivors(boxes[image, label, order], scores[image, label, order])
+                rows.append(np.column_stack(np.broadcast_arrays(image, label, order[kept])))
+                finals.append(final)
+        row, final = np.concatenate(rows), np.concatenate(finals)
+        chosen = np.zeros(len(row), bool)
+        for image in range(len(scores)):
+            own = np.flatnonzero(row[:, 0] == image)
+            chosen[own[_best_first(final[own], self.kept_per_image)]] = True
+        return row[chosen], final[chosen]
+
+
+class GreedySuppression(Suppression):
+    """Keeps each box that no better kept box overlaps by more than `iou_threshold`."""
+
+    iou_threshold: float = 0.5
+    kept_per_class: int = -1
+    eta: float = 1  # each kept box multiplies a threshold above 0.5 by this
+
+    def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
+        limit = min((n for n in (self.kept_per_class, self.kept_per_image) if n >= 0), default=len(boxes))
+        threshold, worst = boxes.dtype.type(self.iou_threshold), np.zeros(len(boxes), boxes.dtype)
+        kept: list[int] = []
+        waiting = np.arange(len(boxes))
+        while len(waiting) and len(kept) < limit:
+            best, waiting = waiting[0], waiting[1:]
+            kept.append(best)
+            if self.eta < 1 and threshold > 0.5:
+                threshold *= boxes.dtype.type(self.eta)
+            worst[waiting] = np.maximum(worst[waiting], overlaps(boxes[best], boxes[waiting], self.offset))
+            waiting = waiting[worst[waiting] <= threshold]
+        return np.array(kept, I64), scores[kept]
+
+
+class MatrixSuppression(Suppression):
+    """Lowers each score by its overlap with better boxes, discounted by how suppressed those are (SOLOv2)."""
+
+    decayed_threshold: float = 0
+    sigma: float | None = None  # a Gaussian decay; None for a linear one
+
+    def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
+        is_better = np.tri(len(boxes), k=-1, dtype=bool)
+        iou = np.where(is_better, overlaps(boxes[:, None], boxes, self.offset), 0)
+        worst = iou.max(1, initial=0)
+        decay = (1 - iou) / (1 - worst) if self.sigma is None else np.exp((worst**2 - iou**2) * self.sigma)
+        decayed = scores * np.fmin.reduce(decay, 1, where=is_better, initial=1)
+        kept = np.flatnonzero(decayed > self.decayed_threshold)
+        return kept, decayed[kept]

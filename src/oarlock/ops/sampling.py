@@ -1,0 +1,169 @@
+"""Reading images between their pixels: grid sampling, RoI align and deformable convolution."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Literal
+
+from oarlock.ir import I64, Size, Value, compute_dtype, is_float, require, sizes
+from oarlock.ops.activations import clip
+from oarlock.ops.elementwise import cast, ceil, floor, maximum, rint, where
+from oarlock.ops.indexing import Gather
+from oarlock.ops.reduction import reduce_max, reduce_sum
+from oarlock.ops.reshaping import along, broadcast_to, expand_dims, move_axis, reshape, transpose
+from oarlock.ops.resize import cubic_weight as cubic_weight
+from oarlock.ops.shapes import sizes_of
+from oarlock.ops.slicing import pad, stack, unstack
+from oarlock.ops.sources import iota, size_tensor
+
+__all__ = ["Border", "affine_grid", "deformable_conv", "grid_sample", "roi_align"]
+
+Filter = Literal["nearest", "linear", "cubic"]
+Border = Literal["zeros", "border", "reflection"]
+#: A whole-numbered position on one axis, and its weight.
+Tap = tuple[Value, Value | float]
+
+
+def _taps(position: Value, filter: Filter) -> list[Tap]:
+    if filter == "nearest":
+        return [(rint(position), 1)]
+    low = floor(position)
+    fraction = position - low
+    if filter == "linear":
+        return [(low, 1 - fraction), (low + 1, fraction)]
+    return [(low + step, cubic_weight(abs(fraction - step), -0.75)) for step in (-1, 0, 1, 2)]
+
+
+def _weighted_pixels(
+    x: Value, image: Value, taps: Sequence[Sequence[Tap]], combine: Literal["add", "maximum"] = "add"
+) -> Value:
+    """The sum of weight * x[image, *position, :] over every choice of a tap on each axis, 0 outside x.
+
+    x is channels-last, and the result has the channels after the axes that `image` and the taps share.
+    """
+    batch, *spatial, channels = x.shape
+    pixels = reshape(x, [*(1,) * (image.rank - 1), batch * sizes.product(spatial), channels])
+    terms = []
+    for choice in itertools.product(*taps):
+        index, weight, inside = image, functools.reduce(operator.mul, (w for _, w in choice)), []
+        for (position, _), n in zip(choice, spatial, strict=True):
+            index = index * n + clip(cast(position, I64), 0, n - 1)
+            inside.append((position >= 0) & (position < n))
+        pixel = Gather((image.rank - 1,))(pixels, expand_dims(index, -1))
+        term = pixel * expand_dims(weight, -1) if isinstance(weight, Value) else pixel
+        terms.append(where(expand_dims(functools.reduce(operator.and_, inside), -1), term, 0))
+    return functools.reduce(operator.add if combine == "add" else maximum, terms)
+
+
+def _kept_inside(position: Value, n: Size, border: Border, align_corners: bool) -> Value:
+    if border == "reflection":  # about the outer pixels' centres, or about their edges
+        edge, span = (0, sizes.maximum(n - 1, 1)) if align_corners else (0.5, n)
+        position = abs((position + edge + span) % (2 * span) - span) - edge
+    return position if border == "zeros" else clip(position, 0, n - 1)
+
+
+def grid_sample(
+    x: Value, grid: Value, filter: Filter = "linear", border: Border = "zeros", align_corners: bool = False
+) -> Value:
+    """x[batch, channels, *spatial] at grid[batch, *points, axes], whose coordinates run from -1 to 1.
+
+    The grid names the last axis first. "nearest" rounds ties to even.
+    """
+    require(x.rank == grid.rank and grid.shape[-1] == x.rank - 2, f"{grid.type} is no grid for {x.type}")
+    require(border in ("zeros", "border", "reflection"), f"the padding mode {border!r} is unknown")
+    dtype = compute_dtype(x.dtype if is_float(x.dtype) else grid.dtype)
+    taps = []
+    for n, coordinate in zip(x.shape[2:], unstack(cast(grid, dtype), -1)[::-1], strict=True):
+        position = (coordinate + 1) * (n - 1) / 2 if align_corners else ((coordinate + 1) * n - 1) / 2
+        if filter == "cubic":  # the only filter whose taps reach past a position that is inside
+            taps.append(
+                [(_kept_inside(at, n, border, align_corners), w) for at, w in _taps(position, filter)]
+            )
+        else:
+            taps.append(_taps(_kept_inside(position, n, border, align_corners), filter))
+    image = along(iota(x.shape[0]), 0, grid.rank - 1)
+    return cast(move_axis(_weighted_pixels(move_axis(cast(x, dtype), 1, -1), image, taps), -1, 1), x.dtype)
+
+
+def affine_grid(theta: Value, spatial: Sequence[Size], align_corners: bool = False) -> Value:
+    """The grid for `grid_sample` that applies theta[batch, axes, axes + 1] to each point of `spatial`."""
+    rank, coordinates = len(spatial), []
+    for axis, n in enumerate(spatial):
+        i = cast(iota(n), compute_dtype(theta.dtype))
+        steps = 2 * i / sizes.maximum(n - 1, 1) if align_corners else (2 * i + 1) / n
+        coordinates.append(broadcast_to(along(steps - 1, axis, rank), spatial))
+    points = pad(reshape(stack(coordinates[::-1], -1), [sizes.product(spatial), rank]), [(0, 0), (0, 1)], 1)
+    moved = points @ transpose(cast(theta, points.dtype), [0, 2, 1])
+    return cast(reshape(moved, [theta.shape[0], *spatial, rank]), theta.dtype)
+
+
+def roi_align(
+    x: Value,
+    rois: Value,
+    images: Value,
+    size: tuple[int, int],
+    scale: float = 1,
+    samples: int = 0,
+    aligned: bool = False,
+    average: bool = True,
+) -> Value:
+    """Pools the box rois[r] = (x0, y0, x1, y1) of x[images[r]] to [rois, channels, *size].
+
+    Each bin takes `samples` bilinear samples along each axis, or if that is 0 about one for each pixel.
+    The maximum is ONNX's: of the weighted corners, not of the samples.
+    """
+    dtype = compute_dtype(x.dtype)
+    corners = [along(c, 0, 5) for c in unstack(cast(rois, dtype) * scale - 0.5 * aligned, 1)]
+    taps, counts, taken = [], [], []
+    for axis, (start, end) in enumerate([corners[1::2], corners[::2]]):  # [roi, bin y, bin x, dy, dx]
+        n, bins = x.shape[2 + axis], size[axis]
+        width = (end - start if aligned else maximum(end - start, 1)) / bins
+        count = maximum(ceil(width), 0) if samples <= 0 else cast(size_tensor(samples), dtype)
+        (most,) = sizes_of(maximum(reduce_max(cast(count, I64)), 1))
+        bin_, sample = (along(cast(iota(m), dtype), at + axis, 5) for m, at in ((bins, 1), (most, 3)))
+        position = start + bin_ * width + (sample + 0.5) * width / count
+        is_near = (position >= -1) & (position <= n)
+        taps.append(_taps(where(is_near & (sample < count), clip(position, 0, n - 1), -2), "linear"))
+        counts.append(count)
+        taken.append(sample < count)
+    pixels, image = move_axis(cast(x, dtype), 1, -1), along(cast(images, I64), 0, 5)
+    values = _weighted_pixels(pixels, image, taps, "add" if average else "maximum")
+    if average:
+        count = broadcast_to(maximum(counts[0] * counts[1], 1), [rois.shape[0], 1, 1, 1, 1])
+        y = reduce_sum(values, [3, 4]) / reshape(count, [rois.shape[0], 1, 1, 1])
+    else:
+        y = reduce_max(where(expand_dims(taken[0] & taken[1], -1), values, float("-inf")), [3, 4])
+    return cast(move_axis(y, -1, 1), x.dtype)
+
+
+def deformable_conv(
+    x: Value,
+    w: Value,
+    offsets: Value,
+    mask: Value | None,
+    *,
+    strides: Sequence[int],
+    pads_before: Sequence[Size],
+    dilations: Sequence[int],
+    groups: int = 1,
+    offset_groups: int = 1,
+) -> Value:
+    """A convolution whose taps move by offsets[batch, offset group * tap * axis, *result] and fade by `mask`."""
+    (batch, channels, *spatial), (outputs, _, *kernel), result = x.shape, w.shape, offsets.shape[2:]
+    rank, dtype = len(spatial), compute_dtype(x.dtype)
+    images, depth, window = batch * offset_groups, channels // offset_groups, sizes.product(kernel)
+    moves = unstack(reshape(cast(offsets, dtype), [images, *kernel, rank, *result]), 1 + rank)
+    taps = []
+    for axis, move in enumerate(moves):  # [image, *kernel, *result]
+        tap = along(iota(kernel[axis]) * dilations[axis], 1 + axis, move.rank)
+        origin = along(iota(result[axis]) * strides[axis] - pads_before[axis], 1 + rank + axis, move.rank)
+        taps.append(_taps(cast(origin + tap, dtype) + move, "linear"))
+    pixels = move_axis(reshape(cast(x, dtype), [images, depth, *spatial]), 1, -1)
+    seen = _weighted_pixels(pixels, along(iota(images), 0, 1 + 2 * rank), taps)
+    if mask:
+        seen = seen * reshape(cast(mask, dtype), [images, *kernel, *result, 1])
+    per_group = channels // groups * window
+    columns = reshape(move_axis(seen, -1, 1), [batch, groups, per_group, sizes.product(result)])
+    y = reshape(cast(w, dtype), [groups, outputs // groups, per_group]) @ columns
+    return cast(reshape(y, [batch, outputs, *result]), x.dtype)
