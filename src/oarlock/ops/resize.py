@@ -126,9 +126,7 @@ def _source_positions(n: Size, stretch: Stretch, coordinates: Coordinates) -> Va
             return ((2 * i + 1) * down - up) / (2 * up) * several
         case "half_pixel_symmetric":
             return ((2 * i + 1 - length) * down + (n - 1) * up) / (2 * up)
-    # The corners align over the length n * up / down, before it is rounded.
-    span = (length - 1, 1) if stretch.scale is None else (n * up - down, down)
-    aligned = i * ((n - 1) * span[1]) / sizes.maximum(span[0], 1)
+    aligned = i * (n - 1) / sizes.maximum(length - 1, 1)
     if coordinates == "align_corners":
         return aligned
     start, end = stretch.crop
@@ -158,7 +156,7 @@ def _filtered(x: Value, axis: int, position: Value, stretch: Stretch, how: Inter
     distance = abs(taps - centre)
     if how.antialias:
         distance = distance * minimum(constant(1, F64) * up / down, 1)
-    weights = maximum(1 - distance, 0) if how.filter == "linear" else _cubic(distance, how.cubic_a)
+    weights = maximum(1 - distance, 0) if how.filter == "linear" else cubic_weight(distance, how.cubic_a)
     if how.exclude_outside:
         weights = where((taps >= 0) & (taps < n), weights, 0)
     if how.antialias or how.exclude_outside:
@@ -178,7 +176,7 @@ def _filtered(x: Value, axis: int, position: Value, stretch: Stretch, how: Inter
     return sum(others, first)
 
 
-def _cubic(d: Value, a: float) -> Value:
+def cubic_weight(d: Value, a: float) -> Value:
     """Keys' convolution kernel at distance d."""
     near = ((a + 2) * d - (a + 3)) * d * d + 1
     far = (((d - 5) * d + 8) * d - 4) * a

@@ -105,7 +105,7 @@ def _has_body(schema: onnx.defs.OpSchema) -> bool:
 
 def _schema_with_body(node: NodeProto, version: int) -> onnx.defs.OpSchema | None:
     key = node.op_type, version, domain_of(node)
-    schema = onnx.defs.get_schema(*key) if onnx.defs.has_schema(*key) else None
+    schema = onnx.defs.get_schema(*key) if onnx.defs.has(*key) else None
     return schema if schema and _has_body(schema) else None
 
 

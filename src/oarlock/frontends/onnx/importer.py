@@ -13,10 +13,11 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from oarlock import ir, ops
-from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
+from oarlock.frontends.onnx.registry import model_inputs
 from oarlock.frontends.onnx.signature import declare_input, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
@@ -53,14 +54,11 @@ class Importer:
         given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
         place = self.path.name if self.path else proto.name
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
+        token = model_inputs.set(set(inputs.values()))
         try:
             outputs = self._graph(proto, scope)
-        except NeedsValues as error:
-            if set(error.names) <= set(inputs) - set(values):
-                raise
-            raise Unsupported(
-                "an operand that must be constant changes in a loop", where=error.where
-            ) from None
+        finally:
+            model_inputs.reset(token)
         for info, output in zip(proto.output, outputs, strict=True):
             if not isinstance(output, Value):
                 raise Unsupported(f"the output {info.name!r} is not a tensor")

@@ -4,7 +4,8 @@ Later opsets turned many attributes into inputs. A mapper takes such an argument
 attribute's name, and its annotation says in which form it needs it, wherever it comes from.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,9 @@ Subgraph: TypeAlias = Callable[..., list[Value]]
 
 _MOST_SPECIALISED_ELEMENTS = 64
 
+#: The inputs of the model that is being read.
+model_inputs: ContextVar[Collection[Value]] = ContextVar("model_inputs")
+
 
 def contents(argument: Any) -> Array:
     """The numbers in an attribute, or in an operand that the graph's structure depends on."""
@@ -31,35 +35,38 @@ def contents(argument: Any) -> Array:
         return np.empty(0, argument.dtype)
     if (array := ops.known(argument)) is not None and array.dtype != object:
         return array
-    inputs = _inputs_behind(argument)
-    if inputs and all(x.type.count in range(_MOST_SPECIALISED_ELEMENTS + 1) for x in inputs):
-        raise NeedsValues(tuple(x.op.attributes["label"] for x in inputs))
-    raise Unsupported(
-        f"an operand ({argument.type}) that must be constant is worked out while the model runs"
-    )
+    if names := inputs_to_specialise(argument):
+        raise NeedsValues(names)
+    raise Unsupported(f"an operand ({argument.type}) that must be constant is worked out at run time")
 
 
-def _inputs_behind(x: Value) -> list[Value]:
+def inputs_to_specialise(x: Value) -> tuple[str, ...]:
+    """The inputs whose values would make `x` a constant; none if no such values would."""
     ancestors = [x]
     seen = {x}
     for value in ancestors:
         ancestors += [operand for operand in dict.fromkeys(value.node.inputs) if operand not in seen]
         seen.update(value.node.inputs)
-    return [value for value in ancestors if isinstance(value.op, Input)]
+    inputs = [value for value in ancestors if isinstance(value.op, Input)]
+    return tuple(x.op.attributes["label"] for x in inputs) if all(map(is_specialisable, inputs)) else ()
+
+
+def is_specialisable(x: Value) -> bool:
+    """Whether `x` is a small input of the model, for each value of which there can be a graph."""
+    return x in model_inputs.get() and x.type.count in range(_MOST_SPECIALISED_ELEMENTS + 1)
 
 
 def shape(argument: Any) -> Shape:
-    """Sizes: numbers where possible, else expressions, else symbols that are read while the model runs."""
-    if not isinstance(argument, Value) or _is_list_input(argument):
+    """Sizes: numbers where possible, else expressions, else symbols that are read at run time.
+
+    One size that the caller passes in, such as a position, tends to change with every call. A whole list,
+    such as a shape, tends not to, and is worth a graph of its own.
+    """
+    if not isinstance(argument, Value) or (is_specialisable(argument) and argument.type.count != 1):
         return ints(argument)
     if argument.rank == 1 and isinstance(argument.op, ops.Concat):  # so that known parts stay known
         return tuple(size for part in argument.node.inputs for size in shape(part))
     return ops.sizes_of(argument)
-
-
-def _is_list_input(x: Value) -> bool:
-    """A whole shape or list of pads that the caller passes in is worth a graph of its own."""
-    return isinstance(x.op, Input) and x.type.count != 1 and not x.op.label.startswith("state_")
 
 
 def size(argument: Any) -> Size:

@@ -4,9 +4,16 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from oarlock import ops
-from oarlock.errors import Unsupported
-from oarlock.frontends.onnx.registry import Ints, Subgraph, maps
-from oarlock.ir import I64, Value
+from oarlock.errors import GraphError, Unsupported
+from oarlock.frontends.onnx.registry import (
+    Ints,
+    Subgraph,
+    contents,
+    inputs_to_specialise,
+    is_specialisable,
+    maps,
+)
+from oarlock.ir import I64, Size, Value
 
 
 def _tensors(values: Sequence[Value]) -> Sequence[Value]:
@@ -17,7 +24,31 @@ def _tensors(values: Sequence[Value]) -> Sequence[Value]:
 
 @maps("If")
 def if_(cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    return tuple(ops.if_else(cond, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
+    """Branches that cannot share a type, or of which only one fits its operands, are decided now."""
+    if ops.known(cond) is None and not is_specialisable(cond):
+        try:
+            return tuple(ops.if_else(cond, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
+        except (Unsupported, GraphError) as error:
+            if comparison := _compared_sizes(cond):
+                a, b, holds_if_equal = comparison
+                message = f"an If can only take the branch for equal sizes ({error.message})"
+                results = then_branch() if holds_if_equal else else_branch()
+                return tuple(ops.expect_equal(result, a, b, message) for result in results)
+            if not inputs_to_specialise(cond):
+                raise
+    return tuple(then_branch() if contents(cond).item() else else_branch())
+
+
+def _compared_sizes(cond: Value) -> tuple[Size, Size, bool] | None:
+    """The sizes that a condition compares, as PyTorch's export of `squeeze` does with 1."""
+    holds_if_equal = True
+    while isinstance(cond.op, ops.Reshape | ops.Cast) or cond.op == ops.Elementwise("bitwise_not"):
+        holds_if_equal ^= isinstance(cond.op, ops.Elementwise)
+        (cond,) = cond.node.inputs
+    if cond.op != ops.Elementwise("equal") or any(ops.known(x) is None for x in cond.node.inputs):
+        return None
+    (a,), (b,) = map(ops.sizes_of, cond.node.inputs)
+    return a, b, holds_if_equal
 
 
 @maps("Loop")

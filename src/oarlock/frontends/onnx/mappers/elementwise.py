@@ -7,7 +7,7 @@ from collections.abc import Callable
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import choose, maps
-from oarlock.ir import F64, DType, Value, is_float
+from oarlock.ir import BOOL, F64, DType, Value, is_float
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{
@@ -123,7 +123,11 @@ def cast_like(input: Value, target_type: Value) -> Value:
 
 @maps("BitCast")
 def bit_cast(input: Value, *, to: DType) -> Value:
-    return ops.bitcast(input, to)
+    return ops.cast(ops.bitcast(_bytes(input), "uint8"), to) if to == BOOL else ops.bitcast(_bytes(input), to)
+
+
+def _bytes(x: Value) -> Value:
+    return ops.cast(x, "uint8") if x.dtype == BOOL else x
 
 
 @maps("Dropout", since=7, ignores={"seed"})

@@ -22,7 +22,7 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    y = ops.transpose(A, (1, 0) if transA else (0, 1)) @ ops.transpose(B, (1, 0) if transB else (0, 1))
+    y = (ops.swap_axes(A, -1, -2) if transA and A.rank > 1 else A) @ (ops.swap_axes(B, 0, 1) if transB else B)
     dtype = A.dtype if is_float(A.dtype) or alpha == beta == 1 else F64
 
     def scaled(x: Value, factor: float) -> Value:

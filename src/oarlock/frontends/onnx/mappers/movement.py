@@ -113,9 +113,12 @@ def pad(
     listed = ops.normalize_axes(range(data.rank) if axes is None else axes, data.rank)
     by_axis = dict(zip(listed, pairs(pads), strict=True))
     amounts = [by_axis.get(axis, (0, 0)) for axis in range(data.rank)]
-    if mode == "constant":
-        return ops.pad(data, amounts, ops.cast(value, data.dtype) if value and value.type.count else 0)
-    return ops.extend(data, amounts, choose("mode", mode, {m: m for m in ("reflect", "edge", "wrap")}))
+    added, cropped = ([(end(a, 0), end(b, 0)) for a, b in amounts] for end in (sizes.maximum, sizes.minimum))
+    if mode == "constant":  # a crop may reach into what the other end adds
+        fill = ops.cast(value, data.dtype) if value and value.type.count else 0
+        return ops.pad(ops.pad(data, added, fill), cropped)
+    border = choose("mode", mode, {name: name for name in ("reflect", "edge", "wrap")})
+    return ops.extend(ops.pad(data, cropped), added, border)
 
 
 _BLOCKS_FIRST = {"DCR": True, "CRD": False}

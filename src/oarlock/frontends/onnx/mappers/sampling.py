@@ -1,10 +1,12 @@
-"""Resizing, and sampling at positions that come from tensors."""
+"""Resizing, sampling at positions that come from tensors, and choosing among boxes."""
 
+import math
 from typing import Any
 
 from oarlock import ops
+from oarlock.frontends.onnx.mappers.windows import Window
 from oarlock.frontends.onnx.registry import Floats, Ints, choose, floats, maps
-from oarlock.ir import Shape, Size, Value, require, sizes
+from oarlock.ir import Node, Shape, Size, Symbol, Value, require, sizes
 
 
 @maps("Resize", since=11)
@@ -69,3 +71,90 @@ def upsample(X: Value, scales: Floats, *, mode: str = "nearest") -> Value:
             X = ops.resize(X, {axis: ops.Stretch.by(scale, n)}, ops.Interpolation(filter, rounding="ceil"))
     grown = {axis: ops.Stretch.by(scale, X.shape[axis]) for axis, scale in enumerate(scales) if scale >= 1}
     return ops.resize(X, grown, ops.Interpolation(filter))
+
+
+_FILTERS = {name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")}
+
+
+@maps("GridSample", "com.microsoft.GridSample")
+def grid_sample(
+    X: Value, grid: Value, *, align_corners: bool = False, mode: str = "linear", padding_mode: Any = "zeros"
+) -> Value:
+    return ops.grid_sample(X, grid, choose("mode", mode, _FILTERS), padding_mode, align_corners)
+
+
+@maps("AffineGrid")
+def affine_grid(theta: Value, size: Shape, *, align_corners: bool = False) -> Value:
+    return ops.affine_grid(theta, size[2:], align_corners)
+
+
+@maps("RoiAlign", since=16)
+def roi_align(
+    X: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    alignments = {"half_pixel": True, "output_half_pixel": False}
+    aligned = choose("coordinate_transformation_mode", coordinate_transformation_mode, alignments)
+    size, average = (output_height, output_width), choose("mode", mode, {"avg": True, "max": False})
+    return ops.roi_align(X, rois, batch_indices, size, spatial_scale, sampling_ratio, aligned, average)
+
+
+@maps("RoiAlign", since=10)
+def roi_align_10(X: Value, rois: Value, batch_indices: Value, **attributes: Any) -> Value:
+    return roi_align(X, rois, batch_indices, coordinate_transformation_mode="output_half_pixel", **attributes)
+
+
+@maps("DeformConv", ignores={"kernel_shape"})
+def deform_conv(
+    X: Value,
+    W: Value,
+    offset: Value,
+    B: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int = 1,
+    offset_group: int = 1,
+    **attributes: Any,
+) -> Value:
+    window = Window(W.shape[2:], **attributes)
+    y = ops.deformable_conv(
+        X,
+        W,
+        offset,
+        mask,
+        strides=window.strides,
+        pads_before=[before for before, _ in window.pads],
+        dilations=window.dilations,
+        groups=group,
+        offset_groups=offset_group,
+    )
+    return y + ops.along(B, 1, y.rank) if B else y
+
+
+@maps("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: int = 0,
+    iou_threshold: float = 0,
+    score_threshold: float = -math.inf,
+    *,
+    center_point_box: bool = False,
+) -> Value:
+    a, b = ops.split(ops.expand_dims(boxes, 1), -1, [2, 2])
+    corners = [a - b / 2, a + b / 2] if center_point_box else [ops.minimum(a, b), ops.maximum(a, b)]
+    op = ops.GreedySuppression(
+        Symbol("boxes"),
+        score_threshold,
+        iou_threshold=iou_threshold,
+        kept_per_class=max(max_output_boxes_per_class, 0),
+    )
+    return Node(op, [ops.concat(corners, -1), scores]).outputs[0]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock import ops
+from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
 from oarlock.ir import I64, Shape, Value, sizes
 
@@ -90,6 +91,11 @@ def average_pool(
     X: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **attributes: Any
 ) -> Value:
     window, spatial = Window(**attributes), X.shape[2:]
+    if ceil_mode and count_include_pad and max(window.dilations) > 1:
+        raise Unsupported(
+            "the standard and ONNX Runtime disagree on the divisor of a dilated window in ceil mode",
+            hint="pad the input explicitly",
+        )
     counted = window.over(spatial)["pads"] if count_include_pad else None
     return ops.pool(
         X, window.kernel_shape, average=True, counted_pads=counted, **window.over(spatial, ceil_mode)

@@ -1,0 +1,59 @@
+"""Builds small ONNX models, and runs a model through the interpreter, the compiler or ONNX Runtime."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import oarlock
+from oarlock import ir
+from oarlock.errors import NeedsValues
+from oarlock.frontends.onnx import translate
+
+
+def parse(text, opset=21, domains=()):
+    """A model from the standard's text form of a graph, and of any functions after it."""
+    imports = ", ".join([f'"" : {opset}', *(f'"{domain}" : 1' for domain in domains)])
+    return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>\n{text}")
+
+
+def interpreted(model, feeds):
+    values = {}
+    while True:
+        try:
+            graph = translate(model, values)
+            break
+        except NeedsValues as error:
+            values.update({name: feeds[name] for name in error.names})
+    ir.verify(graph)
+    return ir.interpret(graph, [feeds[name] for name in graph.input_names])
+
+
+def compiled(model, feeds):
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "model.onnx"))
+        return oarlock.load(path).run(feeds)
+
+
+def onnx_runtime(model, feeds):
+    """With its optimiser off. `model` may be a path."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+
+
+def assert_same(results, expected, rtol=1e-5, atol=1e-6):
+    """Shapes, dtypes and integers must be equal."""
+    for result, wanted in zip(results, map(np.asarray, expected), strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        if ir.is_float(wanted.dtype):
+            least = 2**-6 if wanted.dtype == ir.BF16 else 0  # two ULPs, as in ONNX's own test runner
+            np.testing.assert_allclose(result.astype(float), wanted.astype(float), max(rtol, least), atol)
+        else:
+            np.testing.assert_array_equal(result, wanted)
