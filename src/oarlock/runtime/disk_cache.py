@@ -23,7 +23,6 @@ from oarlock.runtime.memory import Block
 CAPACITY_BYTES = 2 << 30
 
 _CHECKSUM_BYTES = 4
-_WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 _ENTRIES = "*.oarlock*"  # with the half-written ones that a killed process left
 
 
@@ -57,9 +56,8 @@ def folder() -> Path:
 
 def _require_private(status: os.stat_result) -> None:
     """Root is trusted too, so that an image can be warmed as root and run as another user."""
-    if os.name == "posix" and (
-        status.st_uid not in (0, os.geteuid()) or status.st_mode & _WRITABLE_BY_OTHERS
-    ):
+    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if os.name == "posix" and (is_open or status.st_uid not in (0, os.geteuid())):
         raise PermissionError("others can write to the cache")
 
 
@@ -80,7 +78,7 @@ def load(name: str) -> Array | None:
             if not _CHECKSUM_BYTES <= status.st_size <= CAPACITY_BYTES:
                 return None
             checksum, size_bytes = file.read(_CHECKSUM_BYTES), status.st_size - _CHECKSUM_BYTES
-            contents = Block(size_bytes).array([size_bytes], np.uint8)
+            contents = Block(size_bytes, is_hot=True).array([size_bytes], np.uint8)
             file.readinto(contents.data)
     except OSError:
         return None

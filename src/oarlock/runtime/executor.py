@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock.backends.program import Buffer, HostCall, Program, View, Work
 from oarlock.errors import InputError
-from oarlock.ir import Array, Shape, Symbol, run_node
+from oarlock.ir import Array, Shape, Size, Symbol, run_node
 from oarlock.ir.sizes import substitute
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing
@@ -97,9 +97,10 @@ class HostStage:
             timings.append(Timing.of(work, sizes, 1, time.perf_counter() - start))
 
     def _read(self, view: View, tensors: Tensors, sizes: Sizes) -> Array:
-        shape, strides, (offset,) = (
-            [substitute(size, sizes) for size in group] for group in (view.shape, view.strides, [view.offset])
-        )
+        def numbers(*group: Size) -> list[Any]:
+            return [substitute(size, sizes) for size in group]
+
+        shape, (offset, *strides) = numbers(*view.shape), numbers(view.offset, *view.strides)
         if 0 in shape:
             return np.empty(shape, view.dtype)
         data = view.buffer.data

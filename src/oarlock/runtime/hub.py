@@ -5,8 +5,8 @@ from pathlib import Path, PurePosixPath
 
 from oarlock.errors import ModelFileError
 
-_PADDLE_FILES = ("*.pdmodel", "*.pdiparams", "*.json", "__model__", "__params__")
-_ONNX_FILES = ("*.onnx", "*.onnx?data")
+_PADDLE_ENDINGS = (".pdmodel", ".json", ".pdiparams")
+_ONNX_ENDINGS = (".onnx", ".onnx_data", ".onnx.data")
 
 
 def download(name: str) -> Path:
@@ -19,11 +19,13 @@ def download(name: str) -> Path:
     except ImportError:
         raise ModelFileError("hf:// needs huggingface_hub", hint="pip install 'oarlock[hub]'") from None
     repository, inside = "/".join(parts[:2]), PurePosixPath(*parts[2:])
-    if inside.suffix in (".onnx", ".json", ".pdmodel", ".pdiparams"):
-        wanted, deeper = [f"{escape(str(inside.with_suffix('')))}.*"], []
+    if inside.suffix in (*_PADDLE_ENDINGS, ".onnx"):
+        endings = _ONNX_ENDINGS if inside.suffix == ".onnx" else _PADDLE_ENDINGS
+        wanted, deeper = [escape(str(inside.with_suffix(ending))) for ending in endings], []
     else:
         folder = PurePosixPath(escape(str(inside)))
-        wanted, deeper = [str(folder / name) for name in _PADDLE_FILES + _ONNX_FILES], [str(folder / "*/*")]
+        wanted = [str(folder / f"*{ending}") for ending in _PADDLE_ENDINGS + _ONNX_ENDINGS]
+        deeper = [str(folder / "*/*")]
     try:
         return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=deeper), inside)
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses

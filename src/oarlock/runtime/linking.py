@@ -11,10 +11,9 @@ import numpy as np
 
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.kernel import SYMBOL
 from oarlock.ir import Array
 from oarlock.runtime import disk_cache, limits
-
-SYMBOL = "kernel"
 
 #: Hears (kernels compiled, kernels to compile).
 Progress: TypeAlias = Callable[[int, int], None]
@@ -30,13 +29,16 @@ def compile_kernels(texts: Iterable[str], isa: Isa, progress: Progress | None = 
     found = {text: disk_cache.load(key) for text, key in keys.items()}
     objects = {text: code for text, code in found.items() if code is not None}
     missing = sorted(keys.keys() - objects.keys(), key=len, reverse=True)
-    with ThreadPoolExecutor(limits.usable_cores()) as threads:
+    threads = ThreadPoolExecutor(limits.usable_cores())
+    try:
         compiled = threads.map(lambda text: llvm.compile_object(text, isa), missing)
         for done, (text, code) in enumerate(zip(missing, compiled, strict=True), 1):
             objects[text] = np.frombuffer(code, np.uint8)
             disk_cache.store(keys[text], code)
             if progress:
                 progress(done, len(missing))
+    finally:
+        threads.shutdown(cancel_futures=True)
     return objects
 
 

@@ -49,40 +49,45 @@ def require_room(size_bytes: int) -> None:
 
 
 class Block:
-    """Zeroed memory at an aligned address. Every array over it holds a reference to `memory`."""
+    """Zeroed memory at an aligned address. Every array over it holds a reference to `memory`.
+
+    Huge pages spare the TLB, and map evenly onto the cache. What `is_hot` is rounded up to whole ones.
+    """
 
     __slots__ = ("address", "is_wanted", "memory", "size_bytes", "start")
 
-    def __init__(self, size_bytes: int) -> None:
-        is_huge = size_bytes >= HUGE_PAGE_BYTES // 2
-        alignment = HUGE_PAGE_BYTES if is_huge else ALIGNMENT_BYTES
-        self.size_bytes = aligned(size_bytes, alignment)
+    def __init__(self, size_bytes: int, is_hot: bool = False) -> None:
+        self.size_bytes = size_bytes
         self.is_wanted = True
+        if is_hot and size_bytes >= HUGE_PAGE_BYTES // 8:
+            size_bytes = aligned(size_bytes, HUGE_PAGE_BYTES)
+        alignment = HUGE_PAGE_BYTES if size_bytes >= HUGE_PAGE_BYTES else ALIGNMENT_BYTES
         try:
-            self.memory = _allocate(self.size_bytes + alignment, is_huge)
+            self.memory = _allocate(size_bytes + alignment)
         except (OSError, MemoryError, OverflowError):
             raise out_of_memory(size_bytes) from None
         self.address = aligned(address_of(self.memory), alignment)
         self.start = self.address - address_of(self.memory)
+        if alignment == HUGE_PAGE_BYTES and sys.platform == "linux":
+            pages: Any = self.memory.base
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE, self.start, size_bytes)
 
     def array(self, shape: Sequence[int], dtype: DTypeLike, offset_bytes: int = 0) -> Array:
         return np.ndarray(shape, dtype, self.memory, self.start + offset_bytes)
 
 
-def _allocate(size_bytes: int, is_huge: bool) -> Array:
+def _allocate(size_bytes: int) -> Array:
+    """A mapping is private, so that a child of fork does not write into its parent's."""
     if size_bytes < _SMALLEST_MAPPED_BYTES:
         return np.zeros(size_bytes, np.uint8)
-    pages = mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY)  # private, so that a fork does not share it
-    if is_huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.ndarray(size_bytes, np.uint8, pages)
+    return np.ndarray(size_bytes, np.uint8, mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY))
 
 
 def join(buffers: list[Any]) -> Array:
     """The bytes of all the buffers in one block. The list is emptied meanwhile, so that each can be freed."""
     end = sum(map(len, buffers))
-    joined = Block(end).array([end], np.uint8)
+    joined = Block(end, is_hot=True).array([end], np.uint8)
     while buffers:
         part = np.frombuffer(buffers.pop(), np.uint8)
         joined[end - len(part) : end] = part
@@ -124,11 +129,12 @@ class Shelf:
                 if is_snug or not self._is_for_keeps:
                     block.is_wanted |= is_snug
                     return block, memory
-        return self._replace_idle_blocks(size_bytes)
+        return self._add(size_bytes)
 
-    def _replace_idle_blocks(self, size_bytes: int) -> tuple[Block, Array]:
-        self.blocks = [block for block in self.blocks if _count_references(block) != _UNUSED]
-        block = Block(size_bytes)
+    def _add(self, size_bytes: int) -> tuple[Block, Array]:
+        """The new block replaces idle smaller ones. It has room to spare, for sizes that creep up."""
+        self.blocks = [b for b in self.blocks if b.size_bytes > size_bytes or _count_references(b) != _UNUSED]
+        block = Block(size_bytes + size_bytes // 16, is_hot=not self._is_for_keeps)
         memory = block.memory
         if size_bytes <= LARGEST_KEPT_BYTES:
             self.blocks = [*self.blocks, block][-self._capacity :]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.errors import GraphError, InputError, NeedsValues
+from oarlock.errors import GraphError, InputError, NeedsValues, OarlockError
 from oarlock.ir import Array, Symbol
 from oarlock.runtime import pipeline
 from oarlock.runtime.bounded import Bounded
@@ -39,6 +39,7 @@ class Model:
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._valued: tuple[str, ...] = ()  # the inputs whose contents the graph's structure depends on
         self._general: Variant | None = None
+        edges: Iterable[Iterable[tuple[str, Any]]]
         try:
             compiled = pipeline.build(source, options, {}, progress=progress)
         except NeedsValues as need:
@@ -122,7 +123,7 @@ class Model:
             )
             for most in (-1, 1, np.inf)
         )
-        refusal = general.refusal(shapes)
+        refusal: OarlockError | None = general.refusal(shapes)
         for pins in [] if refusal else list(attempts)[1:]:
             try:
                 variant = self._variant(arrays, pins)

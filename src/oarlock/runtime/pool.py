@@ -41,14 +41,15 @@ def _scheduler_library() -> llvm.Library:
     if isa.arch == "x86":  # every 64-bit processor takes prefetchw, if only as a no-op
         isa = replace(isa, features=f"{isa.features},+prfchw")
     key = disk_cache.key("scheduler", disk_cache.source_fingerprint(), repr(isa))
-    code = disk_cache.load(key)
-    if code is None:
+    if (cached := disk_cache.load(key)) is not None:
+        code = cached.tobytes()
+    else:
         from oarlock.runtime.scheduler import write_scheduler
 
         code = llvm.compile_object(write_scheduler(isa), isa)
         disk_cache.store(key, code)
     imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _IMPORTS}
-    return llvm.Library(bytes(code), ["run", "serve", "ticks"], imports)
+    return llvm.Library(code, ["run", "serve", "ticks"], imports)
 
 
 class WorkerPool:

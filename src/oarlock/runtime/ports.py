@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock.errors import InputError
 from oarlock.ir import BF16, Array, DType, Shape, Symbol
+from oarlock.runtime.dlpack import from_dlpack
+
+Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Port:
             if isinstance(given, bool | int | float | list | tuple):  # Python's numbers have no width
                 kind = np.asarray(given).dtype
                 return np.asarray(given, self.dtype if _is_castable(kind, self.dtype) else kind)
-            return np.from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
+            return from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
         except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
             message = f"input {self.name!r}, a {type(given).__name__}, cannot be read as an array: {error}"
             raise InputError(message) from error
@@ -59,7 +62,7 @@ def _is_castable(kind: DType, dtype: DType) -> bool:
     return kind.kind in order and order.index(kind.kind) <= order.find(dtype.kind) % len(order)
 
 
-def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Sequence[Shape]) -> dict[Symbol, int]:
+def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) -> dict[Symbol, int]:
     """The value that the inputs' shapes give to each symbol of the declared ones."""
     sizes: dict[Symbol, Any] = {}
     for name, wanted, shape in zip(names, declared, shapes, strict=True):

@@ -21,14 +21,14 @@ class Job:
 class Seat:
     """A thread's place in a job. The caller has seat 0."""
 
-    CLAIMED, OCCUPIED = range(2)
+    CLAIMS, OCCUPIED = range(2)
 
 
 class Bench:
-    """Where a job meets its workers. OPENED is the job's first ticket + 1, and 0 between jobs."""
+    """Where a job meets its workers. OPENED is the serial number of its first step, and 0 between jobs."""
 
-    TAKEN = 0
-    OPENED, STEPS, SEAT_COUNT, JOB = range(LINE, LINE + 4)
+    TAKEN, STEPS_SO_FAR = range(2)
+    OPENED, START, STEPS, SEAT_COUNT, JOB = range(LINE, LINE + 5)
     VACANCIES = 2 * LINE
     DONE = 3 * LINE
     SEATS = 4 * LINE

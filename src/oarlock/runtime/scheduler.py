@@ -1,19 +1,23 @@
 """The native code that runs a table of steps on a team of threads, written in the kernel language.
 
-The tasks of every job that ever runs on a bench are numbered consecutively, as tickets. `DONE` counts the
-finished ones, so a step may begin once `DONE` reaches its first ticket, and no thread leads another. Each
-seat has the same contiguous share of every step, which keeps its rows in its own cache, and `CLAIMED` is the
-first ticket of that share which nobody has taken. A thread that finishes its share takes from the others.
+`DONE` counts the finished tasks of all the jobs that ever ran on a bench. A step may begin once it reaches
+the sum of those before, so no thread leads another. Each seat has the same contiguous share of every step,
+which keeps its rows in its own cache. It claims that share from the front in shrinking runs, and then takes
+from the back of the others'.
 
 A step ends when its tasks are done, not when its threads arrive, so a sleeping or descheduled worker that
 has claimed nothing delays nobody. Such a worker may wake long after the job is over. It is then harmless:
-counters only rise, so its claims fail, and it reads the caller's memory only while it holds a claim.
+steps have rising serial numbers, so its claims fail, and it reads the job only while it holds a claim.
+
+A kernel may resume where its last call stopped: the first int64 of a seat's scratch is 0 at the seat's
+first call in each step, and the scratch is left alone between its calls in that step.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
@@ -32,13 +36,15 @@ from oarlock.runtime.records import (
 
 _WORDS = lang.Pointer(i64)
 _NAP_MICROSECONDS = 50
+_MOST_SLICES = 32  # of one share: anything finer is not worth stealing
+_SLICE_BITS = _MOST_SLICES.bit_length()
 
 
 def write_scheduler(isa: Isa) -> str:
     """A module with `run(job)` for callers, `serve(worker)` for worker threads, and the clock `ticks()`."""
     module = lang.Module(isa)
-    with module.function("share", [_WORDS, *[i64] * 6]) as arguments:
-        _share(*arguments)
+    with module.function("share", [_WORDS, *[i64] * 7]) as (bench, seat, seats, *step):
+        _share(bench, seat, seats, _Step(*step))
     with module.function("ticks", [], i64):
         lang.ret(lang.cycle_counter())
     with module.function("run", [_WORDS], i64) as (job,):
@@ -68,11 +74,19 @@ def _seat(bench: Ptr, seat: Index) -> Ptr:
     return bench + Bench.SEATS + seat * LINE
 
 
+def _scratch(job: Ptr, seat: Index) -> Ptr:
+    return lang.pointer_at(job[Job.SCRATCH] + seat * job[Job.SCRATCH_BYTES], i64)
+
+
+def _reset_scratch(job: Ptr, seat: Index) -> None:
+    with when(job[Job.SCRATCH_BYTES] > 0):
+        _scratch(job, seat)[0] = 0
+
+
 def _run_tasks(job: Ptr, step: Index, seat: Index, begin: Index, end: Index) -> None:
     row = _row(job, step)
     arguments = _follow(job, Job.TABLE) + row[Row.ARGUMENTS]
-    scratch = lang.pointer_at(job[Job.SCRATCH] + seat * job[Job.SCRATCH_BYTES], lang.u8)
-    lang.call(row[Row.KERNEL], None, arguments, job + Job.BASES, begin, end, scratch)
+    lang.call(row[Row.KERNEL], None, arguments, job + Job.BASES, begin, end, _scratch(job, seat))
 
 
 def _spin_until(ready: Callable[[], Val], pool: Ptr) -> Val:
@@ -103,28 +117,57 @@ def _denormals_flushed() -> Iterator[None]:
         lang.call("llvm.aarch64.set.fpcr", None, mode)
 
 
-def _share(bench: Ptr, seat: Val, seats: Val, step: Val, first: Val, tasks: Val, grain: Val) -> None:
-    """Does whatever is left of a step whose first ticket is `first`, beginning with the seat's own share."""
+class _Step(NamedTuple):
+    index: Index
+    serial: Index
+    start: Index  # what DONE is when it begins
+    tasks: Index
+    grain: Index
+
+
+def _share(bench: Ptr, seat: Val, seats: Val, step: _Step) -> None:
+    """Does whatever is left of a step, beginning with the seat's own share."""
+    has_begun = register(False)
     with loop(seats) as turn:
         owner = lang.where(seat + turn < seats, seat + turn, seat + turn - seats)
-        low, high = (first + lang.ceil_div(tasks * s, seats) for s in (owner, owner + 1))
-        claimed, finished = _seat(bench, owner) + Seat.CLAIMED, register(0)
-        with lang.forever():
-            seen = claimed.atomic_load()
-            begin = lang.maximum(seen, low)
-            lang.break_if(begin >= high)
-            half = (high - begin) >> 1
-            end = lang.where(half < grain, high, high - half)
-            with when(claimed.compare_exchange(seen, end) == seen):
-                _run_tasks(_follow(bench, Bench.JOB), step, seat, begin - first, end - first)
-                finished.set(finished.get() + end - begin)
-                lang.break_if(end == high)
+        low, high = (lang.ceil_div(step.tasks * s, seats) for s in (owner, owner + 1))
+        finished = register(0)
+        with _claims(_seat(bench, owner) + Seat.CLAIMS, step, high - low, turn == 0) as (begin, end):
+            job = _follow(bench, Bench.JOB)
+            with when(~has_begun.get()):
+                _reset_scratch(job, seat)
+            has_begun.set(True)
+            _run_tasks(job, step.index, seat, low + begin, low + end)
+            finished.set(finished.get() + end - begin)
         with when(finished.get() > 0):
             # A thief may have pulled the seat's line away. It comes back while DONE's line does.
             _seat(bench, seat).prefetch(write=True)
             before = (bench + Bench.DONE).atomic_add(finished.get())
-            with when(before + finished.get() == first + tasks):
+            with when(before + finished.get() == step.start + step.tasks):
                 lang.ret()
+
+
+@contextmanager
+def _claims(word: Ptr, step: _Step, length: Index, from_front: Val | bool) -> Iterator[tuple[Index, Index]]:
+    """Runs the body on each range of a share that this thread wins: half of what is left, each time.
+
+    The word holds a step's serial number, and how many slices of the share are gone at its front and back.
+    """
+    width = lang.maximum(lang.ceil_div(length, _MOST_SLICES), 1)
+    slices, untouched = lang.ceil_div(length, width), step.serial << 2 * _SLICE_BITS
+    with lang.forever():
+        seen = word.atomic_load()
+        state = lang.maximum(seen, untouched)
+        front, back = (state >> _SLICE_BITS) % (1 << _SLICE_BITS), slices - state % (1 << _SLICE_BITS)
+        lang.break_if((state >> 2 * _SLICE_BITS != step.serial) | (front >= back))
+        half = (back - front) >> 1
+        count = back - front - lang.where(half * width < step.grain, 0, half)
+        first = lang.where(from_front, front, back - count)
+        with when(
+            word.compare_exchange(seen, state + lang.where(from_front, count << _SLICE_BITS, count)) == seen
+        ):
+            yield first * width, lang.minimum((first + count) * width, length)
+            lang.break_if(count == back - front)
 
 
 def _run(job: Ptr) -> None:
@@ -159,6 +202,7 @@ def _stamp(job: Ptr, index: Index) -> None:
 def _run_whole(job: Ptr, step: Index) -> None:
     tasks = _row(job, step)[Row.TASKS]
     with when(tasks > 0):
+        _reset_scratch(job, 0)
         _run_tasks(job, step, 0, 0, tasks)
 
 
@@ -173,8 +217,9 @@ def _run_alone(job: Ptr) -> Val:
 
 
 def _run_together(job: Ptr, pool: Ptr, bench: Ptr) -> None:
-    """A step with one grain of tasks or less is the caller's alone, and counts as one ticket."""
-    steps, seats, ticket = job[Job.STEPS], job[Job.SEATS], register(_read(bench, Bench.DONE))
+    """A step with one grain of tasks or less is the caller's alone, and counts as one task."""
+    steps, seats, serial = job[Job.STEPS], job[Job.SEATS], bench[Bench.STEPS_SO_FAR] + 1
+    done, published = register(_read(bench, Bench.DONE)), register(_read(bench, Bench.DONE))
 
     def post(field: Index, value: Index) -> None:
         with when(_read(bench, field) != value):  # an unchanged line stays in the workers' caches
@@ -183,29 +228,33 @@ def _run_together(job: Ptr, pool: Ptr, bench: Ptr) -> None:
     with loop(steps) as step:
         post(Bench.TASKS + step, _row(job, step)[Row.TASKS])
         post(Bench.GRAINS + step, _row(job, step)[Row.GRAIN])
-    post(Bench.STEPS, steps)
-    post(Bench.SEAT_COUNT, seats)
-    post(Bench.JOB, job.address())
-    _write(bench, Bench.VACANCIES, seats - 1)
-    _write(bench, Bench.OPENED, ticket.get() + 1)
+    for field, value in (
+        (Bench.STEPS, steps),
+        (Bench.SEAT_COUNT, seats),
+        (Bench.JOB, job.address()),
+        (Bench.START, done.get()),
+        (Bench.VACANCIES, seats - 1),
+        (Bench.OPENED, serial),
+    ):
+        _write(bench, field, value)
 
-    published = register(ticket.get())
     with loop(steps) as step:
-        first, tasks, grain = ticket.get(), _row(job, step)[Row.TASKS], _row(job, step)[Row.GRAIN]
+        start, tasks, grain = done.get(), _row(job, step)[Row.TASKS], _row(job, step)[Row.GRAIN]
         with when(_read(bench, Bench.VACANCIES) > 0):
             _summon(pool, (bench + Bench.VACANCIES).atomic_update("xchg", 0))
         with when(tasks <= grain):
             _run_whole(job, step)
-            ticket.set(first + 1)
+            done.set(start + 1)
         with lang.otherwise():
-            with when(published.get() != first):
-                _write(bench, Bench.DONE, first)
-            lang.call("share", None, bench, 0, seats, step, first, tasks, grain)
-            _await_stragglers(pool, lambda: _read(bench, Bench.DONE) >= first + tasks)
-            ticket.set(first + tasks)
-            published.set(first + tasks)
+            with when(published.get() != start):
+                _write(bench, Bench.DONE, start)
+            lang.call("share", None, bench, 0, seats, *_Step(step, serial + step, start, tasks, grain))
+            _await_stragglers(pool, lambda: _read(bench, Bench.DONE) >= start + tasks)
+            done.set(start + tasks)
+            published.set(start + tasks)
         _stamp(job, step + 1)
-    _write(bench, Bench.DONE, ticket.get())
+    bench[Bench.STEPS_SO_FAR] += steps
+    _write(bench, Bench.DONE, done.get())
     _write(bench, Bench.OPENED, 0)
     _write(bench, Bench.TAKEN, 0)
 
@@ -269,20 +318,16 @@ def _visit(worker: Ptr, bench: Ptr) -> None:
 
 def _help(pool: Ptr, bench: Ptr, opened: Val, seat: Index, seats: Val) -> Val:
     """Follows the job step by step. Says whether it left early because a step was long in coming."""
-    steps, step, ticket, gave_up = (
-        _read(bench, Bench.STEPS),
-        register(0),
-        register(opened - 1),
-        register(False),
-    )
-    with lang.while_loop(lambda: (step.get() < steps) & ~gave_up.get()):
-        first = ticket.get()
-        tasks, grain = _read(bench, Bench.TASKS + step.get()), _read(bench, Bench.GRAINS + step.get())
+    steps, done = _read(bench, Bench.STEPS), register(_read(bench, Bench.START))
+    index, gave_up = register(0), register(False)
+    with lang.while_loop(lambda: (index.get() < steps) & ~gave_up.get()):
+        step, start = index.get(), done.get()
+        tasks, grain = _read(bench, Bench.TASKS + step), _read(bench, Bench.GRAINS + step)
         lang.break_if(_read(bench, Bench.OPENED) != opened)  # else all that was read belongs to this job
-        ticket.set(first + lang.where(tasks > grain, tasks, 1))
         with when(tasks > grain):
-            gave_up.set(~_spin_until(lambda: _read(bench, Bench.DONE) >= first, pool))
+            gave_up.set(~_spin_until(lambda: _read(bench, Bench.DONE) >= start, pool))
             with when(~gave_up.get()):
-                lang.call("share", None, bench, seat, seats, step.get(), first, tasks, grain)
-        step.set(step.get() + 1)
+                lang.call("share", None, bench, seat, seats, *_Step(step, opened + step, start, tasks, grain))
+        done.set(start + lang.where(tasks > grain, tasks, 1))
+        index.set(step + 1)
     return gave_up.get()

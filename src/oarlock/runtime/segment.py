@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from oarlock.backends.kernel import SYMBOL
 from oarlock.backends.program import Buffer, Launch
 from oarlock.errors import InputError
 from oarlock.ir import Shape
-from oarlock.runtime import arena, linking
+from oarlock.runtime import arena
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.executor import Sizes, Tensors
 from oarlock.runtime.guards import Guards
@@ -69,7 +70,7 @@ class Segment:
         rows: list[Any] = []
         arguments: list[Any] = []
         for launch in self._launches:
-            kernel = cpu.kernels[launch.code][linking.SYMBOL]
+            kernel = cpu.kernels[launch.code][SYMBOL]
             arguments_at = Row.WORDS * len(self._launches) + len(arguments)
             rows += kernel, arguments_at, code.let(f"max({code[launch.tasks]}, 0)"), _grain(launch, code)
             for argument in launch.arguments:

@@ -35,10 +35,11 @@ class SizeCode:
     def _formula(self, size: Expr) -> str:
         if isinstance(size, Binary):
             return _FORMULAS[size.function].format(self[size.left], self[size.right])
-        return " + ".join(
-            " * ".join(self[factor] for factor in (coefficient, *monomial) if factor != 1) or "1"
+        terms = (
+            [str(coefficient)] * (coefficient != 1 or not monomial) + [self[atom] for atom in monomial]
             for monomial, coefficient in size.terms.items()
         )
+        return " + ".join(map(" * ".join, terms))
 
     def function(self, results: Iterable[Sequence[str]]) -> Callable[..., Any]:
         """The function of `parameters` that returns these groups of numbers and variables as tuples."""

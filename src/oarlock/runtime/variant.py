@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from oarlock.ir import Array, Shape
+from oarlock.ir import Array
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Device, Executor, Sizes
 from oarlock.runtime.guards import GuardFailed, Guards
 from oarlock.runtime.options import Options
 from oarlock.runtime.pipeline import Compiled
-from oarlock.runtime.ports import bind_sizes
+from oarlock.runtime.ports import Shapes, bind_sizes
 from oarlock.runtime.timing import Timing
 
 _MOST_SHAPES = 64
@@ -32,7 +32,7 @@ class Variant:
         self._device = device_for(compiled, options)
         self._executor = Executor(compiled.program, self._device)
         self._declared = [view.shape for view in compiled.program.inputs]
-        self._sizes: Bounded[tuple[Shape, ...], Sizes] = Bounded(_MOST_SHAPES)
+        self._sizes: Bounded[Shapes, Sizes] = Bounded(_MOST_SHAPES)
 
     def run(self, arrays: Sequence[Array], timings: list[Timing] | None) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
@@ -42,10 +42,10 @@ class Variant:
         device = self._device
         return [*map(device.download, self._executor.run([*map(device.borrow, arrays)], sizes, timings))]
 
-    def _bind(self, shapes: Sequence[Shape]) -> Sizes:
+    def _bind(self, shapes: Shapes) -> Sizes:
         return bind_sizes(self.compiled.input_names, self._declared, shapes)
 
-    def refusal(self, shapes: Sequence[Shape]) -> GuardFailed | None:
+    def refusal(self, shapes: Shapes) -> GuardFailed | None:
         """Why the graph cannot take these shapes, if that is clear without specialising it.
 
         The one thing that specialising can put right is a guard that took a size of 1 for a longer one.
