@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from oarlock.api import compile
 from oarlock.frontends.builder import NetBuilder
 from oarlock.ir import (
     BF16,
-    BOOL,
     F16,
     F32,
     F64,
@@ -24,6 +22,7 @@ from oarlock.ir import (
     as_dtype,
     interpret,
     is_float,
+    value_range,
 )
 from oarlock.passes.gradients import vjp
 
@@ -71,7 +70,7 @@ def random_array(
     dtype = as_dtype(dtype)
     if is_float(dtype):
         return np.asarray(rng.uniform(low, high, shape)).astype(dtype)
-    least, most = (0, 1) if dtype == BOOL else (ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max)
+    least, most = map(int, value_range(dtype))
     return np.asarray(rng.integers(max(int(low), least), min(int(high), most), shape, dtype, endpoint=True))
 
 
@@ -150,7 +149,7 @@ def check_gradient(
 
     def loss(i: int, shift: Array) -> float:
         outputs = interpret(graph, [x + shift if j == i else x for j, x in enumerate(point)], precise=True)
-        return sum(np.vdot(y, dy) for y, dy in zip(outputs, weights, strict=True) if is_float(y.dtype))
+        return sum(float(np.vdot(y, dy)) for y, dy in zip(outputs, weights, strict=True) if is_float(y.dtype))
 
     for i, gradient in zip(wrt, expected[len(cotangents) :], strict=True):
         assert gradient.shape == point[i].shape, f"the gradient of x{i} has the shape {gradient.shape}"

@@ -1,0 +1,132 @@
+"""`oarlock.inference`: programs written for Paddle Inference run after changing their import."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import paddle.inference
+import pytest
+
+import oarlock
+from oarlock import inference
+from oarlock.testing.checks import Case, assert_close
+
+FOLDER = Path(__file__).parents[2] / "examples" / "upscaler"
+FILES = str(FOLDER / "inference.json"), str(FOLDER / "inference.pdiparams")
+PICTURES = Case([[1, 3, 9, 12], [2, 3, 5, 4]]).arrays(0, 1)
+
+
+def program(library):
+    """What PaddleOCR and PaddleX do, and all that they can see while they do it."""
+    config = library.Config(*FILES)
+    config.disable_gpu()
+    config.enable_mkldnn()
+    config.set_mkldnn_cache_capacity(10)
+    config.disable_mkldnn()
+    config.set_cpu_math_library_num_threads(10)
+    config.enable_new_ir(True)
+    config.enable_new_executor()
+    config.set_optimization_level(3)
+    config.enable_memory_optim(False)
+    config.delete_pass("matmul_transpose_reshape_fuse_pass")
+    config.disable_glog_info()
+    config.switch_use_feed_fetch_ops(False)
+    config.switch_ir_optim(True)
+    facts = [
+        config.prog_file(),
+        config.params_file(),
+        config.use_gpu(),
+        config.mkldnn_enabled(),
+        config.ir_optim(),
+    ]
+    facts.append(library.Config(config).cpu_math_library_num_threads())
+
+    predictor = library.create_predictor(config)
+    names = predictor.get_input_names(), predictor.get_output_names()
+    source, result = predictor.get_input_handle(*names[0]), predictor.get_output_handle(*names[1])
+    source.reshape([1, 3, 2, 2])
+    facts += [names, source.shape()]
+    outputs = []
+    for picture in PICTURES:
+        buffer = picture.copy()
+        source.copy_from_cpu(buffer)
+        buffer[:] = 0
+        facts.append(predictor.run())
+        result.copy_to_cpu()[:] = 0
+        outputs.append(result.copy_to_cpu())
+        facts += [source.shape(), result.shape(), result.type().name, result.lod()]
+    predictor.clear_intermediate_tensor()
+    predictor.try_shrink_memory()
+    return facts, outputs
+
+
+def test_one_program_runs_under_both_imports():
+    (facts, outputs), (paddle_facts, paddle_outputs) = program(inference), program(paddle.inference)
+    assert facts == paddle_facts
+    for ours, theirs in zip(outputs, paddle_outputs, strict=True):
+        assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["PrecisionType", "PlaceType", "DataType"])
+def test_enumerations_have_paddles_members(name):
+    ours, theirs = (getattr(library, name).__members__ for library in (inference, paddle.inference))
+    assert {key: member.value for key, member in ours.items()} == {
+        key: int(member) for key, member in theirs.items()
+    }
+
+
+@pytest.mark.parametrize("name", ["Config", "Predictor", "Tensor"])
+def test_every_method_is_one_of_paddles(name):
+    ours, theirs = (set(dir(getattr(library, name))) for library in (inference, paddle.inference))
+    assert not {method for method in ours - theirs if not method.startswith("_")}
+
+
+@pytest.fixture(scope="module")
+def pool():
+    return inference.PredictorPool(inference.Config(FOLDER), 2)
+
+
+def test_a_pools_predictors_run_side_by_side(pool):
+    def work(index):
+        predictor = pool.retrieve(index)
+        predictor.get_input_handle("picture").copy_from_cpu(PICTURES[index])
+        predictor.run()
+        return predictor.get_output_handle(*predictor.get_output_names()).copy_to_cpu()
+
+    with ThreadPoolExecutor(2) as threads:
+        for picture, result in zip(PICTURES, list(threads.map(work, [0, 1])), strict=True):
+            assert np.array_equal(result, *pool.retrieve(0).run([picture]))
+
+
+def test_options_reach_the_compiler(monkeypatch, pool):
+    calls = []
+    monkeypatch.setattr(inference, "load", lambda **options: calls.append(options) or pool.retrieve(0).model)
+    config = inference.Config(*FILES)
+    for change in (config.disable_gpu, config.enable_mkldnn_bfloat16, lambda: config.enable_use_gpu(500, 0)):
+        change()
+        inference.create_predictor(config)
+    assert [(call["precision"], call["target"]) for call in calls] == [
+        ("fp32", "cpu"),
+        ("bf16", "cpu"),
+        ("fp32", "cuda"),
+    ]
+
+
+MISTAKES = {
+    "TensorRT": lambda predictor: inference.Config().enable_tensorrt_engine(workspace_size=1 << 30),
+    "int8": lambda predictor: inference.Config().enable_mkldnn_int8(),
+    "Half on a GPU": lambda predictor: inference.Config().enable_use_gpu(
+        100, 0, inference.PrecisionType.Half
+    ),
+    "names no model": lambda predictor: inference.create_predictor(inference.Config()),
+    "does not exist": lambda predictor: inference.create_predictor(inference.Config(FILES[0], "missing")),
+    "no input 'x'": lambda predictor: predictor.get_input_handle("x"),
+    "'picture' holds no data": lambda predictor: predictor.run(),
+    "must be float32": lambda predictor: predictor.get_input_handle("picture").copy_from_cpu(np.ones(1)),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_what_cannot_be_done_is_refused(message, pool):
+    with pytest.raises(oarlock.OarlockError, match=message):
+        MISTAKES[message](pool.retrieve(0).clone())
