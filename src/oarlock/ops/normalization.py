@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.ir import Array, Op, TensorType, Value, is_float, require
 from oarlock.ops.axes import normalize_axes, normalize_axis
-from oarlock.ops.elementwise import cast, exp, log, sqrt, widening
+from oarlock.ops.elementwise import cast, equal, exp, log1p, sqrt, where, widening
 from oarlock.ops.maths import rsqrt, square
 from oarlock.ops.rearranging import split_into_groups
 from oarlock.ops.reduction import mean, reduce_max, reduce_sum, variance
@@ -79,8 +79,11 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 @widening
 def log_softmax(x: Value, axis: int = -1) -> Value:
+    """The maximum's own term, 1, stays out of the sum, so that a result near 0 keeps its digits."""
     shifted = x - reduce_max(x, axis, keepdims=True)
-    return shifted - log(reduce_sum(exp(shifted), axis, keepdims=True))
+    is_top = equal(shifted, 0)
+    below = reduce_sum(where(is_top, shifted, exp(shifted)), axis, keepdims=True)  # 0 with exp's slope
+    return shifted - log1p(below + (reduce_sum(cast(is_top, x.dtype), axis, keepdims=True) - 1))
 
 
 def standardize(x: Value, axes: int | Iterable[int], epsilon: float) -> Value:
