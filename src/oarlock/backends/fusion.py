@@ -104,7 +104,7 @@ class Fusion:
         value = node.output
         if is_immediate(value):
             self._cost[value] = 0
-        elif isinstance(op, ops.Iota | ops.SizeTensor | ops.IndexMap) or isinstance(op, ops.POINTWISE):
+        elif isinstance(op, (ops.Iota, ops.SizeTensor, ops.IndexMap, *ops.POINTWISE)):
             own = len(op.elements) if isinstance(op, ops.SizeTensor) else 1
             self._cost[value] = own + sum(self._cost.get(x, math.inf) for x in node.inputs)
         if isinstance(op, ops.Reduce) or (

@@ -31,4 +31,9 @@ def compile_graph(graph: Graph, isa: Isa, precision: str) -> Program:
 
     graph = lower(graph, lambda graph: dense.choose_kernels(graph, isa, precision), dense.ANCHORS)
     plan = schedule(graph, Anchors(dense.ANCHORS, dense.needs_unit_stride))
-    return Program(plan.inputs, plan.outputs, tuple(dense.launches(plan.sites, isa, steps_of)), graph.guards)
+    return Program(
+        plan.inputs,
+        plan.outputs,
+        tuple(dense.launches(plan.sites, isa, steps_of, plan.outputs)),
+        graph.guards,
+    )

@@ -31,7 +31,8 @@ def store(view: View, index: Shape, value: Formula) -> Store:
 
 
 def scan(site: Site, isa: Isa) -> Iterator[Launch]:
-    assert site.anchor is not None and isinstance(op := site.anchor.op, ops.Scan)
+    op = site.result.op
+    assert isinstance(op, ops.Scan)
     (x,), y = site.operands, site.views[site.result]
     along, dtype = Symbol("along", limit=x.shape[op.axis]), compute_dtype(x.dtype)
     index = ops.replaced(loop_index(x.shape), op.axis, along)
@@ -51,7 +52,8 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
 
 def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     """A copy, then the updates. Two that may hit one element are in the same task, in row-major order."""
-    assert site.anchor is not None and isinstance(op := site.anchor.op, ops.Scatter)
+    op = site.result.op
+    assert isinstance(op, ops.Scatter)
     (x, updates, *indices), y = site.operands, site.views[site.result]
     index = loop_index(x.shape)
     if 0 not in x.shape:

@@ -23,7 +23,8 @@ _ELEMENT_WORK = 256
 
 
 def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
-    assert site.anchor is not None and isinstance(op := site.anchor.op, ops.ArgSort)
+    op = site.result.op
+    assert isinstance(op, ops.ArgSort)
     (x,), y = site.operands, site.views[site.result]
     along, position = Symbol("along", limit=x.shape[op.axis]), Given(I64)
     index = ops.replaced(loop_index(x.shape), op.axis, along)
