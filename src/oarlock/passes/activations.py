@@ -12,6 +12,13 @@ from oarlock.passes.weights import absorbs_factor
 _RAMPS = (P.x * P.slope + P.offset, P.x + P.offset)
 
 
+def _keeps_factor(x: Value, site: Site) -> Decline | None:
+    """An objection unless weights can scale the `x` of x * gate(x) for free."""
+    if site.readers(x) > 2 or not absorbs_factor(x):
+        return Decline("no weights can take the factor before it")
+    return None
+
+
 @rule(*(P.x * P.minimum(P.maximum(ramp, P.low), P.high) for ramp in _RAMPS), exact=False)
 def centre_hard_swish(
     x: Value, slope: Scalar | None, offset: Scalar, low: Scalar, high: Scalar, site: Site
@@ -23,10 +30,21 @@ def centre_hard_swish(
     slope = 1 if slope is None else slope
     if not (low == 0 and high == 2 * offset and 0 < offset < math.inf and 0 < slope < math.inf):
         return Decline("the ramp is not centred on zero")
-    if site.readers(x) > 2 or not absorbs_factor(x):
-        return Decline("no weights can take the factor before it")
+    if objection := _keeps_factor(x, site):
+        return objection
     z = x * (factor := ops.constant(slope / offset, x.dtype))
     return wild_factor(factor) or (z * ops.clip(z, -1, 1) + z) * (offset * offset / slope)
+
+
+_ERF = P.erf(P.x * P.k)
+
+
+@rule(P.x * (_ERF + P.h), P.x * (_ERF * P.s + P.h), exact=False)
+def centre_gelu(x: Value, k: Const, s: Scalar | None, h: Scalar, site: Site) -> Outcome:
+    """x * (erf(x * k) * h + h) = (z * erf(z) + z) * (h / k), where z = x * k comes from the weights."""
+    if k.rank or h != (1 if s is None else s):
+        return None
+    return _keeps_factor(x, site) or wild_factor(k) or ((z := x * k) * ops.erf(z) + z) * (h / k)
 
 
 @rule(P.x * P.s * P.y, exact=False)
@@ -47,4 +65,4 @@ def scale_before_relu(x: Value, low: Scalar, s: Const, site: Site) -> Outcome:
     return wild_factor(s) or ops.relu(x * s)
 
 
-RULES = (centre_hard_swish, scale_last, scale_before_relu)
+RULES = (centre_hard_swish, centre_gelu, scale_last, scale_before_relu)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import Value
+from oarlock.ir import Constant, Value
 from oarlock.passes.cost import elements
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rounding import wild_addend, wild_factor
@@ -52,11 +52,19 @@ def merge_shortcut_into_gate(x: Value, g: Value) -> Outcome:
 @rule(P.x * P.g * P.s, exact=False)
 def scale_the_gate(x: Value, g: Value, s: Const) -> Outcome:
     """(x * g) * s = x * (g * s), where g is the smaller."""
-    if elements(g) >= elements(x) or ops.known(g) is not None:
+    if elements(g) >= elements(x) or isinstance(g.op, Constant):
         return None
     if elements(scaled := g * s) > elements(g):
         return Decline("the factor varies along an axis that the gate does not")
     return wild_factor(s) or x * scaled
+
+
+@rule(P.matmul(P.x * P.s, P.y), P.matmul(P.x, P.y * P.s), exact=False)
+def scale_after_product(matmul: ops.MatMul, x: Value, s: Const, y: Value) -> Outcome:
+    """(x * s) @ y = x @ (y * s) = (x @ y) * s: an epilogue, and the one form of attention's scaling."""
+    if s.rank or isinstance(x.op, Constant) or isinstance(y.op, Constant):
+        return None
+    return wild_factor(s) or matmul(x, y) * s
 
 
 RULES = (

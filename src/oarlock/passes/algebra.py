@@ -1,5 +1,7 @@
 """Rules that use the linearity of convolution to do less arithmetic or move less memory."""
 
+import math
+
 import numpy as np
 
 from oarlock import ops
@@ -36,7 +38,7 @@ def convolve_before_repeat(conv: Conv, repeat: Repeat, x: Value, w: Value, b: Va
 def transpose_conv_of_repeat(conv: Conv, repeat: Repeat, x: Value, w: Const, b: Value, site: Site) -> Outcome:
     """conv(repeat(x, f), w) = conv_transpose(x, w'), at stride f, where w' sums taps that see one pixel."""
     if not _spreads(conv, repeat, x):
-        return Decline("it needs stride 1, and only the spatial axes of a non-empty tensor repeated")
+        return Decline("it needs stride 1, and a spatial repeat that is no shorter than the dilation")
     y = _conv_of_repeat(conv, repeat, x, w, b)
     return y if conv_cost(y) < conv_cost(site.node.output) + traffic(site.node.inputs[0]) else _NO_GAIN
 
@@ -44,7 +46,9 @@ def transpose_conv_of_repeat(conv: Conv, repeat: Repeat, x: Value, w: Const, b: 
 def _spreads(conv: Conv, repeat: ops.Op, x: Value) -> bool:
     if not isinstance(repeat, Repeat) or 0 in x.shape:
         return False
-    return {repeat.factors[0], repeat.factors[-1], *conv.strides} == {1}
+    batch, *factors, channels = repeat.factors
+    has_gaps = any(dilation > factor for dilation, factor in zip(conv.dilations, factors, strict=True))
+    return {batch, channels, *conv.strides} == {1} and not has_gaps
 
 
 def _conv_of_repeat(conv: Conv, repeat: Repeat, x: Value, w: Const, b: Value) -> Value:
@@ -105,6 +109,17 @@ def merge_convs(
     return y if conv_cost(y) < conv_cost(between, site.node.output) else _NO_GAIN
 
 
+@rule(P.conv(P.x, P.w, P.b))
+def spread_one_pixel(conv: ConvTranspose, x: Value, w: Value, b: Value, site: Site) -> Outcome:
+    """conv_transpose(one pixel, w) = reshape(conv1x1(that pixel)), with all of w's taps side by side."""
+    *kernel, inputs, outputs = ops.numbers(w.shape)
+    ones, y = (1,) * len(kernel), site.node.output
+    if x.shape[1:-1] != ones or y.shape[1:-1] != tuple(kernel) or _is_padded(conv) or conv.groups > 1:
+        return None
+    taps = ops.reshape(ops.move_axis(w, -2, 0), [*ones, inputs, math.prod(kernel) * outputs])
+    return ops.reshape(Conv(ones, conv.pads, ones, 1)(x, taps, ops.tile(b, [math.prod(kernel)])), y.shape)
+
+
 _TOTAL = P.total(P.conv(P.x, P.w, P.b).named("y"))
 
 
@@ -125,5 +140,6 @@ RULES = (
     transpose_conv_of_repeat,
     split_conv_of_concat,
     merge_convs,
+    spread_one_pixel,
     average_before_conv,
 )

@@ -116,6 +116,7 @@ class Sweep:
         if results and all(value.node in self._live for value in results):
             if results[0].node is not node:
                 self.has_merged |= bool(original and node.inputs)
+                self.sizes.update(zip(node.op.binds, results[0].op.binds, strict=False))
                 self._redirect(node, results)
         elif depth and (results := self._fire(node, original)):
             results = self._adopt(node, results, depth - 1)
@@ -194,4 +195,6 @@ def _identity(node: Node) -> Hashable:
     """Equal for nodes that compute the same thing."""
     if isinstance(node.op, Constant) and (array := node.op.array).size <= _SMALL_CONSTANT:
         return array.dtype, array.shape, array.tobytes()
+    if own := node.op.binds:  # equal but for the names that they give to sizes
+        return type(node.op), *(a for a in node.op.attributes.values() if a not in (own, *own)), node.inputs
     return node.op, node.inputs

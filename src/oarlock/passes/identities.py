@@ -6,7 +6,7 @@ from oarlock import ops
 from oarlock.ir import BOOL, Constant, Shape, Value, is_float, is_integer, value_range
 from oarlock.ops import Broadcast, Cast, Repeat, Reshape
 from oarlock.passes.movement import with_rank
-from oarlock.passes.patterns import Const, P, Pointwise, Scalar, Values, array_of
+from oarlock.passes.patterns import COMMUTATIVE, Const, P, Pointwise, Scalar, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 _MOST_SPREAD = 4096  # elements to which a constant may grow so as to pass a reshape
@@ -83,13 +83,22 @@ def _before_reshape(c: Value, before: Shape, after: Shape) -> Value | None:
     return ops.reshape(ops.broadcast_to(c, new_shape), old_shape)
 
 
-@rule(*(getattr(P, f)(P.x, P.c) for f in ("add", "multiply", "divide", "power", "maximum", "minimum")))
+@rule(
+    P.x + P.c,
+    P.x * P.c,
+    P.x / P.c,
+    P.floor_divide(P.x, P.c),
+    P.power(P.x, P.c),
+    P.maximum(P.x, P.c),
+    P.minimum(P.x, P.c),
+)
 def drop_neutral_operand(x: Value, c: Const, site: Site) -> Outcome:
-    """x * 1 = x / 1 = x ** 1 = x + -0 = max(x, -inf) = min(x, inf) = x."""
+    """x + -0 = x * 1 = x / 1 = x ** 1 = max(x, -inf) = min(x, inf) = x, and x // 1 = x for integers."""
     name, array = site.node.op.name, array_of(c)
     low, high = value_range(x.dtype)
-    neutral = {"add": 0, "maximum": low, "minimum": high}.get(name, 1)
-    if not (array == neutral).all() or (name == "add" and is_float(x.dtype) and not np.signbit(array).all()):
+    if not (array == {"add": 0, "maximum": low, "minimum": high}.get(name, 1)).all():
+        return None
+    if is_float(x.dtype) and (name == "floor_divide" or (name == "add" and not np.signbit(array).all())):
         return None
     return _spread(x, site.node.output.shape)
 
@@ -98,6 +107,12 @@ def drop_neutral_operand(x: Value, c: Const, site: Site) -> Outcome:
 def drop_added_zero(x: Value, c: Const, site: Site) -> Outcome:
     """x + 0 = x, though -0 + 0 is +0."""
     return None if array_of(c).any() else _spread(x, site.node.output.shape)
+
+
+@rule(P.f(P.c, P.x))
+def put_constant_last(f: ops.Elementwise, c: Const, x: Value) -> Outcome:
+    """c + x = x + c, and likewise for the other functions that commute."""
+    return f(x, c) if f.function in COMMUTATIVE and not isinstance(x.op, Constant) else None
 
 
 @rule(P.x - P.c)
@@ -141,6 +156,7 @@ RULES = (
     repeat_last,
     drop_neutral_operand,
     drop_added_zero,
+    put_constant_last,
     subtract_by_adding,
     square_by_multiplying,
     drop_double_negation,

@@ -96,6 +96,21 @@ def transpose_before_broadcast(transpose: Transpose, broadcast: Broadcast, x: Va
     return ops.broadcast_to(transpose(with_rank(x, len(broadcast.shape))), site.node.output.shape)
 
 
+@rule(P.outer(P.reshape(P.inner(P.x).named("y"))))
+def merge_transposes_across_reshape(
+    outer: Transpose, reshape: Reshape, inner: Transpose, y: Value, site: Site
+) -> Outcome:
+    """transpose(reshape(transpose(x))) = reshape(transpose(x)), if the outer one moves whole runs of axes."""
+    moved = [axis for axis in outer.axes if reshape.shape[axis] != 1]
+    runs = sorted(ops.matching_axes(y.shape, reshape.shape), key=lambda run: [*map(moved.index, run[1])])
+    if [axis for _, new in runs for axis in new] != moved:
+        return Decline("the outer transpose separates axes that the reshape splits from one")
+    order = [axis for axis, size in enumerate(y.shape) if size == 1] + [
+        axis for old, _ in runs for axis in old
+    ]
+    return ops.reshape(ops.transpose(y, order), site.node.output.shape)
+
+
 @rule(P.transpose(P.x))
 def transpose_ones_by_reshape(transpose: Transpose, x: Value, site: Site) -> Outcome:
     """A transpose that moves only axes of size 1 = a reshape."""
