@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.chaining import group_into_chains
 from oarlock.backends.cpu.dense.choice import choose_kernels
+from oarlock.backends.cpu.dense.strips import Chain
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Step
+from oarlock.backends.program import Step, View
 from oarlock.backends.sites import Site
 from oarlock.ir import Node
 
@@ -19,14 +21,21 @@ def needs_unit_stride(node: Node, position: int) -> bool:
     return isinstance(node.op, Dense) and node.op.needs_unit_stride(position)
 
 
-def launches(sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]], outputs: Sequence[object] = ()) -> list[Step]:
+def launches(
+    sites: Sequence[Site],
+    isa: Isa,
+    otherwise: Callable[[Site], list[Step]],
+    outputs: Sequence[View],
+) -> list[Step]:
     """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
     steps: list[Step] = []
-    for site in sites:
-        if site.anchor and isinstance(op := site.anchor.op, Dense):
+    for part in group_into_chains(sites, outputs, isa):
+        if isinstance(part, Chain):
+            steps.append(part.launch(isa))
+        elif part.anchor and isinstance(op := part.anchor.op, Dense):
             with Kernel(isa) as k:
-                tasks = op.emit(k, isa, site)
-            steps.append(k.launch(tasks, site.work(op.algorithm, op.flops)))
+                tasks = op.emit(k, isa, part)
+            steps.append(k.launch(tasks, part.work(op.algorithm, op.flops)))
         else:
-            steps += otherwise(site)
+            steps += otherwise(part)
     return steps

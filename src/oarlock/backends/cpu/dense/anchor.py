@@ -8,9 +8,11 @@ from typing import TypeAlias
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.epilogues import moved
+from oarlock.backends.formulas import Given, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import Constant, Graph, Op, Size, Symbol, TensorType, Value, interpret, sizes
+from oarlock.ir import Constant, Graph, Op, Shape, Size, Symbol, TensorType, Value, interpret, sizes
 from oarlock.lang import Index, Val, register, while_loop
 from oarlock.ops import constant
 
@@ -47,6 +49,12 @@ class Dense(Op):
 def precomputed(packed: Value, source: Value) -> Value:
     """`packed`, a function of `source` alone: worked out now if that is a constant, else on every run."""
     return constant(interpret(Graph([], [packed]), [])[0]) if isinstance(source.op, Constant) else packed
+
+
+def epilogue(site: Site, index: Shape) -> Store:
+    """The formula that stores the element at `index` of the site's anchor or, without one, of its result."""
+    given = {site.anchor.output: Given(site.anchor.output.dtype)} if site.anchor else {}
+    return site.store(moved(index, site.moves), given=given)
 
 
 def is_inside(k: Kernel, bounds: Sequence[Bound], bindings: Bindings) -> Val | bool:

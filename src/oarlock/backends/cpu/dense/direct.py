@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, is_below, precomputed
+from oarlock.backends.cpu.dense.anchor import Bindings, Dense, epilogue, is_below, precomputed
 from oarlock.backends.cpu.dense.geometry import Geometry, counter, digits
 from oarlock.backends.cpu.dense.product import Contraction, Product
 from oarlock.backends.cpu.dense.tile import Sums, Tile
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.formulas import walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import View
 from oarlock.backends.sites import Site
@@ -20,6 +22,7 @@ from oarlock.lang import Ptr, Val, loop
 
 _MOST_PLANAR_CHANNELS = 4  # a picture is read as it is, in any layout
 _CHEAP_TAP = 32  # FMAs a pixel below which checking a tap's bounds costs as much as multiplying it
+_CHEAP_PIXEL = 256
 
 
 class DirectConv(Dense):
@@ -53,13 +56,23 @@ class DirectConv(Dense):
         return position > 0 or self.geometry.depth * self.geometry.groups > _MOST_PLANAR_CHANNELS
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
-        return Product(k, isa, site, self._contraction(k, site, ())).emit_tasks()
+        g, c = self.geometry, self._contraction(k, site, counter("batch", 1), ())
+        if math.prod(g.taps) * g.depth * self.tile.vectors < _CHEAP_PIXEL * self.tile.fold and not _is_linear(
+            c, site
+        ):
+            # Finding a pixel's coordinates by division would take longer than computing it: go line by line.
+            lines = self.result.shape[:-2]
+            line = counter("line", sizes.product(lines))
+            c = self._contraction(k, site, line, digits(line, lines))
+        return Product(k, isa, site, c).emit_tasks()
 
     def emit_row(self, k: Kernel, isa: Isa, site: Site, bindings: Bindings) -> None:
         """One row of one image: `bindings` give the result's first two coordinates."""
-        Product(k, isa, site, self._contraction(k, site, tuple(bindings))).emit_all(bindings)
+        Product(k, isa, site, self._contraction(k, site, counter("batch", 1), tuple(bindings))).emit_all(
+            bindings
+        )
 
-    def _contraction(self, k: Kernel, site: Site, fixed: Shape) -> Contraction:
+    def _contraction(self, k: Kernel, site: Site, batch: Symbol, fixed: Shape) -> Contraction:
         """The part of the result whose leading coordinates are `fixed`: either none, or the image and more."""
         g, tile = self.geometry, self.tile
         x, w, bias = site.operands
@@ -82,7 +95,7 @@ class DirectConv(Dense):
         coordinates = [axis.input(*place) for axis, *place in zip(g.axes, positions, phases, taps)]
         c = Contraction(
             tile,
-            counter("batch", 1),
+            batch,
             branch,
             row,
             segment,
@@ -136,3 +149,9 @@ class DirectConv(Dense):
                     tile.multiply(sums, a, k.size(x.strides[-1]), panel, g.depth)
 
         return clear, multiply
+
+
+def _is_linear(c: Contraction, site: Site) -> bool:
+    """Whether the next pixel always lies one stride on, in every tensor that the kernel touches."""
+    addresses = [c.a_at, *(size for part in walk(epilogue(site, c.index)) for size in part.sizes)]
+    return all(sizes.linear_in(address, c.row) for address in addresses)

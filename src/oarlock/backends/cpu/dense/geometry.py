@@ -55,6 +55,13 @@ class Axis:
         """The position and phase of an output."""
         return output // self.phases, (output + self.pad) % self.phases
 
+    def reach(self, output: Size) -> tuple[Size, Size]:
+        """The first and last input that an output may read."""
+        if self.phases == 1:
+            return self.input(output, 0, 0), self.input(output, 0, self.taps - 1)
+        last = (output + self.pad) // self.phases
+        return last - (self.taps - 1), last
+
     def input(self, position: Size, phase: Size, tap: Size) -> Size:
         if self.phases == 1:
             return position * self.stride + tap * self.dilation - self.pad
