@@ -59,6 +59,10 @@ class Ptr:
         """The same address, pointing at another dtype."""
         return Ptr(self._base, np.dtype(dtype), self.space, self._displacement_bytes)
 
+    def pinned(self) -> Ptr:
+        """The same address, worked out here. LLVM would repeat its arithmetic in every loop that uses it."""
+        return self.renamed(*current().effect(f"freeze {self.typed}"))
+
     def address(self) -> Val:
         """The address as an int64."""
         base = current().pure(f"ptrtoint {self.spelling} {self._base.text} to i64", self._base.depth)
