@@ -12,10 +12,10 @@ import typer
 
 from benchmarks import report
 from benchmarks.engines import TITLES, Settings
-from benchmarks.peak import peak_gflops
 from benchmarks.race import race
 from benchmarks.results import Results
 from benchmarks.rows import GROUPS, ROWS
+from oarlock.cli.roofs import peak_gflops
 
 CHOICES = f"Groups: {', '.join(GROUPS)}. Rows: {', '.join(ROWS)}."
 

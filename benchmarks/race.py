@@ -9,23 +9,16 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.contestant import Contestant, Failure
 from benchmarks.engines import Settings
+from benchmarks.floor import least_gflop
 from benchmarks.results import FP32_LIMIT, Entry, Row
 from benchmarks.rows import ROWS
 from benchmarks.workload import Start, Training
+from oarlock.cli.diagnosis import worst_error
 
 TURN_SECONDS = 0.15
 STREAM_CALLS_A_TURN = 8
-
-
-def distance(outputs: list[np.ndarray], reference: list[np.ndarray]) -> float:
-    """The largest relative L2 error of any output: infinite for a wrong shape, NaN if one holds a NaN."""
-    if [a.shape for a in outputs] != [b.shape for b in reference]:
-        return float("inf")
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(outputs, reference)]))
 
 
 class Field:
@@ -66,8 +59,6 @@ def _take_turns(field: Field, workload, turns: int) -> None:
 def race(
     name: str, engines: Collection[str], settings: Settings, turns: int, peak_gflops: float | None
 ) -> Row:
-    from benchmarks.floor import least_gflop  # imports onnx, which the engines' processes must not
-
     workload = ROWS[name]
     settings = replace(settings, threads=workload.threads or settings.threads)
     judge = "torch" if isinstance(workload, Training) else "onnxruntime"
@@ -91,8 +82,8 @@ def race(
         reference = outputs.get(judge) or referee.call("outputs")
         for engine in outputs:
             entry = field.entries[engine]
-            entry.error = distance(outputs[engine], reference)
-            if settings.precision == "fp32" and not entry.error <= FP32_LIMIT:
+            entry.error = worst_error(outputs[engine], reference)
+            if settings.precision == "fp32" and entry.error > FP32_LIMIT:
                 entry.failure = f"its outputs are {entry.error:.1e} away from {judge}'s"
 
         row = Row(name, workload.title, workload.size, workload.goal, field.entries)

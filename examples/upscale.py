@@ -20,9 +20,7 @@ def upscale(picture: Image.Image) -> Image.Image:
     start = time.perf_counter()
     doubled = to_picture(model(to_batch(picture)))
     milliseconds = 1e3 * (time.perf_counter() - start)
-    print(
-        f"Upscaled {picture.width}x{picture.height} to {doubled.width}x{doubled.height} in {milliseconds:.1f} ms"
-    )
+    print(f"Doubled {picture.width}x{picture.height} pixels in {milliseconds:.1f} ms")
     return doubled
 
 

@@ -1,0 +1,5 @@
+"""`python -m oarlock` is the `oarlock` command."""
+
+from oarlock.cli import main
+
+main()

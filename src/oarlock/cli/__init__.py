@@ -1,0 +1,36 @@
+"""The `oarlock` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from oarlock.cli import check, inspect, profile, run
+from oarlock.cli.terminal import complain, print_json
+from oarlock.errors import OarlockError
+
+app = typer.Typer(
+    help="Compile Paddle and ONNX models to machine code, run them, and look inside.",
+    epilog="Exit status: 0 success, 1 a model or file was refused, 2 bad usage, 3 check found a difference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run.run, run.bench, profile.profile, inspect.inspect, check.check):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command. A user's mistake ends in a message, never in a traceback."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(arguments, prog_name="oarlock")
+    except OarlockError as error:
+        if "--json" in arguments:
+            details = {"message": error.message, "where": error.where, "hint": error.hint}
+            print_json({"error": type(error).__name__, **details})
+        complain(f"{type(error).__name__}: {error}")
+        sys.exit(1)

@@ -1,0 +1,89 @@
+"""`oarlock check`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from oarlock import frontends
+from oarlock.api import compile, local_path
+from oarlock.cli import parameters as p
+from oarlock.cli.diagnosis import diagnose, relative_error
+from oarlock.cli.graphs import read_graph
+from oarlock.cli.peers import peer_for
+from oarlock.cli.terminal import print_json, print_table, say, status
+from oarlock.ir import Array, interpret
+
+REFERENCE = "float64 reference"
+DIFFERENT = 3  # the exit status
+
+
+def check(
+    path: p.ModelPath,
+    inputs: p.Inputs = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest relative L2 error to accept.")] = 1e-4,
+    peer: Annotated[
+        bool, typer.Option(help="Also compare with Paddle or ONNX Runtime, if installed.")
+    ] = True,
+    mean: p.Mean = "0",
+    std: p.Std = "1",
+    bgr: p.Bgr = False,
+    threads: p.Threads = None,
+    precision: p.Precision = "fp32",
+    target: p.Target = "cpu",
+    as_json: p.AsJson = False,
+) -> None:
+    """Compare the compiled model with the reference interpreter and its own engine; trace a difference."""
+    pictures = p.normalisation(mean, std, bgr)
+    model = p.open_model(path, threads, precision, target)
+    feeds = p.sample_inputs(model, inputs, pictures)
+    outputs = model.run(feeds)
+    arrays = [port.accept(feeds[port.name]) for port in model.inputs]
+    files = frontends.locate(local_path(path))
+
+    def errors_against(expected: list[Array]) -> dict[str, float]:
+        return {
+            port.name: relative_error(a, b)
+            for port, a, b in zip(model.outputs, outputs, expected, strict=True)
+        }
+
+    with status("Running the reference interpreter"):
+        graph = read_graph(files, feeds)
+        errors = {REFERENCE: errors_against(interpret(graph, arrays, precise=True))}
+    notes = []
+    name, run_peer = peer_for(files)
+    if peer and run_peer:
+        try:
+            errors[name] = errors_against(run_peer(files, feeds))
+        except Exception as failure:  # another engine's errors have no common base
+            notes.append(f"{name} could not run the model: {str(failure).strip()}")
+    elif peer:
+        notes.append(f"{name} is not installed, so it was not compared.")
+
+    differing = [judge for judge, found in errors.items() if max(found.values(), default=0) > tolerance]
+    report: dict[str, Any] = {"ok": not differing, "tolerance": tolerance, "errors": errors, "notes": notes}
+    if REFERENCE in differing:
+        with status("Tracing the difference"):
+            as_is = partial(compile, threads=threads, precision=precision, target=target, passes=[])
+            report["culprit"] = asdict(diagnose(graph, arrays, tolerance, as_is))
+    elif differing:
+        notes.append(f"Oarlock and {name} read the file differently, or the model draws random numbers.")
+    (print_json if as_json else _print)(report)
+    raise typer.Exit(DIFFERENT if differing else 0)
+
+
+def _print(report: dict[str, Any]) -> None:
+    errors = report["errors"]
+    print_table(
+        {"Output": "left", **{f"Error against {judge}": "right" for judge in errors}},
+        ((name, *(f"{found[name]:.1e}" for found in errors.values())) for name in errors[REFERENCE]),
+    )
+    say("\n".join(["", *report["notes"]]))
+    say(f"{'Agrees to within' if report['ok'] else 'DIFFERS by more than'} {report['tolerance']:.0e}.")
+    if culprit := report.get("culprit"):
+        say(f"Cause ({culprit['kind']}): {culprit['explanation']}.")
+        if culprit["value"]:
+            say(f"First value to diverge: {culprit['value']} {culprit['where']}".rstrip())

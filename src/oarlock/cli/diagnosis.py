@@ -1,0 +1,106 @@
+"""Finds what makes a compiled model differ from the reference: a rewrite, a kernel or rounding."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from oarlock import passes
+from oarlock.ir import Array, Constant, Graph, Input, Value, interpret, is_float
+from oarlock.runtime.guards import Guards
+from oarlock.runtime.model import Model
+from oarlock.runtime.ports import bind_sizes
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """|actual - expected| / |expected| in the L2 norm.
+
+    It is infinite unless the shapes, the integers, and the NaNs and infinities all agree exactly.
+    """
+    if actual.shape != expected.shape:
+        return np.inf
+    if not is_float(expected.dtype):
+        return 0.0 if np.array_equal(actual, expected) else np.inf
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return np.inf
+    difference, size = np.linalg.norm(a[finite] - b[finite]), np.linalg.norm(b[finite])
+    return float(difference / size if size else difference)
+
+
+def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    return max((relative_error(a, b) for a, b in zip(actual, expected, strict=True)), default=0.0)
+
+
+@dataclass(frozen=True)
+class Culprit:
+    kind: Literal["rewrite", "kernel", "rounding"]
+    explanation: str
+    value: str = ""  # the first value that diverges
+    where: str = ""  # its place in the model's file
+    rule: str = ""
+
+
+def diagnose(
+    graph: Graph, arrays: Sequence[Array], tolerance: float, compile: Callable[[Graph], Model]
+) -> Culprit:
+    """Why `graph`, optimised and compiled, is further than `tolerance` from its own float64 result.
+
+    `compile` must run no passes.
+    """
+    graph = _fitted(graph, arrays)
+    expected = interpret(graph, arrays, precise=True)
+
+    def error_of(rewritten: Graph) -> float:
+        return worst_error(interpret(rewritten, arrays), expected)
+
+    if (error := error_of(graph)) > tolerance:
+        return Culprit("rounding", f"NumPy too is {error:.1e} away from float64, with nothing rewritten")
+    log: list[passes.Event] = []
+    optimised = passes.optimize(graph, log=log)
+    if error_of(optimised) <= tolerance:
+        return _first_bad_kernel(optimised, arrays, tolerance, compile)
+    firings = [event for event in log if event.number is not None]
+    first = bisect_left(
+        firings, True, key=lambda e: error_of(passes.optimize(graph, limit=e.number)) > tolerance
+    )
+    event = firings[first]
+    explanation = f"the outputs are right until firing {event.number}, of {event.rule}, and wrong after it"
+    return Culprit("rewrite", explanation, event.node, event.where, event.rule)
+
+
+def _fitted(graph: Graph, arrays: Sequence[Array]) -> Graph:
+    """The graph itself or, as in a run, one specialised for shapes that fail its guards."""
+    sizes = bind_sizes(graph.input_names, [x.shape for x in graph.inputs], [array.shape for array in arrays])
+    known = [guard for guard in passes.optimize(graph).guards if guard.symbols <= sizes.keys()]
+    return graph.substitute(sizes) if Guards(known).failing(sizes) else graph
+
+
+def _first_bad_kernel(
+    graph: Graph, arrays: Sequence[Array], tolerance: float, compile: Callable[[Graph], Model]
+) -> Culprit:
+    """Bisects over the graph's values in order, compiling it up to each.
+
+    The ends of the cut-off graph are all the values that the rest would read, so no branch hides a fault.
+    """
+    values = [x for node in graph.nodes if not isinstance(node.op, Constant | Input) for x in node.outputs]
+
+    def is_wrong_up_to(last: Value) -> bool:
+        made = dict.fromkeys(values[: values.index(last) + 1])
+        ends = [
+            x for x in made if x in graph.outputs or any(u.outputs[0] not in made for u in graph.users[x])
+        ]
+        part = Graph(graph.inputs, ends)
+        return worst_error(compile(part).run(arrays), interpret(part, arrays, precise=True)) > tolerance
+
+    first = bisect_left(values, True, key=is_wrong_up_to)
+    if first == len(values):
+        return Culprit("kernel", "the difference did not come back when the model was compiled afresh")
+    node = values[first].node
+    explanation = f"the rewritten graph is right, and its machine code is right up to {node.op.name}"
+    return Culprit("kernel", explanation, repr(node), node.where)

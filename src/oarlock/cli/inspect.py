@@ -1,0 +1,152 @@
+"""`oarlock inspect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from oarlock import frontends, passes
+from oarlock.api import local_path
+from oarlock.backends import llvm
+from oarlock.backends.program import Launch
+from oarlock.cli import parameters as p
+from oarlock.cli.arrays import read_inputs
+from oarlock.cli.graphs import read_graph
+from oarlock.cli.kernels import shapes_of
+from oarlock.cli.pictures import Normalisation
+from oarlock.cli.terminal import print_json, print_table, say, status
+from oarlock.ir import Constant, Graph, Input, Node, regions
+from oarlock.runtime import pipeline
+from oarlock.runtime.options import Options
+from oarlock.runtime.ports import Port
+from oarlock.runtime.stages import steps_within
+
+STAGES = ("read", *passes.STAGES, "kernels", "llvm", "asm")
+
+
+def inspect(
+    path: p.ModelPath,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=INPUT]...", help="Only for inputs that shape the graph, such as axes."),
+    ] = None,
+    stage: Annotated[str | None, typer.Option(help=f"Print the code after: {', '.join(STAGES)}.")] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="Print only this step's kernel.")] = None,
+    rule: Annotated[
+        str | None, typer.Option(help="List each place where this rule fired or declined.")
+    ] = None,
+    precision: p.Precision = "fp32",
+    as_json: p.AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs and ops, what the rewrite rules did, or its code at any stage."""
+    for name, given, choices in (("--stage", stage, STAGES), ("--rule", rule, passes.RULES)):
+        if given is not None and given not in choices:
+            raise typer.BadParameter(f"{given!r} is not one of {', '.join(choices)}", param_hint=name)
+    if step is not None and stage not in STAGES[-3:]:
+        raise typer.BadParameter(f"it needs --stage {' or '.join(STAGES[-3:])}", param_hint="--step")
+    ports = p.open_model(path, None, precision, "cpu").inputs if inputs else ()
+    with status("Reading and optimising the model"):
+        graph = read_graph(
+            frontends.locate(local_path(path)), read_inputs(inputs or [], ports, Normalisation())
+        )
+        log: list[passes.Event] = []
+        if stage:
+            report = {"stage": stage, "code": _code(graph, stage, step, Options(precision=precision))}
+        else:
+            report = _summary(graph, passes.optimize(graph, log=log), log)
+    events = [event for event in dict.fromkeys(log) if event.rule == rule]
+    if as_json:
+        print_json({"events": [asdict(event) for event in events]} if rule else report)
+    elif stage:
+        say(report["code"])
+    elif rule:
+        say("\n".join(map(str, events)) or f"{rule} matched nowhere")
+    else:
+        _print_summary(report)
+
+
+def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str:
+    if stage == "read":
+        return str(graph)
+    if stage in passes.STAGES:
+        return next(str(after) for name, after in passes.stages(graph) if name == stage)
+    steps = list(enumerate(steps_within(pipeline.lower(passes.optimize(graph), options))))
+    if chosen is not None:
+        if chosen >= len(steps):
+            raise typer.BadParameter(f"the model has only {len(steps)} steps", param_hint="--step")
+        steps = [steps[chosen]]
+    lines, comment = [], {"kernels": "", "llvm": "; ", "asm": "// "}[stage]
+    for number, step in steps:
+        if not isinstance(step, Launch):
+            lines.append(f"{comment}step {number}: {step.node.op.name} (on the host)")
+            continue
+        lines.append(
+            f"{comment}step {number}: {step.work.name} ({step.work.algorithm}) {shapes_of(step.work)}"
+        )
+        if stage != "kernels":
+            lines.append(step.code if stage == "llvm" else llvm.assembly(step.code, pipeline.isa_of(options)))
+    return "\n".join(lines)
+
+
+def _nodes_within(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for region in regions(node.op).values():
+            yield from _nodes_within(region)
+
+
+def _op_counts(graph: Graph) -> dict[str, int]:
+    ops = (node.op for node in _nodes_within(graph))
+    return dict(Counter(op.name for op in ops if not isinstance(op, Constant | Input)).most_common())
+
+
+def _summary(graph: Graph, optimised: Graph, log: Sequence[passes.Event]) -> dict[str, Any]:
+    def edge(names: Sequence[str], values: Sequence[Any]) -> list[dict[str, Any]]:
+        ports = (Port.of(name, x.shape, x.dtype) for name, x in zip(names, values))
+        return [{"name": port.name, "dtype": port.dtype.name, "shape": port.shape} for port in ports]
+
+    rules: dict[str, dict[str, Any]] = {}
+    for event in dict.fromkeys(log):  # a rule that declines does so again in every sweep
+        outcomes = rules.setdefault(event.rule, {"fired": 0, "declined": Counter()})
+        if event.number is None:
+            outcomes["declined"][event.reason] += 1
+        else:
+            outcomes["fired"] += 1
+    return {
+        "inputs": edge(graph.input_names, graph.inputs),
+        "outputs": edge(graph.output_names, graph.outputs),
+        "weight_bytes": sum(n.op.array.nbytes for n in _nodes_within(graph) if isinstance(n.op, Constant)),
+        "guards": [str(guard) for guard in graph.guards],
+        "ops": {"read": _op_counts(graph), "optimised": _op_counts(optimised)},
+        "rules": rules,
+    }
+
+
+def _print_summary(report: dict[str, Any]) -> None:
+    for side in ("inputs", "outputs"):
+        for port in report[side]:
+            say(
+                f"{side[:-1].title():6} {port['name']}: {port['dtype']}[{', '.join(map(str, port['shape']))}]"
+            )
+    weights, guards = report["weight_bytes"] / 1e6, len(report["guards"])
+    say(f"Every op is supported. Weights: {weights:.3g} MB. Guards on sizes: {guards}.\n")
+    read, optimised = report["ops"].values()
+    print_table(
+        {"Op": "left", "As read": "right", "Optimised": "right"},
+        [
+            *((name, read.get(name, ""), optimised.get(name, "")) for name in read | optimised),
+            ("total", sum(read.values()), sum(optimised.values())),
+        ],
+    )
+    say()
+    print_table(
+        {"Rule": "left", "Fired": "right", "Declined": "right", "Most often because": "left"},
+        (
+            (name, x["fired"] or "", x["declined"].total() or "", *dict(x["declined"].most_common(1)))
+            for name, x in report["rules"].items()
+        ),
+    )

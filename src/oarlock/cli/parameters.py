@@ -1,0 +1,58 @@
+"""The arguments and options that the commands share, and the model and inputs that they describe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import typer
+
+from oarlock.api import load
+from oarlock.cli.arrays import made_up, read_inputs
+from oarlock.cli.pictures import Normalisation
+from oarlock.cli.terminal import complain, status
+from oarlock.ir import Array
+from oarlock.runtime.model import Model
+
+ModelPath = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder, a .pdmodel, .json or .onnx file, or hf://owner/repo[/file]."
+    ),
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[[NAME=]INPUT]...",
+        help="A .npy file, a picture, a shape to fill with noise (1x3x64x64), or a .npz of named arrays.",
+    ),
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="The default is every usable core.")]
+Precision = Annotated[Literal["fp32", "bf16"], typer.Option(help="bf16 is faster and less exact.")]
+Target = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+Mean = Annotated[str, typer.Option(metavar="M[,M,M]", help="Subtracted from a picture's levels (0 to 1).")]
+Std = Annotated[str, typer.Option(metavar="S[,S,S]", help="Then divides them.")]
+Bgr = Annotated[bool, typer.Option("--bgr", help="The model's pictures have blue first, as in OpenCV.")]
+
+
+def open_model(path: str, threads: int | None, precision: str, target: str) -> Model:
+    with status("Reading and optimising the model") as line:
+        return load(path, threads, precision, target, progress=line.count_kernels)
+
+
+def normalisation(mean: str, std: str, bgr: bool) -> Normalisation:
+    try:
+        return Normalisation(tuple(map(float, mean.split(","))), tuple(map(float, std.split(","))), bgr)
+    except ValueError:
+        raise typer.BadParameter("--mean and --std take numbers, separated by commas") from None
+
+
+def sample_inputs(model: Model, words: Sequence[str] | None, pictures: Normalisation) -> dict[str, Array]:
+    """The inputs that `words` give, and made-up ones for the rest, in the model's order."""
+    feeds = read_inputs(words or [], model.inputs, pictures)
+    for port in model.inputs:
+        if port.name not in feeds:
+            feeds[port.name] = made_up(port)
+            complain(f"Input {port.name!r} is made up, with shape {list(feeds[port.name].shape)}.")
+    return {port.name: feeds[port.name] for port in model.inputs}
