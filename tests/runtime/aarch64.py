@@ -1,6 +1,6 @@
 """An AArch64 Python under qemu-user, unpacked from the packages of the Debian that this machine runs.
 
-    python -m tests.runtime.aarch64 -m pytest tests/lang
+python -m tests.runtime.aarch64 -m pytest tests/lang
 """
 
 import os

@@ -1,0 +1,109 @@
+"""Every task runs once, after the step before it, whoever runs it."""
+
+import numpy as np
+import pytest
+
+from oarlock import lang
+from oarlock.backends.program import Program
+from oarlock.errors import InputError
+from oarlock.runtime.records import MOST_STEPS
+from oarlock.runtime.segment import GRAIN_FLOPS
+from tests.runtime.models import in_new_process
+from tests.runtime.programs import N, chain, launch, mirrored, runner, vector
+
+COSTS = {  # of each step, in flops
+    "every step shared": lambda step: 0,
+    "every step alone": lambda step: 1,
+    "turn about": lambda step: 1 if step % 3 else GRAIN_FLOPS * 100,
+}
+
+
+@pytest.mark.parametrize("cost", COSTS)
+def test_a_step_sees_all_of_the_one_before(cost):
+    run = runner(chain(21, COSTS[cost]))
+    for n in [0, 1, 2, 3, 31, 63, 64, 65, 1000, 100_003] * 5:
+        np.testing.assert_array_equal(run(np.arange(n)), mirrored(np.arange(n), 21))
+
+
+def test_a_program_may_be_longer_than_a_job():
+    x = np.arange(5)
+    np.testing.assert_array_equal(runner(chain(MOST_STEPS + 1))(x), mirrored(x, MOST_STEPS + 1))
+
+
+def crowd():
+    from concurrent.futures import ThreadPoolExecutor
+
+    from oarlock.runtime import limits, pool
+    from tests.runtime.programs import Program, launch, runner, vector
+
+    def clear(k, i, y):
+        y[i] = 0
+
+    def tally(k, i, y):
+        (y + i).atomic_add(1)
+
+    limits.usable_cores = lambda: 7
+    pool.PATIENCE_SECONDS = 5e-6  # so that workers keep falling asleep in the middle of jobs
+    x, y = vector(), vector()
+    run = runner(Program((x,), (y,), (launch(clear, y), *[launch(tally, y)] * 9), ()))
+
+    def call(seed):
+        for n in np.random.default_rng(seed).choice([2, 5, 7, 8, 300, 20_000], 40):
+            assert (run(np.zeros(n, int)) == 9).all()
+
+    with ThreadPoolExecutor(20) as callers:
+        list(callers.map(call, range(20)))
+
+
+def test_each_task_runs_once_with_more_workers_than_cores_and_more_callers_than_benches():
+    in_new_process(crowd)
+
+
+def test_a_seat_finds_its_scratch_reset_in_each_step_and_as_it_left_it_after_that():
+    x, y, scratch = vector(), vector(), vector(1, private=True)
+
+    def count_calls(k, i, y, scratch):
+        y[i] = scratch[0]
+        scratch[0] += 1
+
+    run = runner(Program((x,), (y,), (launch(count_calls, y, scratch),) * 2, ()))
+    for n in (1, 50_000):
+        seats_with_count = np.bincount(run(np.zeros(n, int)))
+        assert seats_with_count[0] > 0
+        assert (np.diff(seats_with_count) <= 0).all()  # each seat counted 0, 1, 2 ...
+
+
+def test_a_launch_of_no_tasks_is_skipped():
+    x, y = vector(), vector()
+
+    def fill(value):
+        return lambda k, i, y: y.store(i, value)
+
+    steps = launch(fill(1), y), launch(fill(2), y, tasks=N - 5)
+    run = runner(Program((x,), (y,), steps, ()))
+    assert [run(np.zeros(n, int)).tolist() for n in (3, 5, 6)] == [[1] * 3, [1] * 5, [2] + [1] * 5]
+
+
+def test_a_kernel_that_fails_is_named_and_the_next_run_is_clean():
+    x, t, y = vector(), vector(), vector()
+
+    def copy(k, i, x, y):
+        y[i] = x[i]
+
+    def check(k, i, x):
+        with lang.when(x[i] < 0):
+            k.fail(1)
+
+    run = runner(
+        Program((x,), (y,), (launch(copy, x, t), launch(check, t, name="check"), launch(copy, t, y)), ())
+    )
+    with pytest.raises(InputError, match="at check"):
+        run(np.arange(1000) - 1)
+    np.testing.assert_array_equal(run(np.arange(1000)), np.arange(1000))
+
+
+def test_timings_come_with_numbers_for_sizes():
+    timings = []
+    runner(chain(3, lambda step: N * step))(np.arange(50_000), timings)
+    assert [(t.tasks, t.work.flops) for t in timings] == [(50_000, 0), (50_000, 50_000), (50_000, 100_000)]
+    assert all(t.seconds > 0 for t in timings)
