@@ -16,7 +16,7 @@ from oarlock.ops.rearranging import repeat
 from oarlock.ops.reduction import reduce_sum
 from oarlock.ops.reshaping import along, expand_dims, reshape
 from oarlock.ops.slicing import narrow
-from oarlock.ops.sources import constant, iota
+from oarlock.ops.sources import constant, iota, size_tensor
 
 __all__ = ["Coordinates", "Filter", "Interpolation", "Rounding", "Stretch", "resize"]
 
@@ -30,7 +30,8 @@ Coordinates = Literal[
     "align_corners",
     "tf_crop_and_resize",
 ]
-Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+#: "simple" rounds up on an axis that shrinks, and otherwise down.
+Rounding = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "simple"]
 
 _RADII = {"linear": 1, "cubic": 2}
 _MOST_UNROLLED_TAPS = 4
@@ -84,7 +85,10 @@ def resize(x: Value, axes: Mapping[int, Stretch | Size], how: Interpolation) -> 
             continue
         position = _source_positions(n, stretch, how.coordinates)
         if how.filter == "nearest":
-            x = take(x, cast(clip(_rounded(position, how.rounding), 0, n - 1), I64), axis)
+            nearest = _rounded(position, how.rounding)
+            if how.rounding == "simple":
+                nearest = where(size_tensor(stretch.length) < n, ceil(position), nearest)
+            x = take(x, cast(clip(nearest, 0, n - 1), I64), axis)
         else:
             x = _filtered(
                 cast(x, compute_dtype(dtype) if is_float(dtype) else F32), axis, position, stretch, how
@@ -139,6 +143,7 @@ def _rounded(position: Any, rounding: Rounding) -> Any:
     down, up = (floor, ceil) if isinstance(position, Value) else (np.floor, np.ceil)
     function, shift = {
         "floor": (down, 0),
+        "simple": (down, 0),
         "ceil": (up, 0),
         "round_prefer_floor": (up, -0.5),
         "round_prefer_ceil": (down, 0.5),

@@ -13,12 +13,12 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from oarlock import ir, ops
-from oarlock.errors import ModelFileError, Unsupported
+from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.registry import model_inputs
-from oarlock.frontends.onnx.signature import declare_input, merge_namesakes
+from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
 
@@ -54,16 +54,21 @@ class Importer:
         given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
         place = self.path.name if self.path else proto.name
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
+        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         token = model_inputs.set(set(inputs.values()))
         try:
             outputs = self._graph(proto, scope)
+        except NeedsValues as need:
+            need.inputs = {name: x.type for name, x in inputs.items()}
+            need.outputs = {info.name: declared_type(info) for info in proto.output}
+            need.metadata = metadata
+            raise
         finally:
             model_inputs.reset(token)
         for info, output in zip(proto.output, outputs, strict=True):
             if not isinstance(output, Value):
                 raise Unsupported(f"the output {info.name!r} is not a tensor")
         names = [info.name for info in proto.output]
-        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         return merge_namesakes(
             Graph(list(inputs.values()), outputs, names, name=proto.name, metadata=metadata)
         )

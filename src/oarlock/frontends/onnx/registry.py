@@ -4,9 +4,9 @@ Later opsets turned many attributes into inputs. A mapper takes such an argument
 attribute's name, and its annotation says in which form it needs it, wherever it comes from.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from oarlock.frontends.mapping import Registry
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Array, DType, Expr, Input, Shape, Size, Value
 
+T = TypeVar("T")
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 #: A graph attribute: applying it to values translates its nodes.
@@ -93,7 +94,7 @@ def pairs(flat: Sequence[Size]) -> tuple[tuple[Size, Size], ...]:
     return tuple(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=True))
 
 
-def choose(name: str, chosen: Any, choices: dict[Any, Any]) -> Any:
+def choose(name: str, chosen: Any, choices: Mapping[Any, T]) -> T:
     """What `choices` holds for an attribute's value."""
     if chosen not in choices:
         raise Unsupported(f"{name}={chosen!r} is not one of {', '.join(map(str, choices))}")

@@ -1,5 +1,6 @@
 """A model's inputs. Of what the file declares, only dtypes, ranks and fixed sizes are taken on trust."""
 
+import math
 from collections.abc import Iterator
 
 import onnx
@@ -7,22 +8,27 @@ import onnx
 from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends.onnx.tensors import dtype_of
-from oarlock.ir import Graph, Size, Symbol, Value, sizes
+from oarlock.ir import Graph, Size, Symbol, TensorType, Value, sizes
 
 _MOST_AXES = 32
 
 
-def declare_input(info: onnx.ValueInfoProto) -> Value:
+def declared_type(info: onnx.ValueInfoProto) -> TensorType:
     """Every open axis gets a symbol of its own: files give one name to sizes that differ."""
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
-        raise Unsupported(f"the input {info.name!r} is not a tensor (its type is {kind})")
+        raise Unsupported(f"{info.name!r} is not a tensor (its type is {kind})")
     tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
+    return TensorType(dtype_of(tensor.elem_type), tuple(_axes(info.name, tensor.shape)))
+
+
+def declare_input(info: onnx.ValueInfoProto) -> Value:
+    declared = declared_type(info)
+    if not info.type.tensor_type.HasField("shape"):
         raise Unsupported(f"the input {info.name!r} has no rank", hint="declare its axes in the file")
-    shape = list(_axes(info.name, tensor.shape))
-    if len(shape) > _MOST_AXES or sizes.product(n for n in shape if isinstance(n, int)) >= sizes.LARGEST_SIZE:  # type: ignore[operator]
+    fixed = [n for n in declared.shape if isinstance(n, int)]
+    if declared.rank > _MOST_AXES or math.prod(fixed) >= sizes.LARGEST_SIZE:
         raise ModelFileError(f"the input {info.name!r} declares a shape that no memory can hold")
-    return ops.parameter(info.name, dtype_of(tensor.elem_type), shape)
+    return ops.parameter(info.name, declared.dtype, declared.shape)
 
 
 def _axes(name: str, shape: onnx.TensorShapeProto) -> Iterator[Size]:

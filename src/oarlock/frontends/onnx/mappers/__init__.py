@@ -9,6 +9,8 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    runtime_fused,
+    runtime_quantized,
     sampling,
     signals,
     sources,

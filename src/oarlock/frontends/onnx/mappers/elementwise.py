@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from oarlock import ops
 from oarlock.errors import Unsupported
+from oarlock.frontends.onnx.ratios import ratios_of
 from oarlock.frontends.onnx.registry import choose, maps
-from oarlock.ir import BOOL, F64, DType, Value, is_float
+from oarlock.ir import BOOL, F64, I32, I64, DType, Value, is_float
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{
@@ -113,6 +114,8 @@ _FLOAT8_ONLY = {"saturate", "round_mode"}
 
 @maps("Cast", ignores=_FLOAT8_ONLY)
 def cast(input: Value, *, to: DType) -> Value:
+    if is_float(input.dtype) and to in (I32, I64) and (ratios := ratios_of(input)) is not None:
+        return ops.reshape(ops.size_tensor([ratio.truncated() for ratio in ratios.flat], to), input.shape)
     return ops.cast(input, to)
 
 

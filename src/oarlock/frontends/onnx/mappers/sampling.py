@@ -1,19 +1,22 @@
 """Resizing, sampling at positions that come from tensors, and choosing among boxes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from oarlock import ops
+from oarlock.errors import ModelFileError
 from oarlock.frontends.onnx.mappers.windows import Window
-from oarlock.frontends.onnx.registry import Floats, Ints, choose, floats, maps
-from oarlock.ir import Node, Shape, Size, Symbol, Value, require, sizes
+from oarlock.frontends.onnx.ratios import ratios_of
+from oarlock.frontends.onnx.registry import Ints, choose, floats, maps
+from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
 
 
 @maps("Resize", since=11)
 def resize(
     X: Value,
     roi: Value | None = None,
-    scales: Floats = (),
+    scales: Value | None = None,
     sizes: Shape = (),
     *,
     antialias: bool = False,
@@ -28,9 +31,8 @@ def resize(
 ) -> Value:
     listed = ops.normalize_axes(range(X.rank) if axes is None else axes, X.rank)
     old = [X.shape[axis] for axis in listed]
-    require(len(sizes or scales) == len(old), f"it needs a size or a scale for each of {len(old)} axes")
     if not sizes:
-        stretches = list(map(ops.Stretch.by, scales, old))
+        stretches = _scaled(old, scales)
     elif keep_aspect_ratio_policy == "stretch":
         stretches = list(map(ops.Stretch, sizes))
     else:
@@ -62,15 +64,23 @@ def _in_proportion(old: list[Size], limits: Shape, policy: str) -> list[ops.Stre
     return [ops.Stretch(sizes.floor_div(2 * n * up + down, 2 * down), (up, down)) for n in old]
 
 
+def _scaled(old: Sequence[Size], scales: Value | None) -> list[ops.Stretch]:
+    """Exporters often work a scale out as the quotient of two sizes."""
+    if not scales or scales.type.count != len(old):
+        raise ModelFileError(f"it needs a size or a scale for each of {len(old)} axes")
+    if (ratios := ratios_of(scales)) is None:
+        return list(map(ops.Stretch.by, floats(scales), old))
+    return [ops.Stretch(sizes.floor_div(n * r.up, r.down), (r.up, r.down)) for n, r in zip(old, ratios.flat)]
+
+
 @maps("Upsample", since=7)
 @maps("Resize", since=10)
-def upsample(X: Value, scales: Floats, *, mode: str = "nearest") -> Value:
-    filter = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
-    for axis, (scale, n) in enumerate(zip(scales, X.shape, strict=True)):
-        if scale < 1:  # shrinking rounds up
-            X = ops.resize(X, {axis: ops.Stretch.by(scale, n)}, ops.Interpolation(filter, rounding="ceil"))
-    grown = {axis: ops.Stretch.by(scale, X.shape[axis]) for axis, scale in enumerate(scales) if scale >= 1}
-    return ops.resize(X, grown, ops.Interpolation(filter))
+def upsample(X: Value, scales: Value, *, mode: str = "nearest") -> Value:
+    """Nearest rounds down on an axis that grows, and up on one that shrinks, as ONNX Runtime has it."""
+    filter: Any = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    return ops.resize(
+        X, dict(enumerate(_scaled(X.shape, scales))), ops.Interpolation(filter, rounding="simple")
+    )
 
 
 _FILTERS = {name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")}

@@ -1,0 +1,165 @@
+"""The fused ops that ONNX Runtime's optimisers write, taken apart again."""
+
+from collections.abc import Callable
+from typing import Any
+
+from oarlock import ops
+from oarlock.errors import Unsupported
+from oarlock.frontends.onnx.mappers.layers import gemm
+from oarlock.frontends.onnx.mappers.windows import conv
+from oarlock.frontends.onnx.registry import Floats, Ints, choose, maps
+from oarlock.ir import I32, I64, Value
+
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    "": lambda x: x,
+    "Relu": ops.relu,
+    "Sigmoid": ops.sigmoid,
+    "Tanh": ops.tanh,
+    "LeakyRelu": ops.leaky_relu,
+    "Clip": ops.clip,
+    "HardSigmoid": ops.hard_sigmoid,
+    "HardSwish": ops.hard_swish,
+}
+
+
+def plus(x: Value, bias: Value | None) -> Value:
+    return x + bias if bias else x
+
+
+@maps("com.microsoft.FusedConv", ignores={"kernel_shape"})
+def fused_conv(
+    X: Value,
+    W: Value,
+    B: Value | None = None,
+    Z: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats = (),
+    **attributes: Any,
+) -> Value:
+    return choose("activation", activation, _ACTIVATIONS)(
+        plus(conv(X, W, B, **attributes), Z), *activation_params
+    )
+
+
+@maps("com.microsoft.FusedGemm")
+def fused_gemm(
+    A: Value,
+    B: Value,
+    C: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    **attributes: Any,
+) -> Value:
+    function = choose("activation", activation, _ACTIVATIONS)
+    return function(gemm(A, B, C, **attributes), *activation_alpha, *activation_beta)
+
+
+@maps("com.microsoft.FusedMatMul")
+def fused_matmul(
+    A: Value,
+    B: Value,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+    transBatchA: bool = False,
+    transBatchB: bool = False,
+) -> Value:
+    def turned(x: Value, batch: bool, matrix: bool) -> Value:
+        x = ops.move_axis(x, 0, -2) if batch else x
+        return ops.swap_axes(x, -1, -2) if matrix and x.rank > 1 else x
+
+    return turned(A, transBatchA, transA) @ turned(B, transBatchB, transB) * alpha
+
+
+@maps("com.microsoft.Gelu", "com.microsoft.BiasGelu")
+def bias_gelu(A: Value, B: Value | None = None) -> Value:
+    return ops.gelu(plus(A, B))
+
+
+@maps("com.microsoft.FastGelu")
+def fast_gelu(X: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(plus(X, bias), approximate=True)
+
+
+@maps("com.microsoft.QuickGelu")
+def quick_gelu(X: Value, *, alpha: float = 1.702) -> Value:
+    return ops.swish(X, alpha)
+
+
+@maps("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    input: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, None, None, Value]:
+    total = plus(input, bias) + skip
+    return ops.layer_norm(total, gamma, beta, -1, epsilon), None, None, total
+
+
+@maps("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    input: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, None, None, Value]:
+    total = plus(input, bias) + skip
+    return ops.rms_norm(total, gamma, -1, epsilon), None, None, total
+
+
+@maps("com.microsoft.EmbedLayerNormalization", ignores={"mask_index_type"})
+def embed_layer_normalization(
+    input_ids: Value,
+    segment_ids: Value | None = None,
+    *tables: Value | None,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value, Value]:
+    words, places, segments, gamma, beta, mask, position_ids = (*tables, None, None)[:7]
+    if not (words and places):
+        raise Unsupported("it needs tables for words and for positions")
+    total = ops.take(words, input_ids) + ops.take(places, position_ids or ops.iota(input_ids.shape[1]))
+    total = plus(total, segments and segment_ids and ops.take(segments, segment_ids))
+    lengths = (
+        ops.reduce_sum(ops.cast(ops.equal(mask, 1), I32), 1) if mask else ops.full(total.shape[:1], 0, I32)
+    )
+    return ops.layer_norm(total, gamma, beta, -1, epsilon), lengths, total
+
+
+@maps("com.microsoft.Attention")
+def attention(
+    input: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    qkv_hidden_sizes: Ints = (),
+    scale: float = 0,
+    unidirectional: bool = False,
+) -> Value:
+    """Self-attention. The mask holds each sequence's length, or a flag for each key or each pair."""
+    if past or unidirectional:
+        raise Unsupported("only the encoder's form of Attention is supported", hint="export it unoptimised")
+    parts = ops.split(plus(input @ weights, bias), -1, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
+    q, k, v = (
+        ops.swap_axes(ops.reshape(x, [*x.shape[:2], num_heads, x.shape[2] // num_heads]), 1, 2) for x in parts
+    )
+    scores = plus(
+        q @ ops.swap_axes(k, 2, 3) * (scale or ops.fixed(q.shape[-1], "a head's size") ** -0.5),
+        attention_bias,
+    )
+    if mask_index:
+        if mask_index.rank == 1:
+            is_seen = ops.positions(scores.shape, 3) < ops.along(ops.cast(mask_index, I64), 0, 4)
+        else:
+            is_seen = ops.expand_dims(mask_index, range(1, 5 - mask_index.rank)) > 0
+        scores = scores + ops.cast(~is_seen, scores.dtype) * mask_filter_value
+    return ops.reshape(ops.swap_axes(ops.softmax(scores) @ v, 1, 2), parts[2].shape)

@@ -1,0 +1,131 @@
+"""The ops that ONNX Runtime's quantiser writes: dequantise, do the plain op, quantise."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from oarlock import ops
+from oarlock.errors import Unsupported
+from oarlock.frontends.onnx.mappers import windows
+from oarlock.frontends.onnx.mappers.quantization import (
+    centred,
+    dequantize,
+    dynamic_quantize,
+    matmul_integer,
+    quantize,
+)
+from oarlock.frontends.onnx.mappers.runtime_fused import plus
+from oarlock.frontends.onnx.registry import maps, registry
+from oarlock.ir import F32, Value
+
+
+def _quantized_like(x: Value, y: Value, scale: Value, zero_point: Value | None = None) -> Value:
+    return quantize(y, scale, zero_point or ops.constant(0, x.dtype))
+
+
+def _elementwise(function: Callable[..., Value], arity: int, *operands: Any, **attributes: Any) -> Value:
+    """The operands are (tensor, scale, zero point) for each argument, then the result's scale and zero point."""
+    arguments = [dequantize(*operands[3 * i : 3 * i + 3]) for i in range(arity)]
+    return _quantized_like(operands[0], function(*arguments, **attributes), *operands[3 * arity :])
+
+
+def _pooled(pool: Callable[..., Value], x: Value, *, channels_last: bool = False, **attributes: Any) -> Value:
+    y = pool(ops.move_axis(x, -1, 1) if channels_last else x, **attributes)
+    return ops.move_axis(y, 1, -1) if channels_last else y
+
+
+def _softmax(x: Value, *, opset: int, axis: int = -1) -> Value:
+    y: Value = registry.find("Softmax", opset).function(x, axis=axis)
+    return y
+
+
+_PLAIN: dict[str, tuple[Callable[..., Value], int]] = {
+    "Add": (ops.add, 2),
+    "Mul": (ops.multiply, 2),
+    "Sigmoid": (ops.sigmoid, 1),
+    "LeakyRelu": (lambda x, alpha=0.01: ops.leaky_relu(x, alpha), 1),
+    "Softmax": (_softmax, 1),
+    "AveragePool": (partial(_pooled, windows.average_pool), 1),
+    "GlobalAveragePool": (partial(_pooled, windows.global_average_pool), 1),
+}
+for _name, (_function, _arity) in _PLAIN.items():
+    maps(f"com.microsoft.QLinear{_name}")(partial(_elementwise, _function, _arity))
+
+
+@maps("com.microsoft.QLinearConcat")
+def qlinear_concat(Y_scale: Value, Y_zero_point: Value, *inputs: Value, axis: int) -> Value:
+    parts = [dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
+    return quantize(ops.concat(parts, axis), Y_scale, Y_zero_point)
+
+
+@maps("com.microsoft.QGemm")
+def qgemm(
+    A: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    B: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    C: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+) -> Value:
+    a, b = (ops.swap_axes(x, 0, 1) if turned else x for x, turned in ((A, transA), (B, transB)))
+    y = ops.cast(plus(matmul_integer(a, b, a_zero_point, b_zero_point), C), F32) * (a_scale * b_scale * alpha)
+    return _quantized_like(A, y, y_scale, y_zero_point) if y_scale else y
+
+
+@maps("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    A: Value,
+    B: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = centred(A, a_zero_point, -2) @ centred(B, b_zero_point) * ops.cast(a_scale * b_scale, F32)
+    return plus(ops.cast(y, a_scale.dtype), bias)
+
+
+@maps("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    A: Value, B: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero_point = dynamic_quantize(A)
+    return matmul_integer_to_float(a, B, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+@maps("com.microsoft.MatMulNBits", ignores={"accuracy_level"})
+def matmul_n_bits(
+    A: Value,
+    B: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    bits: int = 4,
+    block_size: int,
+) -> Value:
+    """B[N, blocks, bytes] holds the weights' codes, with a scale and a zero point for each block."""
+    if g_idx or bits not in (2, 4, 8):
+        raise Unsupported("only 2, 4 or 8 bits without g_idx are supported")
+
+    def codes(packed: Value) -> Value:
+        shifts = ops.constant(range(0, 8, bits), packed.dtype)  # the lowest bits come first
+        return ops.reshape(ops.cast(ops.expand_dims(packed, -1) >> shifts & 2**bits - 1, A.dtype), [N, -1])
+
+    blocks = -(-K // block_size)
+    if zero_points and zero_points.dtype != A.dtype:
+        zero_points = ops.narrow(codes(zero_points), 1, 0, blocks)
+    zeros = ops.reshape(zero_points, [N, blocks, 1]) if zero_points else 2 ** (bits - 1)
+    weights = (ops.reshape(codes(B), [N, blocks, block_size]) - zeros) * ops.reshape(scales, [N, blocks, 1])
+    return plus(A @ ops.swap_axes(ops.narrow(ops.reshape(weights, [N, -1]), 1, 0, K), 0, 1), bias)

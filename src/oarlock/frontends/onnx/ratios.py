@@ -1,0 +1,89 @@
+"""Shape arithmetic that exporters do in floats, such as floor(height * 0.5), followed exactly as fractions.
+
+Floats of up to 24 bits hold sizes and their halves and quarters exactly. A quotient is rounded, but never
+past a whole number, so it may be rounded down or up, and nothing else may be done with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from oarlock import ops
+from oarlock.ir import F32, F64, Array, Expr, Size, Value, sizes
+
+_MOST_STEPS = 8
+_MOST_ELEMENTS = 32
+_EXACT_DENOMINATORS = {2**bits for bits in range(9)}
+
+
+@dataclass(frozen=True)
+class Ratio:
+    up: Size
+    down: Size = 1  # never negative
+
+    def truncated(self) -> Size:
+        above, below = sizes.maximum(self.up, 0), sizes.maximum(-self.up, 0)
+        return sizes.floor_div(above, self.down) - sizes.floor_div(below, self.down)
+
+
+class _Inexact(Exception):
+    pass
+
+
+_ROUNDINGS: dict[str, Callable[[Ratio], Ratio]] = {
+    "floor": lambda a: Ratio(sizes.floor_div(a.up, a.down)),
+    "ceil": lambda a: Ratio(sizes.ceil_div(a.up, a.down)),
+}
+_ARITHMETIC: dict[str, Callable[[Ratio, Ratio], Ratio]] = {
+    "add": lambda a, b: Ratio(a.up * b.down + b.up * a.down, a.down * b.down),
+    "subtract": lambda a, b: Ratio(a.up * b.down - b.up * a.down, a.down * b.down),
+    "multiply": lambda a, b: Ratio(a.up * b.up, a.down * b.down),
+    "divide": lambda a, b: Ratio(a.up * b.down, a.down * b.up),
+}
+
+
+def ratios_of(x: Value) -> Array | None:
+    """The elements of a float tensor as `Ratio`s, if they are symbolic and follow exactly from sizes."""
+    try:
+        return _follow(x, _MOST_STEPS) if ops.known(x) is None else None
+    except _Inexact:
+        return None
+
+
+def _follow(x: Value, steps: int) -> Array:
+    if not steps or x.type.count not in range(_MOST_ELEMENTS):
+        raise _Inexact
+    if (contents := ops.known(x)) is not None:
+        return _each(_ratio, contents.astype(object))
+    if x.dtype not in (F32, F64):
+        raise _Inexact
+    operands = (_follow(operand, steps - 1) for operand in x.node.inputs)
+    match x.op:
+        case ops.Cast() | ops.IndexMap() | ops.Concat() if not x.op.symbols:
+            return next(operands) if isinstance(x.op, ops.Cast) else np.asarray(x.op.reference(*operands))
+        case ops.Elementwise(function) if function in _ROUNDINGS:
+            return _each(_ROUNDINGS[function], *operands)
+        case ops.Elementwise(function) if function in _ARITHMETIC:
+            a, b = operands
+            if any(r.down not in _EXACT_DENOMINATORS for r in (*a.flat, *b.flat)):
+                raise _Inexact
+            if function == "divide" and not all(sizes.is_nonnegative(r.up) for r in b.flat):
+                raise _Inexact
+            return _each(_ARITHMETIC[function], a, b)
+    raise _Inexact
+
+
+def _ratio(number: Size | float) -> Ratio:
+    if isinstance(number, Expr | int):
+        return Ratio(number)
+    if not abs(number) < 2**24:
+        raise _Inexact
+    return Ratio(*number.as_integer_ratio())
+
+
+def _each(function: Callable[..., Any], *arrays: Array) -> Array:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
