@@ -11,7 +11,7 @@ from typing import TypeAlias
 from oarlock.ir.guards import Guard, located, require
 from oarlock.ir.nodes import Input, Node, Op, Value, first_binder
 from oarlock.ir.printer import format_graph
-from oarlock.ir.sizes import Size, Symbol, symbols_of
+from oarlock.ir.sizes import Size, Symbol, substitute, symbols_of
 
 #: (a node of the old graph, its copy on the new operands) -> what replaces it, or None for the copy.
 Visitor: TypeAlias = Callable[[Node, Node], Sequence[Value] | None]
@@ -119,7 +119,24 @@ class Graph:
         binders = {symbol: node for node in self.nodes for symbol in node.op.binds}
         bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=binders)
         bare.metadata, bare.guards = self.metadata, tuple(inherited)
-        return bare.rebuild(sizes=dict(sizes))
+
+        def visit(old: Node, new: Node) -> None:
+            new.serial = old.serial  # `_require_unread` goes by the order in which the model made them
+            for before, after in zip(old.outputs, new.outputs, strict=True):
+                for size, actual in zip(before.shape, after.shape, strict=True):
+                    if actual != 1 and substitute(size, sizes) == 1:
+                        self._require_unread(size, old)
+
+        return bare.rebuild(visit, dict(sizes))
+
+    def _require_unread(self, size: Size, broadcast: Node) -> None:
+        """A result was said to have `size`, which is 1 and broadcasts. A later mention might mean either."""
+        later = (node for node in self.nodes[len(self.inputs) :] if node.serial > broadcast.serial)
+        require(
+            not any(node.op.symbols & symbols_of([size]) for node in later),
+            f"{size} is 1 and would broadcast in {broadcast.op.name}, but later ops depend on that size",
+            "declare the axis with size 1, or pass it at its full length",
+        )
 
     def __str__(self) -> str:
         return format_graph(self)
