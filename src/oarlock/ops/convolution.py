@@ -170,7 +170,9 @@ def conv(
     w = transpose(w, [*range(2, w.rank), 1, 0])
     if transposed:
         w = swap_filter_channels(w, groups)
-    op = (ConvTranspose if transposed else Conv)(*window_attributes(x.rank, strides, pads, dilations), groups)
+    op = (ConvTranspose if transposed else Conv)(
+        *window_attributes(x.rank, strides, pads, dilations), int(groups)
+    )
     x = x if channels_last else move_axis(x, 1, -1)
     y = op.without_bias(x, w) if bias is None else op(x, w, bias)
     return y if channels_last else move_axis(y, -1, 1)

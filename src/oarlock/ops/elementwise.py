@@ -175,7 +175,7 @@ def as_values(*operands: Operand) -> list[Value]:
             return x
         if isinstance(x, Expr):
             return cast(size_tensor(x), I64 if dtype is None else dtype)
-        if dtype is not None and not is_float(dtype):
+        if dtype is not None and not is_float(dtype) and np.asarray(x).dtype != dtype:
             low, high = value_range(dtype)
             fits = all(low <= number <= high and number % 1 == 0 for number in np.ravel(x).tolist())
             require(fits, f"{dtype} cannot hold {x}", "cast the tensor first")

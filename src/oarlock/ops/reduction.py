@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.ir import BOOL, I64, Array, Op, Shape, TensorType, Value, is_float, require, sizes
 from oarlock.ops.axes import normalize_axes
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
-from oarlock.ops.elementwise import cast, equal, exp, log, not_equal, sqrt, where, widening
+from oarlock.ops.elementwise import cast, equal, exp, log, maximum, not_equal, sqrt, where, widening
 from oarlock.ops.maths import is_finite, square
 from oarlock.ops.reshaping import broadcast_to, reshape, squeeze
 
@@ -114,7 +114,8 @@ def logsumexp(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
 def norm(x: Value, p: float, axes: Axes = None, keepdims: bool = False) -> Value:
     """(sum of |x|^p)^(1/p), and its limits: the count of nonzeros for 0, the extremes for infinities."""
     if math.isinf(p):
-        return reduce("maximum" if p > 0 else "minimum", abs(x), axes, keepdims)
+        extreme = reduce("maximum" if p > 0 else "minimum", abs(x), axes, keepdims)
+        return maximum(extreme, 0)  # of no elements, the maximum is -inf
     if p == 0:
         return reduce_sum(cast(not_equal(x, 0), x.dtype), axes, keepdims)
     if p == 1:

@@ -1,6 +1,7 @@
 """Ops that cut tensors apart, and their adjoints, which pad and join them."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -26,6 +27,8 @@ from oarlock.ops.sources import constant
 
 Bounds: TypeAlias = Sequence[Size | None]
 
+_MOST_PARTS = 1 << 16
+
 
 class Slice(IndexMap):
     """y[i] = x[start + i * step] on every axis. A step may be negative."""
@@ -40,6 +43,7 @@ class Slice(IndexMap):
             "it needs a range for every axis",
         )
         for n, start, step, count in zip(x.shape, self.starts, self.steps, self.shape, strict=True):
+            require(step != 0, "a step cannot be 0")
             require_at_least(count, 0, "a size cannot be negative")
             first, last = (start, start + (count - 1) * step)[:: 1 if step > 0 else -1]
             any_taken = sizes.minimum(count, 1)  # an empty slice may start anywhere
@@ -122,7 +126,7 @@ class Concat(Op):
 
 def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
     """`count` elements from `start` on, which must all exist."""
-    axis = normalize_axis(axis, x.rank)
+    axis, (start, count) = normalize_axis(axis, x.rank), as_shape([start, count])
     if (start, count, step) == (0, x.shape[axis], 1):
         return x
     zeros, ones = (0,) * x.rank, (1,) * x.rank
@@ -192,11 +196,13 @@ def flip(x: Value, axes: int | Iterable[int]) -> Value:
 
 
 def split(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    return [narrow(x, axis, sizes.total(lengths[:i]), length) for i, length in enumerate(lengths)]
+    starts = itertools.accumulate(lengths, operator.add, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 def unstack(x: Value, axis: int = 0) -> list[Value]:
     count = fixed(x.shape[normalize_axis(axis, x.rank)], f"the size of axis {axis} of {x.type}")
+    require(count <= _MOST_PARTS, f"{x.type} cannot be taken apart into more than {_MOST_PARTS} tensors")
     return [squeeze(narrow(x, axis, i, 1), axis) for i in range(count)]
 
 

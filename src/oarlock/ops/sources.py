@@ -23,7 +23,7 @@ from oarlock.ir import (
     as_dtype,
     require_at_least,
 )
-from oarlock.ops.axes import fixed, numbers
+from oarlock.ops.axes import as_shape, fixed, numbers
 
 
 class SizeTensor(Op):
@@ -53,7 +53,7 @@ class Iota(Op):
 
 
 def parameter(name: str, dtype: DTypeLike, shape: Sequence[Size]) -> Value:
-    return Input(name, TensorType(as_dtype(dtype), tuple(shape)))()
+    return Input(name, TensorType(as_dtype(dtype), as_shape(shape)))()
 
 
 def constant(contents: Any, dtype: DTypeLike | None = None) -> Value:
@@ -75,4 +75,4 @@ def size_tensor(sizes: Size | Sequence[Size] | Array, dtype: DType = I64) -> Val
 
 
 def iota(length: Size) -> Value:
-    return Iota(length)()
+    return Iota(*as_shape([length]))()

@@ -69,7 +69,7 @@ class NetBuilder(ElementwiseMethods, ShapeMethods, IndexMethods, ReductionMethod
 
     def constant(self, value: npt.ArrayLike, name: str = "", dtype: DTypeLike | None = None) -> Value:
         """A copy of `value`. An array keeps its dtype; Python's floats are float32 and its ints int64."""
-        return ops.constant(copy.deepcopy(value), None if dtype == "" else dtype)
+        return ops.constant(np.array(value, as_dtype(dtype)) if dtype else copy.deepcopy(value))
 
     def fill_constant(
         self, shape: Sequence[Size], value: float, name: str = "", dtype: DTypeLike | None = None

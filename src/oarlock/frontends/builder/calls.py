@@ -24,7 +24,7 @@ def signed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
                     require_value(given, parameter)
             try:
                 return function(*args, **kwargs)
-            except (AttributeError, LookupError, TypeError, ValueError) as error:
+            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 listed = ", ".join(f"{key}={given!r}" for key, given in arguments.items() if key != "self")
                 raise GraphError(f"it cannot take {listed} ({error})") from error
 

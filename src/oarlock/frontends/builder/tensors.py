@@ -30,7 +30,7 @@ class ShapeMethods:
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """A 0 copies x's size on that axis, and one size may be -1."""
-        return paddle.reshape(x, shape=ops.as_shape(shape))
+        return paddle.reshape(x, shape=ops.as_shape(shape))[0]
 
     def transpose(self, x: Value, axis: Sequence[int]) -> Value:
         """Axis i of the result is axis `axis[i]` of x."""
