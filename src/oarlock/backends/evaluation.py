@@ -27,6 +27,7 @@ from oarlock.backends.kernel import BaseKernel
 from oarlock.ir import Expr, Size, Symbol, sizes
 from oarlock.lang import Index, Val
 from oarlock.lang.elementwise import FUNCTIONS
+from oarlock.lang.values import overloaded
 
 BAD_INDEX = 1  # the error word of a run that looked up a position which does not exist
 
@@ -103,12 +104,17 @@ class Scope:
                 return lang.cast(self.value(part.operands[0]), part.dtype)
             case Apply(function="bitcast"):
                 return lang.bitcast(self.value(part.operands[0]), part.dtype)
+            case Apply(function="settle"):
+                return overloaded("arithmetic.fence", self.value(part.operands[0]))
             case Apply():
                 return FUNCTIONS[part.function](*map(self.value, part.operands))
             case Literal():
                 return lang.const(part.number, part.dtype)
             case Load():
                 return self._load(part)
+            case Store():
+                self.store(part)
+                return self.value(part.operands[0])
             case Position():
                 return lang.cast(self.size(part.sizes[0]), part.dtype)
             case Choose():
@@ -134,13 +140,14 @@ class Scope:
             return 0
         return None if self._looks_up_lanes(size.symbols) else slope(size, self.lane)
 
-    def _first(self, size: Size) -> Index:
+    def first(self, size: Size) -> Index:
+        """Its value in the first lane."""
         return self.k.index(size, self.bindings)
 
     def size(self, size: Size) -> Index:
         """Its value in each lane."""
         if self.lane is None or self._stride(size) == 0:
-            return self._first(size)
+            return self.first(size)
         return self.k.index(
             size, {**self.bindings, self.lane: lang.iota(self.lanes) + self.bindings[self.lane]}
         )
@@ -152,28 +159,29 @@ class Scope:
             return pointer, lang.as_val(self.size(access.address), lanes=self.lanes)
         is_short = isinstance(stride, int) and abs(stride) * self.lanes < 2**31
         steps = lang.iota(self.lanes, lang.i32 if is_short else lang.i64)
-        return pointer + self._first(access.address), steps * self._first(stride)
+        return pointer + self.first(access.address), steps * self.first(stride)
 
     def _load(self, load: Load) -> Val:
         pointer, stride = self.k.pointer(load.buffer), self._stride(load.address)
         if stride == 0:
-            return pointer.load(self._first(load.address))
+            is_needed = None if self.mask is None else lang.any_lane(self.mask)
+            return pointer.load(self.first(load.address), mask=is_needed)
         if stride == 1:
-            return pointer.load(self._first(load.address), self.lanes, self.count, self.mask)
+            return pointer.load(self.first(load.address), self.lanes, self.count, self.mask)
         if (
             isinstance(stride, int)
             and self.mask is None
             and self.count is None
             and abs(stride) <= SHORT_STRIDE
         ):
-            return _load_strided(pointer + self._first(load.address), stride, self.lanes)
+            return _load_strided(pointer + self.first(load.address), stride, self.lanes)
         base, offsets = self._scattered(load, stride)
         return base.gather(offsets, self.count, self.mask)
 
     def store(self, store: Store) -> None:
         value, stride = lang.splat(self.value(store.operands[0]), self.lanes), self._stride(store.address)
         if stride == 1 or self.lanes == 1:
-            self.k.pointer(store.buffer).store(self._first(store.address), value, self.count)
+            self.k.pointer(store.buffer).store(self.first(store.address), value, self.count)
         else:
             base, offsets = self._scattered(store, stride)
             base.scatter(offsets, value, self.count)
@@ -181,9 +189,9 @@ class Scope:
     def _is_nonnegative(self, margin: Size) -> Val:
         match self._stride(margin):
             case 1:
-                return ~lang.first_lanes(-self._first(margin), self.lanes)
+                return ~lang.first_lanes(-self.first(margin), self.lanes)
             case -1:
-                return lang.first_lanes(self._first(margin) + 1, self.lanes)
+                return lang.first_lanes(self.first(margin) + 1, self.lanes)
         return lang.as_val(self.size(margin)) >= 0
 
     def _choose(self, choice: Choose) -> Val:
@@ -207,7 +215,7 @@ class Scope:
 
     def checked(self, index: Val, length: Size) -> Val:
         """A position that may count from the end, as one that does not; -1 if it is out of range."""
-        n = self._first(length)
+        n = self.first(length)
         position = lang.cast(index, lang.i64)
         if index.dtype.kind == "i":
             position = lang.where(position < 0, position + n, position)
@@ -230,7 +238,7 @@ class Scope:
                 total.set(FUNCTIONS[fold.combine](total.get(), scope.value(fold.body)))
                 return
             scope.hoist(fold.body, over)
-            limit = scope._first(over[0].limit)
+            limit = scope.first(over[0].limit)
             if is_unrolled and isinstance(limit, int):
                 for j in range(limit):
                     add_terms(scope.inner({over[0]: j}), over[1:])

@@ -47,7 +47,10 @@ class Given(Formula):
 
 @formula
 class Apply(Formula):
-    """An elementwise function of the kernel language, or "cast" or "bitcast" to `dtype`."""
+    """An elementwise function of the kernel language, or "cast" or "bitcast" to `dtype`.
+
+    "settle" is its operand, but keeps a product from being fused, unrounded, into a later sum.
+    """
 
     function: str
 
@@ -68,7 +71,7 @@ class Load(Memory):
 
 
 class Store(Memory):
-    """Writes its operand, rounded to the buffer's dtype."""
+    """Writes its operand, rounded to the buffer's dtype. Within a formula it stands for that operand."""
 
 
 class Choose(Formula):
@@ -106,12 +109,16 @@ def walk(root: Formula, stop: Callable[[Formula], bool] = lambda _: False) -> It
             stack += reversed(fresh)
 
 
+def is_fold(part: Formula) -> bool:
+    return isinstance(part, Fold)
+
+
 def is_guard(part: Formula) -> bool:
     """Whether what lies below may only be evaluated under the part's own condition."""
     return isinstance(part, Choose | Lookup)
 
 
-def rewrite(root: Formula, visit: Callable[[Formula, Formula], Formula]) -> Formula:
+def rewrite(root: Formula, visit: Callable[[Formula, Formula], Formula]) -> Any:
     """Rebuilds from the leaves up. `visit` gets each old part and its copy on the new operands."""
     done: dict[Formula, Formula] = {}
 

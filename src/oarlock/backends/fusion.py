@@ -18,6 +18,7 @@ from oarlock.backends.epilogues import find_epilogues
 from oarlock.backends.inlining import is_immediate
 from oarlock.backends.program import View
 from oarlock.ir import Constant, Graph, Input, Node, Op, Shape, Size, Symbol, Value, sizes
+from oarlock.ir.sizes import FloorDiv
 
 # Limits that keep formulas shallow and kernels quick to compile.
 _DEEPEST = 32
@@ -55,11 +56,12 @@ class Path:
 
     depth: int = 0
     reshuffles: int = 0
-    is_folded: bool = False
+    #: The symbols of the folds that it lies in.
+    folded: frozenset[Symbol] = frozenset()
 
     def joined(self, other: Path) -> Path:
         depth, reshuffles = max(self.depth, other.depth), max(self.reshuffles, other.reshuffles)
-        return Path(depth, reshuffles, self.is_folded or other.is_folded)
+        return Path(depth, reshuffles, self.folded | other.folded)
 
 
 class Fusion:
@@ -130,7 +132,7 @@ class Fusion:
         if not is_stored and value not in self._wanted and self._inlines(value, uses):
             for use, path in uses.items():
                 self._pull(node, use, path)
-        elif not is_stored and self._is_view(value):
+        elif not is_stored and not any(_scrambles(value, use) for use in uses) and self._is_view(value):
             self.viewed.add(value)
             self._want(node.inputs[0], False)
         else:
@@ -159,6 +161,8 @@ class Fusion:
             return True
         if any(path.depth > _DEEPEST or self._ops[use.root] > _MOST_OPS for use, path in uses.items()):
             return False
+        if any(_scrambles(value, use) for use in uses):
+            return False
         if isinstance(op, ops.IndexMap):
             return len(uses) <= _MOST_USES and all(p.reshuffles <= _MOST_RESHUFFLES for p in uses.values())
         if len(uses) > 1:
@@ -166,18 +170,18 @@ class Fusion:
         ((use, path),) = uses.items()
         has_loops = use.root not in self.epilogues and not use.is_guarded
         if isinstance(op, ops.Reduce | ops.Pool):
-            return has_loops and (self._joins_rows(value, use) if use.repeats else not path.is_folded)
+            return has_loops and (self._joins_rows(value, use, path) if use.repeats else not path.folded)
         if isinstance(op, ops.Concat):
             parts = value.node.inputs
             return len(parts) <= _MOST_INLINED_PARTS and not any(part in self.epilogues for part in parts)
         if not use.repeats or isinstance(op, ops.Pad):
             return True
-        is_hoisted = value.type.count == 1 or (value in self._follows_reduction and _is_row(use))
+        is_hoisted = value.type.count == 1 or (value in self._follows_reduction and _is_row(use, path))
         return has_loops and is_hoisted
 
-    def _joins_rows(self, value: Value, use: Use) -> bool:
+    def _joins_rows(self, value: Value, use: Use, path: Path) -> bool:
         """Whether a reduction is repeated along just the row that it reduces, as in softmax."""
-        if not (isinstance(value.op, ops.Reduce) and _is_row(use)):
+        if not (isinstance(value.op, ops.Reduce) and _is_row(use, path)):
             return False
         (access,) = accesses(value.node, use.index, self._loops[use.root])
         rows, length = value.type.count, sizes.product(symbol.limit for symbol in access.over)
@@ -191,12 +195,11 @@ class Fusion:
     def _pull(self, node: Node, use: Use, path: Path) -> None:
         """Passes a use of `node` on to its operands."""
         self._ops[use.root] += 1
-        is_fold = isinstance(node.op, ops.Reduce | ops.Pool)
         for access in accesses(node, use.index, self._loops[use.root]):
             repeats = use.repeats.difference(access.over) | access.repeats
             is_guarded = use.is_guarded or bool(access.margins) or IRREGULAR in access.repeats
             reshuffles = path.reshuffles + (isinstance(node.op, ops.Reshape) and _divides(access, use))
-            longer = Path(path.depth + 1, reshuffles, path.is_folded or is_fold)
+            longer = Path(path.depth + 1, reshuffles, path.folded.union(access.over))
             uses, passed = self._uses[access.value], Use(use.root, access.index, repeats, is_guarded)
             uses[passed] = longer.joined(uses.get(passed, longer))
 
@@ -249,10 +252,25 @@ def copy_of(value: Value) -> Value:
     return Node(ops.Reshape(value.shape), [value], value.node.where).output
 
 
-def _is_row(use: Use) -> bool:
+def _is_row(use: Use, path: Path) -> bool:
     """Whether it is only repeated by whole loops, outside of which it can be worked out."""
     free = sizes.symbols_of(use.index)
-    return all(isinstance(i, Symbol) and i is not IRREGULAR and i not in free for i in use.repeats)
+    are_loops = all(isinstance(i, Symbol) and i is not IRREGULAR for i in use.repeats)
+    return are_loops and free.isdisjoint(use.repeats | path.folded)
+
+
+def _scrambles(value: Value, use: Use) -> bool:
+    """Whether inlining it would have vectors gathered lane by lane, which costs more than another pass."""
+    op, length = value.op, value.shape[-1] if value.rank else 1
+    turns = (
+        isinstance(op, ops.Transpose)
+        and value.node.inputs[0].shape[-1] != 1
+        and op.axes[-1] != value.rank - 1
+    )
+    if length == 1 or not (turns or isinstance(op, ops.Pad | ops.Concat)):
+        return False
+    atoms = (atom for monomial in sizes.terms_of(use.index[-1]) for atom in monomial)
+    return any(isinstance(atom, FloorDiv) and not isinstance(atom.left, Symbol) for atom in atoms)
 
 
 def _divides(access: Access, use: Use) -> bool:

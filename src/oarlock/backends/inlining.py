@@ -33,8 +33,20 @@ class Inliner:
     A formula may have a wider dtype than its value: half precision is rounded only at stores and casts.
     """
 
-    def __init__(self, views: Mapping[Value, View], loops: Sequence[Symbol], given: Mapping[Value, Formula]):
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        views: Mapping[Value, View],
+        loops: Sequence[Symbol],
+        given: Mapping[Value, Formula],
+    ) -> None:
         self._views, self._loops, self._given = views, list(loops), given
+        # x - max(x) must be 0 at the maximum, however large x is and however it came about.
+        self._ranked = {
+            node.inputs[0]
+            for node in nodes
+            if isinstance(node.op, ops.Reduce) and node.op.combine in ("maximum", "minimum")
+        }
         self._made: dict[tuple[Value, Shape], Formula] = {}
 
     def element(self, value: Value, index: Shape) -> Formula:
@@ -51,7 +63,10 @@ class Inliner:
             return Literal(value.dtype, number=ops.scalar_of(value))
         if view := self._views.get(value):
             return Load(value.dtype, sizes=(view.address(index),), buffer=view.buffer)
-        return self._compute(value.node, index)
+        result = self._compute(value.node, index)
+        if value in self._ranked and isinstance(result, Apply) and result.dtype.kind == "f":
+            return Apply(result.dtype, (result,), function="settle") if result.dtype.itemsize > 2 else result
+        return result
 
     def _read(self, access: Access) -> Formula:
         return self.element(access.value, access.index)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from oarlock.backends import formulas
 from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.evaluation import slope
-from oarlock.backends.formulas import Fold, Formula, Load, Memory, Store, walk
+from oarlock.backends.formulas import Fold, Formula, Load, Memory, Store, is_fold, is_guard, walk
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import Expr, Shape, Size, Symbol, ravel, sizes
@@ -52,7 +52,7 @@ class Nest:
 
     @cached_property
     def folds(self) -> tuple[Fold, ...]:
-        return tuple(part for part in self.parts if isinstance(part, Fold))
+        return tuple(_folds_in(self.store))
 
     @cached_property
     def accesses(self) -> tuple[Memory, ...]:
@@ -99,6 +99,31 @@ class Nest:
         outer = tuple(new for symbol in self.loops for new in loops.get(symbol, (symbol,)))
         return Nest(outer, formulas.substitute(self.store, values, loops))
 
+    def remembering(self, is_dear: Callable[[Formula], bool]) -> Nest:
+        """A dear part that several passes over a row need waits in the result's memory after the first."""
+        store, row = self.store, set(self.row)
+        for fold in sorted(self.folds, key=lambda fold: len(_folds_in(fold))):
+            if set(fold.over) != row or not fold.symbols.issuperset(set(self.loops) - row):
+                continue
+            later = [store, *(other.body for other in self.folds if fold in _folds_in(other.body))]
+            needed = {part for body in later for part in _unguarded(body)}
+            part = next(
+                (part for part in _unguarded(fold.body) if part in needed and row <= part.symbols), None
+            )
+            readers = [other for other in self.folds if part in walk(other.body, is_fold)]
+            is_first = all(fold in _folds_in(other) for other in readers)
+            if part and part.dtype == store.dtype and is_first and is_dear(part):
+                return self._remembering(fold, part)
+        return self
+
+    def _remembering(self, fold: Fold, part: Formula) -> Nest:
+        kept = replace(self.store, operands=(part,))
+        changes = {
+            fold: formulas.rewrite(fold, lambda old, new: kept if old is part else new),
+            part: Load(part.dtype, sizes=kept.sizes, buffer=kept.buffer),
+        }
+        return Nest(self.loops, formulas.rewrite(self.store, changes.get))
+
     def in_two_stages(self, fold: Fold, symbol: Symbol, step: Size) -> tuple[Nest, Nest]:
         """First the totals of each `step` values of one of a fold's symbols, then the totals of those."""
         chunks = sizes.ceil_div(symbol.limit, step)
@@ -111,8 +136,16 @@ class Nest:
         first = Store(fold.dtype, (piece,), (address,), buffer=partial)
         rest = replace(fold, operands=(Load(fold.dtype, sizes=(address,), buffer=partial),), over=(chunk,))
         second = formulas.rewrite(self.store, lambda old, new: rest if old is fold else new)
-        assert isinstance(second, Store)
         return Nest(loops, first), Nest(self.loops, second)
+
+
+def _folds_in(root: Formula) -> list[Fold]:
+    return [part for part in walk(root) if isinstance(part, Fold)]
+
+
+def _unguarded(body: Formula) -> Iterator[Formula]:
+    """The parts that a pass works out for every element."""
+    return walk(body, lambda part: is_guard(part) or is_fold(part))
 
 
 def _step_as_one(size: Size, i: Symbol, j: Symbol) -> bool:

@@ -53,7 +53,7 @@ class Site:
         given: Mapping[Value, Formula] | None = None,
     ) -> Store:
         """The formula that writes the result's element at `index`, inside `loops`."""
-        inliner = Inliner({x: self.views[x] for x in self.reads}, loops, given or {})
+        inliner = Inliner(self.nodes, {x: self.views[x] for x in self.reads}, loops, given or {})
         view, element = self.views[self.result], inliner.element(self.result, tuple(index))
         return Store(view.dtype, (element,), (view.address(index),), buffer=view.buffer)
 
@@ -79,7 +79,10 @@ class Site:
         names = list(dict.fromkeys(node.op.name for node in doers))
         name = "+".join(names[:_NAMED_OPS]) + "+..." * (len(names) > _NAMED_OPS)
         shown = self.anchor.inputs if self.anchor else self.reads
-        traffic = sizes.total(x.type.count * x.dtype.itemsize for x in (*self.reads, self.result))
         can_fail = [node for node in doers if isinstance(node.op, ops.Gather)]
+        touched = {node.inputs[0]: node.output for node in can_fail}  # only part of a table is read
+        traffic = sizes.total(
+            touched.get(x, x).type.count * x.dtype.itemsize for x in (*self.reads, self.result)
+        )
         where = next((node.where for node in (*can_fail, *doers) if node.where), "")
         return Work(name, algorithm, tuple(x.type for x in shown), self.result.type, flops, traffic, where)

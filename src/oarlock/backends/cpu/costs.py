@@ -7,14 +7,26 @@ from dataclasses import dataclass
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.evaluation import SHORT_STRIDE, slope
-from oarlock.backends.formulas import Apply, Fold, Formula, Literal, Load, Lookup, Memory, is_guard, walk
+from oarlock.backends.formulas import (
+    Apply,
+    Fold,
+    Formula,
+    Literal,
+    Load,
+    Lookup,
+    Memory,
+    is_fold,
+    is_guard,
+    walk,
+)
 from oarlock.backends.nests import Nest, typical
 from oarlock.ir import Symbol, compute_dtype
 
-_CHEAP = frozenset(
-    "add subtract multiply maximum minimum negative abs where cast bitcast less less_equal equal not_equal "
-    "bitwise_and bitwise_or bitwise_xor bitwise_not".split()
-)
+_CHEAP = {
+    *("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where"),
+    *("less", "less_equal", "equal", "not_equal", "cast", "bitcast", "settle"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+}
 _DEAR = 12  # any other function
 _HORIZONTAL = 10  # combining the lanes of a vector
 _TRANSPOSED = 4  # a vector's share of a tile's transposition
@@ -82,14 +94,10 @@ def _access_cost(access: Memory, lane: Symbol | None, width: int) -> int:
     return max(width, SHORT_STRIDE) * (3 if stride is None else 2)
 
 
-def _is_fold(part: Formula) -> bool:
-    return isinstance(part, Fold)
-
-
 def _step_cost(body: Formula, choice: Vectorization) -> float:
     """One step of the loop around `body`, without the folds in it."""
     cost, lane = 1, choice.lane
-    for part in walk(body, _is_fold):
+    for part in walk(body, is_fold):
         if part in choice.transposed:
             cost += _TRANSPOSED
         elif isinstance(part, Memory):
@@ -140,3 +148,8 @@ def _cost(nest: Nest, choice: Vectorization) -> float:
 def element_work(body: Formula) -> int:
     """The instructions for each vector of a contiguous loop, without the folds in it."""
     return int(_step_cost(body, Vectorization(1)))
+
+
+def is_dear(part: Formula) -> bool:
+    """Whether a store and a load cost less than working it out again."""
+    return element_work(part) > _DEAR // 2

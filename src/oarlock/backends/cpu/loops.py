@@ -6,21 +6,23 @@ from collections.abc import Iterator, Sequence
 
 from oarlock import lang
 from oarlock.backends.accesses import loop_index
-from oarlock.backends.cpu.costs import Vectorization, element_work, interleaves, vectorize
+from oarlock.backends.cpu.costs import Vectorization, element_work, interleaves, is_dear, vectorize
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.tasks import TASK_WORK, Box, Tiling
 from oarlock.backends.cpu.transposition import emit_tiles
-from oarlock.backends.cpu.vectors import ACCUMULATORS, VectorScope
+from oarlock.backends.cpu.vectors import ACCUMULATORS, VectorScope, known_divisor
+from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Store, walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.nests import Nest, typical, volume
 from oarlock.backends.program import Launch, Work
 from oarlock.backends.sites import Site
-from oarlock.ir import Symbol, sizes
+from oarlock.ir import BOOL, Symbol, sizes
 from oarlock.lang import Index
 
 _SHORTEST_CHUNK = 64  # terms that a partial total stands for
 _TILES_ACROSS = 16
+_UNCACHED_BYTES = 32 << 20
 
 
 def launches(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -41,8 +43,14 @@ def launches(site: Site, isa: Isa) -> Iterator[Launch]:
 def launch(nest: Nest, isa: Isa, work: Work) -> Launch:
     choice = vectorize(nest, isa)
     tiling = _tiling(nest, choice)
-    with Kernel(isa) as k, tiling.each_box(k) as box:
-        _emit(k, nest, choice, box, is_aligned=True)
+    if nest.row and choice.lane and slope(nest.store.address, choice.lane) == 1:
+        nest = nest.remembering(is_dear)
+    with Kernel(isa) as k:
+        outermost = VectorScope(k, choice.width, streams=_may_stream(nest, choice, isa))
+        with tiling.each_box(k) as box:
+            _emit(outermost, nest, choice, box, is_aligned=True)
+        if outermost.streams:
+            lang.fence()
     return k.launch(tiling.count, work)
 
 
@@ -55,7 +63,8 @@ def emit_box(k: Kernel, isa: Isa, site: Site, box: Sequence[tuple[Index, Index] 
             index[axis] = symbol = Symbol(f"i{axis}", limit=size)
             ranges[symbol] = part
     nest = Nest.of(site, tuple(index), kept=ranges)
-    _emit(k, nest, vectorize(nest, isa), ranges, is_aligned=False)
+    choice = vectorize(nest, isa)
+    _emit(VectorScope(k, choice.width), nest, choice, ranges, is_aligned=False)
 
 
 def _is_same(a: Index, b: Index) -> bool:
@@ -79,8 +88,18 @@ def _registers(nest: Nest, choice: Vectorization) -> int:
     return ACCUMULATORS if any(choice.lane in fold.symbols for fold in nest.folds) else 1
 
 
-def _emit(k: Kernel, nest: Nest, choice: Vectorization, box: Box, is_aligned: bool) -> None:
-    loops, outermost = _order(nest, choice), VectorScope(k, choice.width)
+def _may_stream(nest: Nest, choice: Vectorization, isa: Isa) -> bool:
+    """Whether the result is too large for any cache, and is written in order as aligned vectors."""
+    size, lane = nest.store.buffer.size_bytes, choice.lane
+    if nest.folds or choice.across or lane is None or not isinstance(size, int) or size < _UNCACHED_BYTES:
+        return False
+    stride, rest = sizes.linear_in(nest.store.address, lane) or (0, 0)
+    is_aligned = known_divisor(rest) % choice.width == 0 and choice.width == isa.lanes(nest.store.dtype)
+    return stride == 1 and is_aligned and not choice.unrolled and nest.store.dtype != BOOL
+
+
+def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, is_aligned: bool) -> None:
+    loops = _order(nest, choice)
     if choice.across:
         for scope in outermost.nested(loops[:-2], box, hoisted=nest.store, pending=loops[-2:]):
             emit_tiles(scope, nest.store, choice, box, is_aligned)

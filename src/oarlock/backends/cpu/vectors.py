@@ -11,7 +11,7 @@ from oarlock import lang
 from oarlock.backends.cpu.costs import fold_lane
 from oarlock.backends.cpu.tasks import Box
 from oarlock.backends.evaluation import Scope
-from oarlock.backends.formulas import Fold, Formula
+from oarlock.backends.formulas import Fold, Formula, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.ir import Size, Symbol, sizes
 from oarlock.lang import Index, Val
@@ -38,8 +38,10 @@ def known_divisor(size: Size) -> int:
 class VectorScope(Scope):
     """A scope on a processor whose registers hold `width` of the formula's widest elements."""
 
-    def __init__(self, k: Kernel, width: int) -> None:
+    def __init__(self, k: Kernel, width: int, streams: bool = False) -> None:
         super().__init__(k, {})
+        #: Whether whole vectors are stored past the caches.
+        self.streams = streams
         self.width = width
         self.has_masks = k.isa.has_masks
 
@@ -113,6 +115,13 @@ class VectorScope(Scope):
         else:
             with lang.loop(begin, end) as value:
                 yield self.inner({i: value})
+
+    def store(self, store: Store) -> None:
+        if self.streams and self.lanes == self.width and self.count is None:
+            value = lang.splat(lang.cast(self.value(store.operands[0]), store.dtype), self.lanes)
+            self.k.pointer(store.buffer).stream(self.first(store.address), value)
+        else:
+            super().store(store)
 
     def fold(self, fold: Fold) -> Val:
         """A fold whose result is a scalar runs vectors along one of its own symbols."""
