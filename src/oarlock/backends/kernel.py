@@ -119,8 +119,12 @@ class BaseKernel(Generic[TargetT]):
         if atom not in self._is_natural:
             self._is_natural[atom] = is_nonnegative(atom.left) and is_nonnegative(atom.right)
         if self._is_natural[atom]:
-            return lang.divide_index(left, right)[0]
+            return self._quotient(left, atom.right, bound)
         return left // right if isinstance(right, Val) or right else 0
+
+    def _quotient(self, dividend: Index, divisor: Size, bound: Mapping[Symbol, Index]) -> Index:
+        """Neither operand is negative."""
+        return lang.divide_index(dividend, self.index(divisor, bound))[0]
 
     def launch(self, tasks: Size, work: Work) -> Launch:
         """The finished kernel, to be run on `tasks` pieces of work."""

@@ -15,10 +15,13 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
 from oarlock.lang import Target
+
+VERSION: str = llvmlite.__version__
 
 # All that LLVM may call on its own. Other helpers (half conversions, libm) may be missing.
 ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"})

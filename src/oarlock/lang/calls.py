@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -51,6 +52,15 @@ def call(callee: str | Held, result: Any, *arguments: Argument) -> Val | None:
     return Val(*current().effect(call_text(callee, spell(dtype, lanes), *arguments)), dtype, lanes)
 
 
+def call_for_fields(callee: str, fields: Sequence[DType], *arguments: Argument) -> list[Val]:
+    """Calls a function that returns a struct of scalars."""
+    emitter, struct = current(), f"{{{', '.join(map(spell, fields))}}}"
+    result = emitter.effect(call_text(callee, struct, *arguments)).text
+    return [
+        Val(*emitter.pure(f"extractvalue {struct} {result}, {n}"), dtype) for n, dtype in enumerate(fields)
+    ]
+
+
 def intrinsic(name: str, result: ValType, *arguments: Argument) -> Val:
     """A pure intrinsic by its full name: equal calls are made once. Others go through `call`."""
     dtype, lanes = result if isinstance(result, tuple) else (np.dtype(result), 1)
@@ -67,6 +77,4 @@ def spin_hint() -> None:
 
 def cycle_counter() -> Val:
     """Ticks of a counter that runs at a fixed rate, which differs from machine to machine."""
-    # On Arm the cycle counter proper is privileged; the steady one is the virtual timer.
-    name = "llvm.readcyclecounter" if target().arch == "x86" else "llvm.readsteadycounter"
-    return call(name, i64)
+    return call("llvm.readcyclecounter", i64)

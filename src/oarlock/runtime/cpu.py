@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from oarlock.backends.program import Buffer, Program
 from oarlock.ir import Array, DType, Shape
@@ -63,3 +63,6 @@ class Cpu:
 
     def download(self, tensor: Array) -> Array:
         return tensor
+
+    def deliver(self, outputs: list[Array], inputs: Sequence[Array]) -> list[Array]:
+        return outputs

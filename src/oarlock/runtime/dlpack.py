@@ -10,7 +10,7 @@ from oarlock.ir import BF16, Array
 _TYPE_CODE_AT = 20  # in a DLTensor: after the data pointer, the device and the rank
 _UINT, _BFLOAT = 1, 4
 
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+pointer_in_capsule = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -30,7 +30,7 @@ class _Bits:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._tensor.__dlpack__()
-        code = ctypes.c_uint8.from_address(_pointer_in(capsule, b"dltensor") + _TYPE_CODE_AT)
+        code = ctypes.c_uint8.from_address(pointer_in_capsule(capsule, b"dltensor") + _TYPE_CODE_AT)
         if code.value != _BFLOAT:
             raise BufferError("it must be in the host's memory, and have a dtype that NumPy knows")
         code.value = _UINT

@@ -36,6 +36,8 @@ class Device(Protocol):
         """A tensor to be read only, which may share the array's memory."""
 
     def download(self, tensor: Any) -> Array: ...
+    def deliver(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        """The output tensors in the form that suits a caller who gave these inputs."""
 
 
 class Executor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,6 +26,15 @@ Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
 _MOST_VARIANTS = 8  # each has its own copy of the weights
 
 
+def _acceptor(target: str) -> Callable[[Port, Any], Any]:
+    """Only a model on a GPU takes arrays that are there."""
+    if target == "cuda":
+        from oarlock.runtime.cuda.arrays import accept
+
+        return accept
+    return Port.accept
+
+
 class Model:
     """A compiled model. Any number of threads may run it at once."""
 
@@ -36,6 +45,7 @@ class Model:
     def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
         self._source = source
         self._options = options
+        self._accept = _acceptor(options.target)
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._valued: tuple[str, ...] = ()  # the inputs whose contents the graph's structure depends on
         self._general: Variant | None = None
@@ -101,7 +111,7 @@ class Model:
         if len(given) != len(self.inputs):
             raise self._misfed(f"{len(given)} inputs were given instead of {len(self.inputs)}")
         arrays = [
-            x if type(x) is np.ndarray and x.dtype is port.dtype else port.accept(x)
+            x if type(x) is np.ndarray and x.dtype is port.dtype else self._accept(port, x)
             for port, x in zip(self.inputs, given)
         ]
         general = self._general or self._variant(arrays, None)
@@ -141,7 +151,9 @@ class Model:
 
     def _variant(self, arrays: list[Array], pins: pipeline.Pins | None) -> Variant:
         while True:
-            values = {port.name: x for port, x in zip(self.inputs, arrays) if port.name in self._valued}
+            values = {
+                port.name: np.asarray(x) for port, x in zip(self.inputs, arrays) if port.name in self._valued
+            }
             key = pins, *((name, x.shape, x.tobytes()) for name, x in values.items())
             if variant := self._variants.get(key):
                 return variant

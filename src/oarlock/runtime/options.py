@@ -9,7 +9,7 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.errors import OarlockError
 
 PRECISIONS = ("fp32", "bf16")
-TARGETS = ("cpu",)
+TARGETS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,6 @@ class Options:
         for name, choices in (("precision", PRECISIONS), ("target", TARGETS)):
             if (value := getattr(self, name)) not in choices:
                 raise OarlockError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if self.target == "cuda" and self.precision != "fp32":
+            hint = "on a GPU, tensors that the model itself declares float16 or bfloat16 use the tensor cores"
+            raise OarlockError(f"precision={self.precision!r} is for the CPU only", hint)

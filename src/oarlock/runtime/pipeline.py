@@ -12,17 +12,19 @@ from typing import TypeAlias
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.backends.program import HostCall, Launch, Program
-from oarlock.ir import Array, Graph, Guard, Symbol
+from oarlock.ir import Array, Constant, Graph, Guard, Symbol
 from oarlock.ir.sizes import symbols_of
 from oarlock.runtime import archive, disk_cache, linking
 from oarlock.runtime.linking import Progress
-from oarlock.runtime.memory import join
+from oarlock.runtime.memory import join, release_garbage
 from oarlock.runtime.options import Options
 from oarlock.runtime.sources import FileSource, Source
 from oarlock.runtime.stages import steps_within
 
 #: For each axis of each input, the length to specialise it for, or None.
 Pins: TypeAlias = Sequence[Sequence[int | None]]
+
+_HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class Compiled:
 
 def lower(graph: Graph, options: Options) -> Program:
     """The kernels, as LLVM text, for a graph that is not optimised any further."""
+    if options.target == "cuda":
+        from oarlock.backends.cuda import compiler
+
+        return compiler.compile_graph(graph)
     from oarlock.backends.cpu import compile_graph
 
     return compile_graph(graph, isa_of(options), options.precision)
@@ -56,6 +62,8 @@ def build(
     progress: Progress | None = None,
 ) -> Compiled:
     """The source compiled with `values` for the inputs that its structure depends on."""
+    if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
+        return _compile(source, options, values, pins, progress)
     key = _cache_key(source, options, values, pins) if isinstance(source, FileSource) else None
     contents = disk_cache.load(key) if key else None
     if contents is None:
@@ -63,7 +71,9 @@ def build(
         if key:
             disk_cache.store(key, *buffers)
         disk_cache.trim()
+        _tidy(sum(map(len, buffers)))
         contents = join(buffers)
+        _tidy(len(contents))
     compiled: Compiled = archive.unpack(contents)
     return compiled
 
@@ -96,13 +106,22 @@ def _compile(
     interface = graph.input_names, graph.output_names, graph.metadata
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
+    weight_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    _tidy(weight_bytes // 8)  # only a large model peaks this early
     program = lower(graph, options)
+    if options.target == "cuda":
+        return Compiled(program, {}, *interface, demands)
     texts = dict.fromkeys(step.code for step in steps_within(program) if isinstance(step, Launch))
     objects = linking.compile_kernels(texts, isa_of(options), progress)
     names = {text: f"kernel {index}" for index, text in enumerate(texts)}
     return Compiled(
         _renamed(program, names), {names[text]: objects[text] for text in texts}, *interface, demands
     )
+
+
+def _tidy(weight_bytes: int) -> None:
+    if weight_bytes > _HEAVY_BYTES:
+        release_garbage()
 
 
 def _pinned_sizes(graph: Graph, pins: Pins) -> dict[Symbol, int]:

@@ -19,6 +19,10 @@ _MOST_SHAPES = 64
 
 
 def device_for(compiled: Compiled, options: Options) -> Device:
+    if options.target == "cuda":
+        from oarlock.runtime.cuda.device import Cuda
+
+        return Cuda()
     if side := os.environ.get("OARLOCK_GUARD_PAGES"):
         from oarlock.runtime.guarded import GuardedCpu
 
@@ -40,7 +44,7 @@ class Variant:
         if sizes is None:
             sizes = self._sizes.remember(shapes, self._bind(shapes))
         device = self._device
-        return [*map(device.download, self._executor.run([*map(device.borrow, arrays)], sizes, timings))]
+        return device.deliver(self._executor.run([*map(device.borrow, arrays)], sizes, timings), arrays)
 
     def _bind(self, shapes: Shapes) -> Sizes:
         return bind_sizes(self.compiled.input_names, self._declared, shapes)

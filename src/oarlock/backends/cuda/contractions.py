@@ -1,0 +1,150 @@
+"""Matrix products and every kind of convolution, each stated as one batch of matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oarlock import ops
+from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.epilogues import moved
+from oarlock.backends.formulas import Apply, Formula, Load, Store
+from oarlock.backends.program import Buffer, View
+from oarlock.backends.sites import Site
+from oarlock.ir import Shape, Size, Symbol, sizes
+
+
+@dataclass(frozen=True)
+class Factor:
+    """buffer[address] where no margin is negative, and 0 elsewhere."""
+
+    buffer: Buffer
+    address: Size
+    margins: Shape
+
+    @classmethod
+    def of(cls, view: View, index: Sequence[Size], *margins: Size) -> Factor:
+        return cls(view.buffer, view.address(index), margins_of(index, view.shape, *margins))
+
+
+def margins_of(index: Sequence[Size], shape: Shape, *others: Size) -> Shape:
+    """Those of `others`, and of the distances from `index` to the ends of `shape`, that may be negative."""
+    distances = [margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i)]
+    return tuple(margin for margin in (*distances, *others) if not sizes.is_nonnegative(margin))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[index] = the sum over `depth` of a * b. a does not vary with `columns`, nor b with `rows`.
+
+    The limits of `depth` may vary with `batch`. An `index` outside the result is not stored.
+    """
+
+    batch: list[Symbol]
+    rows: list[Symbol]
+    columns: list[Symbol]
+    depth: list[Symbol]
+    a: Factor
+    b: Factor
+    index: Shape
+
+
+def finish(site: Site, index: Shape, total: Formula) -> Store:
+    """Adds any bias to the anchor's sum at `index`, applies the epilogue and stores."""
+    assert site.anchor is not None
+    for bias in site.operands[2:]:
+        addend = Load(bias.dtype, sizes=(bias.address(index[-1:]),), buffer=bias.buffer)
+        total = Apply(total.dtype, (total, addend), function="add")
+    return site.store(moved(index, site.moves), given={site.anchor.output: total})
+
+
+def contraction(site: Site) -> Contraction:
+    assert site.anchor is not None
+    op, shape, (a, b) = site.anchor.op, site.anchor.output.shape, site.operands[:2]
+    match op:
+        case ops.Conv():
+            return _convolution(op, a, b, shape)
+        case ops.ConvTranspose():
+            return _transposed_convolution(op, a, b, shape)
+        case ops.ConvFilterGradient():
+            return _filter_gradient(op, a, b, shape)
+    return _matrix_product(a, b, shape)
+
+
+def _matrix_product(a: View, b: View, shape: Shape) -> Contraction:
+    """Leading axes along which b stays the same count as rows."""
+    *leading, i, j, k = loop_index((*shape, a.shape[-1]))
+    left, right = (
+        Factor.of(x, ops.broadcast_index((*leading, *last), x.shape))
+        for x, last in ((a, (i, k)), (b, (k, j)))
+    )
+    batch = [s for s in loops_of(tuple(leading)) if s in sizes.symbols_of([right.address])]
+    rows = [s for s in loops_of((*leading, i)) if s not in batch]
+    return Contraction(batch, rows, loops_of((j,)), loops_of((k,)), left, right, (*leading, i, j))
+
+
+def seen_by(op: ops.Conv | ops.ConvFilterGradient, positions: Sequence[Size], taps: Sequence[Size]) -> Shape:
+    """The input position that each tap of an output position reads."""
+    axes = zip(positions, taps, op.strides, op.dilations, op.pads, strict=True)
+    return tuple(o * stride + t * dilation - before for o, t, stride, dilation, (before, _) in axes)
+
+
+def _channels(groups: int, filter_shape: Shape) -> tuple[Size, Size, Size, Size, Size]:
+    """A group, an input and an output channel within it, and those two channels among all."""
+    inputs, outputs = filter_shape[-2], filter_shape[-1] // groups
+    g, i, o = loop_index((groups, inputs, outputs))
+    return g, i, o, g * inputs + i, g * outputs + o
+
+
+def _convolution(op: ops.Conv, x: View, w: View, shape: Shape) -> Contraction:
+    pixel, taps = loop_index(shape[:-1]), loop_index(w.shape[:-2])
+    g, i, o, source, channel = _channels(op.groups, w.shape)
+    a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(w, (*taps, i, channel))
+    return Contraction(
+        loops_of((g,)), loops_of(pixel), loops_of((o,)), loops_of((*taps, i)), a, b, (*pixel, channel)
+    )
+
+
+def _filter_gradient(op: ops.ConvFilterGradient, x: View, dy: View, shape: Shape) -> Contraction:
+    pixel, taps = loop_index(dy.shape[:-1]), loop_index(shape[:-2])
+    g, i, o, source, channel = _channels(op.groups, shape)
+    a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(dy, (*pixel, channel))
+    return Contraction(
+        loops_of((g,)), loops_of((*taps, i)), loops_of((o,)), loops_of(pixel), a, b, (*taps, i, channel)
+    )
+
+
+def _transposed_convolution(op: ops.ConvTranspose, x: View, w: View, shape: Shape) -> Contraction:
+    """Input i and tap t reach output i * stride + t * dilation - pad. So outputs fall into phases, each an
+    ordinary convolution with every `period`-th tap, and no inserted zero is multiplied.
+
+    Phases that read the same inputs become columns of one product; others become products of their own.
+    """
+    g, i, o, source, channel = _channels(op.groups, w.shape)
+    (n,) = loop_index(shape[:1])
+    batch, rows, columns, depth = [g], [n], [], []
+    inputs, taps, outputs, unreached = [], [], [], []
+    for length, kernel, stride, dilation, (pad, _) in zip(
+        shape[1:-1], w.shape[:-2], op.strides, op.dilations, op.pads, strict=True
+    ):
+        common = math.gcd(stride, dilation)  # no tap reaches an output that is not a multiple of this
+        period = stride // common
+        phase, gap = loop_index((period, common))
+        if dilation == 1 and kernel % stride == 0:
+            first = pad // stride
+            q, j = loop_index(((pad + length - 1) // stride - first + 1, kernel // stride))
+            columns.append(phase)
+        else:
+            first = sizes.ceil_div(pad - phase * dilation - gap, stride)
+            q, j = loop_index((sizes.ceil_div(length, stride), sizes.ceil_div(kernel - phase, period)))
+            batch += [phase, gap]
+        rows.append(q)
+        depth.append(j)
+        inputs.append(first + q - j * (dilation // common))
+        taps.append(phase + j * period)
+        outputs.append((first + q) * stride + phase * dilation + gap - pad)
+        unreached.append(-gap)
+    a, b = Factor.of(x, (n, *inputs, source), *unreached), Factor.of(w, (*taps, i, channel), *unreached)
+    loops = (loops_of(tuple(axes)) for axes in (batch, rows, [*columns, o], [*depth, i]))
+    return Contraction(*loops, a=a, b=b, index=(n, *outputs, channel))  # type: ignore[misc]

@@ -1,0 +1,52 @@
+"""Formulas for the kernels that go through their operands in an order of their own: scans, sorts, scatters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from oarlock import ops
+from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.formulas import Apply, Formula, Load, Store
+from oarlock.backends.nests import Nest
+from oarlock.backends.program import View
+from oarlock.backends.sites import Site
+from oarlock.ir import Shape, Symbol, compute_dtype
+
+
+def load(view: View, index: Shape) -> Load:
+    return Load(view.dtype, sizes=(view.address(ops.broadcast_index(index, view.shape)),), buffer=view.buffer)
+
+
+def store(view: View, index: Shape, value: Formula) -> Store:
+    return Store(view.dtype, (value,), (view.address(index),), buffer=view.buffer)
+
+
+def copy_nest(source: View, destination: View) -> Nest:
+    index = loop_index(source.shape)
+    return Nest(tuple(loops_of(index)), store(destination, index, load(source, index))).simplified()
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A scatter's `store` for each step of `loops`, with each symbol of `positions` looked up first."""
+
+    loops: list[Symbol]
+    #: The loops along which no two updates can hit one element.
+    free: list[Symbol]
+    positions: dict[Symbol, Load]
+    store: Store
+
+    @classmethod
+    def of(cls, site: Site) -> Updates:
+        op = site.result.op
+        assert isinstance(op, ops.Scatter)
+        (x, updates, *indices), y = site.operands, site.views[site.result]
+        index = loop_index(updates.shape)
+        found = {axis: Symbol("found", limit=x.shape[axis]) for axis in op.axes}
+        target = tuple(found.get(axis, i) for axis, i in enumerate(ops.broadcast_index(index, x.shape)))
+        value: Formula = load(updates, index)
+        if op.combine != "assign":
+            value = Apply(compute_dtype(x.dtype), (load(y, target), value), function=op.combine)
+        positions = {symbol: load(view, index) for symbol, view in zip(found.values(), indices, strict=True)}
+        loops = loops_of(index)
+        return cls(loops, [i for i in loops if i in target], positions, store(y, target, value))

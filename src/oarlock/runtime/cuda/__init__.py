@@ -1,0 +1,1 @@
+"""Runs programs on an NVIDIA GPU, through its driver alone."""

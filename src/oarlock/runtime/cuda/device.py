@@ -1,0 +1,81 @@
+"""A GPU as a device: a model's kernels, its resident weights and its arena."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from oarlock.backends.cuda.gpu import VECTOR_BYTES
+from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
+from oarlock.backends.program import Buffer, Program
+from oarlock.ir import Array, Shape
+from oarlock.runtime import limits
+from oarlock.runtime.cuda import driver as drivers
+from oarlock.runtime.cuda.arrays import DeviceArray
+from oarlock.runtime.cuda.segment import Segment
+from oarlock.runtime.executor import StageRunner
+from oarlock.runtime.stages import Stage, split
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Cuda:
+    """Tensors are DeviceArrays."""
+
+    def __init__(self) -> None:
+        self.driver = drivers.shared_driver()
+        self.kernels: dict[tuple[str, Any], drivers.Kernel] = {}
+        self.residents = {ERROR_WORD: self.upload(np.zeros(1, ERROR_WORD.dtype))}
+        self._arena = self.upload(np.zeros(1, _BYTE))
+
+    def stages(self, program: Program) -> list[Stage]:
+        """A checker of memory accesses sees more when every buffer is an allocation of its own."""
+        return split(program, sys.maxsize, use_arena=not os.environ.get("OARLOCK_GUARD_PAGES"))
+
+    def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
+        for launch in stage.launches:
+            for buffer in launch.arguments:
+                if isinstance(buffer, Buffer) and buffer.data is not None and buffer not in self.residents:
+                    self.residents[buffer] = self.upload(buffer.data)
+        return Segment(stage, shapes, self).run
+
+    def load(self, launches: Iterable[GridLaunch]) -> None:
+        """Adds their kernels to `kernels`, compiled on all usable cores."""
+        missing = list({(launch.code, launch.scratch_bytes) for launch in launches} - self.kernels.keys())
+        if missing:
+            with ThreadPoolExecutor(limits.usable_cores()) as threads:
+                self.kernels.update(zip(missing, threads.map(self.driver.load, *zip(*missing)), strict=True))
+
+    def arena(self, size_bytes: int) -> int:
+        """The arena's address, once it holds this much. It grows in steps, because plans must follow it."""
+        if size_bytes > self._arena.nbytes:
+            self._arena = DeviceArray((max(size_bytes, self._arena.nbytes * 3 // 2),), _BYTE)
+        return self._arena.address
+
+    def upload(self, array: Array) -> DeviceArray:
+        with self.driver:
+            tensor = DeviceArray(array.shape, array.dtype)
+            self.driver.write(tensor.address, np.asarray(array, order="C"))
+        return tensor
+
+    def borrow(self, array: Array | DeviceArray) -> DeviceArray:
+        if not isinstance(array, DeviceArray):
+            return self.upload(array)
+        if array.address % VECTOR_BYTES == 0:
+            return array
+        with self.driver:
+            aligned = DeviceArray(array.shape, array.dtype)
+            self.driver.copy(aligned.address, array.address, array.nbytes)
+        return aligned
+
+    def download(self, tensor: DeviceArray) -> Array:
+        return np.asarray(tensor)
+
+    def deliver(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Outputs stay on the GPU if any input came from there."""
+        return outputs if DeviceArray in map(type, inputs) else [*map(self.download, outputs)]

@@ -1,0 +1,187 @@
+"""The calls to NVIDIA's driver. Every status is checked, and all work goes to the default stream."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from oarlock.backends import llvm
+from oarlock.backends.cuda.gpu import OLDEST, Gpu
+from oarlock.backends.kernel import SYMBOL
+from oarlock.errors import InputError, OarlockError
+from oarlock.ir import Array
+from oarlock.runtime import disk_cache
+from oarlock.runtime.memory import address_of
+
+_KEPT_BYTES = 1 << 30  # freed memory that the driver holds on to for the next run
+_USE_THE_CPU = 'or use target="cpu"'
+
+
+class Call:
+    """A kernel with its grid and its arguments, each in a 64-bit word that may be changed between launches."""
+
+    def __init__(
+        self, kernel: Any, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]
+    ) -> None:
+        self.kernel, self.blocks, self.threads, self.shared_bytes = kernel, blocks, threads, shared_bytes
+        self.words = array("q", words)
+        start = self.words.buffer_info()[0]
+        self.pointers = array("q", range(start, start + 8 * len(words), 8))
+
+
+class Kernel:
+    """A loaded function. Its module goes with it."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+
+class Driver:
+    """GPU 0 and its primary context, which other libraries share. Methods are called inside `with driver`."""
+
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import driver as cu
+        except ImportError:
+            hint = f"pip install 'oarlock[cuda]', {_USE_THE_CPU}"
+            raise OarlockError('target="cuda" needs the package cuda-bindings', hint) from None
+        self._cu, self._lock = cu, threading.RLock()
+        try:
+            self._check(cu.cuInit(0))
+        except (OarlockError, RuntimeError, OSError) as error:
+            message = f'target="cuda" found no NVIDIA driver or no GPU: {str(error).splitlines()[0]}'
+            raise OarlockError(message, f"see whether nvidia-smi lists one, {_USE_THE_CPU}") from None
+        device = self._check(cu.cuDeviceGet(0))
+        major, minor, processors = (
+            self._check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+        )
+        if 10 * major + minor < OLDEST:
+            raise OarlockError(
+                f"this GPU has compute capability {major}.{minor}", f"use 8.0 or later, {_USE_THE_CPU}"
+            )
+        self.gpu = Gpu.of(10 * major + minor, processors)
+        self._context, self._stream = self._check(cu.cuDevicePrimaryCtxRetain(device)), cu.CUstream(0)
+        with self:
+            self._recorder = self._check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+            self._pool = self._new_pool()
+
+    def _new_pool(self) -> Any:
+        cu, properties = self._cu, self._cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        pool = self._check(cu.cuMemPoolCreate(properties))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self._check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_KEPT_BYTES)))
+        return pool
+
+    def _check(self, reply: tuple[Any, ...]) -> Any:
+        """The result of a call, which follows its status."""
+        if status := reply[0]:
+            if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+                raise InputError("the GPU is out of memory", hint="use a smaller input or batch")
+            raise OarlockError(f"the CUDA driver reports {status.name}")
+        return reply[-1]
+
+    def __enter__(self) -> None:
+        """Takes the GPU for this thread: runs share an arena, so they take turns."""
+        self._check(self._cu.cuCtxPushCurrent(self._context))
+        self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+        self._check(self._cu.cuCtxPopCurrent())
+
+    def _release_with(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
+        """Once the GPU has failed, or in a forked child, there is nothing to release or to report."""
+
+        def finish() -> None:
+            if not self._cu.cuCtxPushCurrent(self._context)[0]:
+                release(*arguments)
+                self._cu.cuCtxPopCurrent()
+
+        weakref.finalize(owner, finish).atexit = False
+
+    def allocate(self, owner: object, size_bytes: int) -> int:
+        """The address of memory that lasts as long as `owner`."""
+        pointer = self._check(self._cu.cuMemAllocFromPoolAsync(max(size_bytes, 1), self._pool, self._stream))
+        self._release_with(owner, self._cu.cuMemFreeAsync, pointer, self._stream)
+        return int(pointer)
+
+    def write(self, address: int, source: Array) -> None:
+        self._check(self._cu.cuMemcpyHtoD(address, address_of(source), source.nbytes))
+
+    def read(self, destination: Array, address: int) -> None:
+        self._check(self._cu.cuMemcpyDtoH(address_of(destination), address, destination.nbytes))
+
+    def copy(self, destination: int, source: int, size_bytes: int) -> None:
+        self._check(self._cu.cuMemcpyDtoDAsync(destination, source, size_bytes, self._stream))
+
+    def load(self, text: str, shared_bytes: int) -> Kernel:
+        """Compiles LLVM text to PTX, and the driver that to machine code. Any thread may call it, at any time."""
+        cu, key = self._cu, disk_cache.key(text, repr(self.gpu), llvm.VERSION)
+        if (cached := disk_cache.load(key)) is None:
+            disk_cache.store(key, ptx := llvm.assembly(text, self.gpu).encode())
+        else:
+            ptx = cached.tobytes()
+        self._check(cu.cuCtxPushCurrent(self._context))
+        try:
+            module = self._check(cu.cuModuleLoadData(ptx + b"\0"))
+            kernel = Kernel(self._check(cu.cuModuleGetFunction(module, SYMBOL.encode())))
+            self._release_with(kernel, cu.cuModuleUnload, module)
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._check(cu.cuFuncSetAttribute(kernel.function, limit, shared_bytes))
+        finally:
+            self._check(cu.cuCtxPopCurrent())
+        return kernel
+
+    def launcher(self, call: Call, stream: Any = None) -> Callable[[], None]:
+        """A function that launches `call` with the words that it holds at that time."""
+        cu, config = self._cu, self._cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = call.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = call.threads, 1, 1
+        config.sharedMemBytes, config.hStream = call.shared_bytes, self._stream if stream is None else stream
+        if self.gpu.overlaps_launches:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+
+        def launch() -> None:
+            self._check(cu.cuLaunchKernelEx(config, call.kernel.function, call.pointers.buffer_info()[0], 0))
+
+        return launch
+
+    def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that launches the calls, with their present words, as one CUDA graph."""
+        cu = self._cu
+        self._check(
+            cu.cuStreamBeginCapture(self._recorder, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        )
+        try:
+            for call in calls:
+                self.launcher(call, self._recorder)()
+        finally:
+            graph = self._check(cu.cuStreamEndCapture(self._recorder))
+        try:
+            executable = self._check(cu.cuGraphInstantiate(graph, 0))
+        finally:
+            self._check(cu.cuGraphDestroy(graph))
+        replay = partial(self._replay, executable, calls)
+        self._release_with(replay, cu.cuGraphExecDestroy, executable)
+        return replay
+
+    def _replay(self, executable: Any, kept_alive: Sequence[Call]) -> None:
+        self._check(self._cu.cuGraphLaunch(executable, self._stream))
+
+    def synchronize(self) -> None:
+        self._check(self._cu.cuStreamSynchronize(self._stream))
+
+
+@cache
+def shared_driver() -> Driver:
+    return Driver()

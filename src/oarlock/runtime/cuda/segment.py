@@ -1,0 +1,173 @@
+"""Sites that run without the host, and the plan that each new shape gets for them."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oarlock.backends.cuda.compiler import SiteLaunch
+from oarlock.backends.cuda.facts import Facts
+from oarlock.backends.cuda.kernel import ERROR_WORD, MOST_ELEMENTS, GridLaunch
+from oarlock.backends.program import Buffer
+from oarlock.errors import InputError
+from oarlock.ir import Shape
+from oarlock.runtime import arena
+from oarlock.runtime.bounded import Bounded
+from oarlock.runtime.cuda.arrays import DeviceArray
+from oarlock.runtime.cuda.driver import Call
+from oarlock.runtime.executor import Sizes, Tensors
+from oarlock.runtime.guards import Guards
+from oarlock.runtime.memory import aligned
+from oarlock.runtime.size_code import SizeCode
+from oarlock.runtime.stages import Stage
+from oarlock.runtime.timing import Timing
+
+if TYPE_CHECKING:
+    from oarlock.runtime.cuda.device import Cuda
+
+_MOST_PLANS = 64
+_SHORTEST_GRAPH = 3  # fewer kernels start sooner one by one
+_TIMED_REPEATS = 32
+
+
+@dataclass
+class Plan:
+    """What follows from the sizes, for an arena at one address."""
+
+    arena_bytes: int
+    arena_address: int
+    born: list[tuple[Buffer, tuple[int, ...]]]
+    sites: list[list[tuple[GridLaunch, Call]]]
+    #: The words that hold the address of a buffer which differs from run to run.
+    blanks: list[tuple[Call, int, Buffer]]
+    #: A CUDA graph for each stretch of calls without blanks, and a launch for each of the others.
+    steps: list[Callable[[], None]]
+    can_fail: bool
+
+
+class Segment:
+    def __init__(self, stage: Stage, shapes: Mapping[Buffer, Shape], cuda: Cuda) -> None:
+        self._stage, self._shapes, self._cuda = stage, shapes, cuda
+        self._guards, code = Guards(stage.guards), SizeCode()
+        offsets, size_bytes = arena.lay_out(stage.lives, code)
+        self._temporaries, self._lay_out = list(offsets), code.function([[size_bytes, *offsets.values()]])
+        self._symbols = tuple(code.parameters)
+        self._plans: Bounded[Any, Plan] = Bounded(_MOST_PLANS)
+
+    def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
+        driver, key = self._cuda.driver, tuple(sizes.items())
+        with driver:
+            plan = self._plans.get(key)
+            if plan is None or plan.arena_address != self._cuda.arena(plan.arena_bytes):
+                plan = self._plans.remember(key, self._plan(sizes))
+            for buffer, shape in plan.born:
+                tensors[buffer] = DeviceArray(shape, buffer.dtype)
+            for call, position, buffer in plan.blanks:
+                call.words[position] = tensors[buffer].address
+            for step in plan.steps if timings is None else ():
+                step()
+            if timings is not None:
+                timings += [self._time(site, sizes) for site in plan.sites]
+            driver.synchronize()
+            if plan.can_fail and self._has_failed():
+                raise self._failure(plan)
+
+    def _plan(self, sizes: Sizes) -> Plan:
+        self._guards.check(sizes)
+        cuda, facts, shared = self._cuda, Facts(sizes), set(self._stage.shared)
+        born = [(b, tuple(map(facts.value, self._shapes.get(b, [b.count])))) for b in self._stage.born]
+        if any(length < 0 for _, shape in born for length in shape):
+            raise InputError(f"these inputs make a tensor's size negative: {[shape for _, shape in born]}")
+        written = (s.launches(cuda.driver.gpu, facts) for s in self._stage.steps if isinstance(s, SiteLaunch))
+        sites = [[launch for launch in site if facts.value(launch.tasks) > 0] for site in written]
+        offsets, arena_bytes = self._offsets(sites, sizes, facts)
+        cuda.load(itertools.chain(*sites))
+        arena_address, blanks = cuda.arena(arena_bytes), []
+
+        def word(argument: Any) -> int:
+            if not isinstance(argument, Buffer):
+                return facts.value(argument)
+            if argument in cuda.residents:
+                return cuda.residents[argument].address
+            return 0 if argument in shared else arena_address + offsets[argument]
+
+        def call_of(launch: GridLaunch) -> tuple[GridLaunch, Call]:
+            kernel, words = cuda.kernels[launch.code, launch.scratch_bytes], [*map(word, launch.arguments)]
+            call = Call(
+                kernel, facts.value(launch.tasks), launch.threads, facts.value(launch.scratch_bytes), words
+            )
+            blanks.extend(
+                (call, at, buffer) for at, buffer in enumerate(launch.arguments) if buffer in shared
+            )
+            return launch, call
+
+        called = [[*map(call_of, site)] for site in sites if site]
+        steps = self._steps([call for site in called for _, call in site], {call for call, _, _ in blanks})
+        can_fail = any(a is ERROR_WORD for launch in itertools.chain(*sites) for a in launch.arguments)
+        return Plan(arena_bytes, arena_address, born, called, blanks, steps, can_fail)
+
+    def _offsets(
+        self, sites: list[list[GridLaunch]], sizes: Sizes, facts: Facts
+    ) -> tuple[dict[Buffer, int], int]:
+        """Places in the arena, and its size. What a site keeps to itself lies above the temporaries."""
+        ((temporary_bytes, *places),) = self._lay_out(*[sizes[symbol] for symbol in self._symbols])
+        offsets, size_bytes = dict(zip(self._temporaries, places, strict=True)), temporary_bytes
+        for site in sites:
+            top = temporary_bytes
+            for launch in site:
+                buffers = [argument for argument in launch.arguments if isinstance(argument, Buffer)]
+                if any(
+                    abs(facts.value(n)) > MOST_ELEMENTS
+                    for n in (*launch.indices, *(b.count for b in buffers))
+                ):
+                    message = f"on a GPU, a tensor or an index must not exceed {MOST_ELEMENTS:,} elements"
+                    raise InputError(message, "use a smaller input or batch", launch.work.where)
+                for buffer in buffers:
+                    if not (
+                        buffer in offsets or buffer in self._cuda.residents or buffer in self._stage.shared
+                    ):
+                        offsets[buffer], top = top, top + aligned(facts.value(buffer.size_bytes))
+            size_bytes = max(size_bytes, top)
+        return offsets, size_bytes
+
+    def _steps(self, calls: list[Call], with_blanks: set[Call]) -> list[Callable[[], None]]:
+        driver, steps = self._cuda.driver, []
+        for has_blanks, group in itertools.groupby(calls, with_blanks.__contains__):
+            stretch = list(group)
+            if has_blanks or len(stretch) < _SHORTEST_GRAPH:
+                steps += [driver.launcher(call) for call in stretch]
+            else:
+                steps.append(driver.record(stretch))
+        return steps
+
+    def _has_failed(self) -> bool:
+        """Reads the error word, and clears it."""
+        word = self._cuda.residents[ERROR_WORD]
+        if failed := bool(np.asarray(word)[0]):
+            self._cuda.driver.write(word.address, np.zeros(1, word.dtype))
+        return failed
+
+    def _failure(self, plan: Plan) -> InputError:
+        """Runs the kernels again one by one, to find the one to blame."""
+        for launch, call in itertools.chain(*plan.sites):
+            self._cuda.driver.launcher(call)()
+            if self._has_failed():
+                return InputError(f"an index is out of range in {launch.work.name}", where=launch.work.where)
+        raise AssertionError("a failed run did not fail again")
+
+    def _time(self, site: list[tuple[GridLaunch, Call]], sizes: Sizes) -> Timing:
+        """A site is too brief for a clock, so it runs many times in a row, with its operands in the cache."""
+        driver, (launch, first) = self._cuda.driver, site[0]
+        replay = driver.record([call for _, call in site] * _TIMED_REPEATS)
+        for _ in ("warm up", "measure"):
+            start = time.perf_counter()
+            replay()
+            driver.synchronize()
+        seconds = (time.perf_counter() - start) / _TIMED_REPEATS
+        work = replace(launch.work, algorithm=", then ".join(launch.work.algorithm for launch, _ in site))
+        return Timing.of(work, sizes, first.blocks, seconds)

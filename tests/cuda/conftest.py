@@ -1,0 +1,18 @@
+"""Each test that asks for `driver` runs on the simulator, and under the mark `gpu` on a real GPU."""
+
+import pytest
+
+from oarlock.runtime.cuda import driver as drivers
+from tests.cuda.simulator import SimulatedDriver
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    simulated = SimulatedDriver(processors=2)
+    monkeypatch.setattr(drivers, "shared_driver", lambda: simulated)
+    return simulated
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def driver(request):
+    return request.getfixturevalue("simulator") if request.param == "simulated" else drivers.shared_driver()

@@ -1,0 +1,243 @@
+"""A GPU on the host: the same kernel writers and the same runtime, with a stand-in for the driver.
+
+Each thread of a block is a coroutine. A warp runs as far as the next barrier before the next warp starts,
+so a missing barrier gives a wrong result. Fresh memory holds NaNs, and ends at a page that faults.
+"""
+
+import ctypes
+import mmap
+import threading
+import weakref
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from oarlock import lang
+from oarlock.backends import llvm
+from oarlock.backends.cpu.isa import host_isas
+from oarlock.backends.cuda.gpu import SHARED, VECTOR_BYTES, WARP, Gpu
+from oarlock.backends.kernel import SYMBOL
+from oarlock.lang import f32, i32, i64, loop, when
+
+MOST_THREADS, MOST_SHARED_BYTES = 1024, 99 << 10
+STACK_BYTES, CONTEXT_BYTES = 64 << 10, 8 << 10
+READY, AT_WARP_SYNC, AT_BARRIER, DONE = range(4)
+THREAD, BLOCK, SHARED_AT, KERNEL_AT, WORDS_AT = range(5)
+SLOT_WORDS = 16  # what a thread gives to a warp-wide instruction, then from word 12 what it gets
+
+REGISTERS, STATES = np.zeros(5, np.int64), np.zeros(MOST_THREADS, np.int64)
+SLOTS = np.zeros(MOST_THREADS * SLOT_WORDS, np.int32)
+CONTEXTS = np.zeros((MOST_THREADS + 1) * CONTEXT_BYTES // 8, np.int64)  # the last is the scheduler's
+STACKS = np.zeros(MOST_THREADS * STACK_BYTES, np.uint8)
+
+
+def at(array):
+    return lang.pointer_at(array.ctypes.data, array.dtype)
+
+
+def context(thread):
+    return at(CONTEXTS) + thread * (CONTEXT_BYTES // 8)
+
+
+def slot(thread):
+    return at(SLOTS) + thread * SLOT_WORDS
+
+
+def pause(state):
+    thread = at(REGISTERS)[THREAD]
+    at(STATES)[thread] = state
+    lang.call("swapcontext", i32, context(thread), context(MOST_THREADS))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatedGpu(Gpu):
+    def kernel_header(self, threads):
+        return {}
+
+    def thread(self):
+        return lang.cast(at(REGISTERS)[THREAD], i32)
+
+    def block(self):
+        return lang.cast(at(REGISTERS)[BLOCK], i32)
+
+    def shared_memory(self):
+        with lang.at_entry():
+            return lang.pointer_at(at(REGISTERS)[SHARED_AT], lang.u8, SHARED)
+
+    def barrier(self):
+        pause(AT_BARRIER)
+
+    def copy_async(self, destination, source, size_bytes, valid):
+        words = source.view(i32).load(0, size_bytes // 4, mask=valid, aligned=True)
+        destination.view(i32).store(0, words, aligned=True)
+
+    def commit_copies(self):
+        pass
+
+    def await_copies(self, pending):
+        pass
+
+    def load_matrices(self, row, transposed):
+        own = slot(self.thread())
+        own.store(0, row.view(i32).load(0, 4, aligned=True))
+        lang.call("load_columns" if transposed else "load_rows", None)
+        return [own[12 + n] for n in range(4)]
+
+    def mma(self, dtype, a, b, c):
+        own = slot(self.thread())
+        own.store(0, lang.concat([*a, *b]))
+        lang.call(f"mma_{dtype.name}", None)
+        return [total + own.view(f32)[12 + n] for n, total in enumerate(c)]
+
+
+def load_matrices(lane, first, out, transposed):
+    for q in range(4):
+        for e in range(2):
+            row, column = (lane % 4 * 2 + e, lane // 4) if transposed else (lane // 4, lane % 4 * 2 + e)
+            out.view(lang.u16)[2 * q + e] = slot(first + 8 * q + row).view(lang.u16)[column]
+
+
+def mma(lane, first, out, dtype):
+    """The fragments of m16n8k16, as the PTX manual lays them out."""
+
+    def element(holder, register, k):
+        return lang.widened(slot(first + 4 * holder + k % 8 // 2).view(dtype)[2 * register + k % 2])
+
+    for n in range(4):
+        total = lang.register(0, f32)
+        with loop(16) as k:
+            a, b = element(lane // 4, n // 2 + k // 8 * 2, k), element(lane % 4 * 2 + n % 2, 4 + k // 8, k)
+            total.set(lang.fma(a, b, total.get()))
+        out.view(f32)[n] = total.get()
+
+
+WARP_INSTRUCTIONS = {
+    "load_rows": partial(load_matrices, transposed=False),
+    "load_columns": partial(load_matrices, transposed=True),
+    "mma_float16": partial(mma, dtype=lang.f16),
+    "mma_bfloat16": partial(mma, dtype=lang.bf16),
+}
+
+
+def run_block(entry, threads):
+    with loop(threads) as thread:
+        own = context(thread)
+        lang.call("getcontext", i32, own)
+        own[1] = context(MOST_THREADS).address()  # glibc's uc_link, ss_sp and ss_size
+        own[2], own[4] = (at(STACKS) + thread * STACK_BYTES).address(), STACK_BYTES
+        lang.call("makecontext", None, own, entry, "i32 0")
+        at(STATES)[thread] = READY
+    with lang.while_loop(lambda: at(STATES)[0] != DONE), loop(0, threads, WARP) as first:
+        with lang.forever():
+            with loop(first, lang.minimum(first + WARP, threads)) as thread, when(at(STATES)[thread] != DONE):
+                at(REGISTERS)[THREAD], at(STATES)[thread] = thread, DONE
+                lang.call("swapcontext", i32, context(MOST_THREADS), context(thread))
+            lang.break_if(at(STATES)[first] != AT_WARP_SYNC)
+
+
+def compiled(module, names, imports=None):
+    return llvm.Library(llvm.compile_object(module.text(), module.target), names, imports)
+
+
+@cache
+def machinery():
+    module = lang.Module(host_isas()[0])
+    for name, instruction in WARP_INSTRUCTIONS.items():
+        with module.function(name, []):
+            thread = at(REGISTERS)[THREAD]
+            pause(AT_WARP_SYNC)
+            instruction(thread % WARP, thread // WARP * WARP, slot(thread) + 12)
+            pause(AT_WARP_SYNC)
+    with module.function("run_grid", [i64] * 5) as (entry, blocks, threads, shared_bytes, cooperates):
+        with loop(blocks) as block:
+            at(REGISTERS)[BLOCK] = block
+            lang.call("memset", i64, at(REGISTERS)[SHARED_AT], "i32 255", shared_bytes)
+            with when(cooperates != 0):
+                run_block(entry, threads)
+            with lang.otherwise(), loop(threads) as thread:
+                at(REGISTERS)[THREAD] = thread
+                lang.call(entry, None)
+    return compiled(module, [*WARP_INSTRUCTIONS, "run_grid"])
+
+
+@cache
+def thread_entry(count):
+    """A function without parameters that calls the kernel on its `count` arguments."""
+    module = lang.Module(host_isas()[0])
+    with module.function("entry", []):
+        words = lang.pointer_at(at(REGISTERS)[WORDS_AT], i64)
+        lang.call(at(REGISTERS)[KERNEL_AT], None, *[words[n] for n in range(count)])
+    return compiled(module, ["entry"])
+
+
+def guarded(size_bytes):
+    """A mapping, and the address in it of aligned bytes that end as close to a faulting page as they can."""
+    size_bytes = -(-size_bytes // VECTOR_BYTES) * VECTOR_BYTES
+    usable = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
+    memory[:usable] = 255
+    end = memory.ctypes.data + usable
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    return memory, end - size_bytes
+
+
+class SimulatedDriver:
+    """Few `processors` make small tensors take the tiles that large ones take on a real GPU."""
+
+    def __init__(self, processors):
+        host = {
+            name: getattr(host_isas()[0], name) for name in ("arch", "triple", "cpu", "features", "has_f16c")
+        }
+        self.gpu = SimulatedGpu(**asdict(Gpu.of(80, processors)) | host)
+        self.graphs = 0
+        machinery()  # before threads race to build it
+        self._lock, self._memory = threading.RLock(), weakref.WeakKeyDictionary()
+
+    def __enter__(self):
+        self._lock.acquire()
+
+    def __exit__(self, *error):
+        self._lock.release()
+
+    def allocate(self, owner, size_bytes):
+        self._memory[owner], address = guarded(size_bytes)
+        return address
+
+    def write(self, address, source):
+        self.copy(address, source.ctypes.data, source.nbytes)
+
+    def read(self, destination, address):
+        self.copy(destination.ctypes.data, address, destination.nbytes)
+
+    def copy(self, destination, source, size_bytes):
+        ctypes.memmove(destination, source, size_bytes)
+
+    def load(self, text, shared_bytes):
+        assert shared_bytes <= MOST_SHARED_BYTES
+        imports = {name: machinery()[name] for name in WARP_INSTRUCTIONS}
+        return llvm.Library(llvm.compile_object(text, self.gpu), [SYMBOL], imports), "swapcontext" in text
+
+    def launcher(self, call):
+        def launch():
+            (library, cooperates), (_memory, shared) = call.kernel, guarded(call.shared_bytes)
+            assert call.blocks > 0 and call.threads <= MOST_THREADS
+            REGISTERS[SHARED_AT:] = shared, library[SYMBOL], call.words.buffer_info()[0]
+            run_grid = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(machinery()["run_grid"])
+            run_grid(
+                thread_entry(len(call.words))["entry"],
+                call.blocks,
+                call.threads,
+                call.shared_bytes,
+                cooperates,
+            )
+
+        return launch
+
+    def record(self, calls):
+        self.graphs += 1
+        launches = [self.launcher(call) for call in calls]
+        return lambda: [launch() for launch in launches]
+
+    def synchronize(self):
+        pass

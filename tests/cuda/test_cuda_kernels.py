@@ -1,0 +1,62 @@
+"""Every GPU kernel against the reference interpreter."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from benchmarks import text, zoo
+from tests.cuda.cases import CASES, LOOPS, PRODUCTS, launches
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32(name, driver, monkeypatch):
+    monkeypatch.setenv("OARLOCK_GUARD_PAGES", "after")
+    CASES[name].check()
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.algorithm])
+def test_the_case_reaches_its_algorithm(name, simulator):
+    graph, arrays = CASES[name].build("float32")
+    written = launches(graph, [x.shape for x in arrays], simulator.gpu)
+    assert CASES[name].algorithm in " then ".join(launch.work.algorithm for launch in written)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_half_precision_products(name, dtype, driver):
+    PRODUCTS[name].check(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "int64"])
+@pytest.mark.parametrize("name", ["odd sizes", "slices of the sum", "both transposed"])
+def test_other_products(name, dtype, driver):
+    PRODUCTS[name].check(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float64"])
+@pytest.mark.parametrize("name", LOOPS)
+def test_loops_in_other_dtypes(name, dtype, driver):
+    LOOPS[name].check(dtype)
+
+
+def check_against_the_cpu(name, *batches):
+    on_gpu, on_cpu = (oarlock.load(zoo.path(name), target=target) for target in ("cuda", "cpu"))
+    for x in batches:
+        expected = on_cpu(x)
+        assert np.linalg.norm(on_gpu(x) - expected) <= 1e-4 * np.linalg.norm(expected)
+
+
+def test_the_text_direction_classifier(driver):
+    x = text.line_batch(2, 96)[0]
+    x[1] = x[1, :, ::-1, ::-1]
+    check_against_the_cpu("cls", x)
+
+
+@pytest.mark.gpu
+def test_the_text_detector():
+    check_against_the_cpu("v4-det", text.page_batch(), text.page_batch(2, 96, 160))
+
+
+@pytest.mark.gpu
+def test_the_text_recogniser():
+    check_against_the_cpu("v4-rec", text.line_batch(1)[0], text.line_batch(6, 328)[0])
