@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oarlock.lang.calls import call_text, intrinsic
 from oarlock.lang.emitter import current, target
 from oarlock.lang.types import HALVES, DType, bf16, f16, f32, f64, i32, spell, u16, u32
-from oarlock.lang.values import Operand, Val, as_val, const, convert, pure, select, unary
+from oarlock.lang.values import Operand, Val, as_val, const, convert, pure, select, splat, unary
 
 
 def bitcast(x: Val, dtype: DTypeLike) -> Val:
@@ -46,6 +47,30 @@ def widened(x: Val) -> Val:
     return cast(x, f32) if x.dtype in HALVES else x
 
 
+def bf16_operand(x: Val) -> Val:
+    """A float32 vector rounded for `dot_pairs`. Unlike `cast`, it may flush denormals, as that does."""
+    if not (target().has_bf16_dot and x.dtype == f32 and x.lanes in (8, 16)):
+        return cast(x, bf16)
+    return _as_bits(
+        call_text(f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * x.lanes}", _native(bf16, x.lanes), x),
+        bf16,
+        x.lanes,
+    )
+
+
+def dot_pairs(a: Val, b: Val, total: Val) -> Val:
+    """total + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], where each 32-bit lane holds two bfloat16.
+
+    It needs `has_bf16_dot`, and flushes denormals.
+    """
+    native = _native(bf16, 2 * total.lanes)
+    pairs = [
+        f"{native} {current().pure(f'bitcast {splat(x, total.lanes).typed} to {native}').text}"
+        for x in (a, b)
+    ]
+    return intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", (f32, total.lanes), total, *pairs)
+
+
 def _saturate(x: Val, dtype: DType) -> Val:
     limits = np.iinfo(dtype)
     truncated = unary("fptosi" if dtype.kind == "i" else "fptoui", x, dtype)
@@ -67,6 +92,14 @@ def _native(dtype: DType, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes > 1 else element
 
 
+def _as_bits(instruction: str, dtype: DType, lanes: int) -> Val:
+    """The result of an instruction that gives LLVM's own 16-bit floats."""
+    floats = current().pure(instruction).text
+    return Val(
+        *current().pure(f"bitcast {_native(dtype, lanes)} {floats} to {spell(dtype, lanes)}"), dtype, lanes
+    )
+
+
 def _widen(x: Val) -> Val:
     if x.dtype == f16 and target().has_f16c:
         native = _native(f16, x.lanes)
@@ -83,10 +116,7 @@ def _widen(x: Val) -> Val:
 
 def _narrow(x: Val, dtype: DType) -> Val:
     if target().has_f16c if dtype == f16 else target().arch == "ptx":
-        native = _native(dtype, x.lanes)
-        half = current().pure(f"fptrunc {x.typed} to {native}").text
-        bits = current().pure(f"bitcast {native} {half} to {spell(dtype, x.lanes)}")
-        return Val(*bits, dtype, x.lanes)
+        return _as_bits(f"fptrunc {x.typed} to {_native(dtype, x.lanes)}", dtype, x.lanes)
     bits32 = bitcast(x, u32)
     if dtype == bf16:
         rounded = select(x != x, (bits32 >> 16) | 0x40, _shift_to_nearest_even(bits32, 16))

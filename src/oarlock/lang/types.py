@@ -43,6 +43,7 @@ class Target:
     has_masks: bool = False  # mask registers: AVX-512
     has_fma: bool = False
     has_f16c: bool = False  # converts between fp32 and fp16 in one instruction
+    has_bf16_dot: bool = False  # AVX512-BF16
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ class Isa(Target):
     name: str
     vector_bytes: int
     registers: int
-    has_bf16_dot: bool = False
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
