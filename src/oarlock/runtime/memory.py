@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Sequence
@@ -92,7 +93,21 @@ def join(buffers: list[Any]) -> Array:
         part = np.frombuffer(buffers.pop(), np.uint8)
         joined[end - len(part) : end] = part
         end -= len(part)
+        if len(part) > HUGE_PAGE_BYTES // 2:
+            _trim_heap()
     return joined
+
+
+def release_garbage() -> None:
+    """Graphs are cycles, so their weights would wait for the collector."""
+    gc.collect()
+    _trim_heap()
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed pages until it is asked for them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.pythonapi, "malloc_trim", None)):
+        trim(0)
 
 
 def _count_references(block: Block) -> int:

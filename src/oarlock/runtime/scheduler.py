@@ -140,6 +140,7 @@ def _share(bench: Ptr, seat: Val, seats: Val, step: _Step) -> None:
             _run_tasks(job, step.index, seat, low + begin, low + end)
             finished.set(finished.get() + end - begin)
         with when(finished.get() > 0):
+            _stamp(_follow(bench, Bench.JOB), step.index + 1)
             # A thief may have pulled the seat's line away. It comes back while DONE's line does.
             _seat(bench, seat).prefetch(write=True)
             before = (bench + Bench.DONE).atomic_add(finished.get())
@@ -195,8 +196,9 @@ def _bench(pool: Ptr, index: Index) -> Ptr:
 
 
 def _stamp(job: Ptr, index: Index) -> None:
+    """Notes the time for a profile. Of the threads that share a step, the last to finish counts."""
     with when(job[Job.STAMPS] != 0):
-        _follow(job, Job.STAMPS)[index] = lang.cycle_counter()
+        (_follow(job, Job.STAMPS) + index).atomic_update("max", lang.cycle_counter())
 
 
 def _run_whole(job: Ptr, step: Index) -> None:
@@ -204,6 +206,7 @@ def _run_whole(job: Ptr, step: Index) -> None:
     with when(tasks > 0):
         _reset_scratch(job, 0)
         _run_tasks(job, step, 0, 0, tasks)
+    _stamp(job, step + 1)
 
 
 def _run_alone(job: Ptr) -> Val:
@@ -212,7 +215,6 @@ def _run_alone(job: Ptr) -> Val:
     with lang.while_loop(lambda: (step.get() < job[Job.STEPS]) & (job[Job.BASES] == 0)):
         _run_whole(job, step.get())
         step.set(step.get() + 1)
-        _stamp(job, step.get())
     return lang.where(job[Job.BASES] != 0, step.get(), 0)
 
 
@@ -252,7 +254,6 @@ def _run_together(job: Ptr, pool: Ptr, bench: Ptr) -> None:
             _await_stragglers(pool, lambda: _read(bench, Bench.DONE) >= start + tasks)
             done.set(start + tasks)
             published.set(start + tasks)
-        _stamp(job, step + 1)
     bench[Bench.STEPS_SO_FAR] += steps
     _write(bench, Bench.DONE, done.get())
     _write(bench, Bench.OPENED, 0)
