@@ -37,12 +37,13 @@ class Maker:
     def weight(self, *shape, dtype="float32"):
         return ops.constant(random_array(self.rng, shape, dtype))
 
-    def conv(self, x, outputs, k=1, *, groups=1, stride=1, pad=0, dilation=1, bias=True, op=ops.Conv):
+    def conv(self, x, outputs, k=1, *, groups=1, stride=1, pad=0, dilation=1, bias=True, transposed=False):
         """A channels-last convolution with new weights."""
         n = x.rank - 2
         w = self.weight(*[k] * n, x.shape[-1] // groups, outputs, dtype=x.dtype)
         b = self.weight(outputs, dtype=x.dtype) if bias else ops.full([outputs], 0, x.dtype)
         pads = (pad if isinstance(pad, tuple) else (pad, pad),) * n
+        op = ops.ConvTranspose if transposed else ops.Conv
         return op((stride,) * n, pads, (dilation,) * n, groups)(x, w, b)
 
     def layer(self, x, outputs, k=1, **attributes):

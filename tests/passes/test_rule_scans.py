@@ -17,7 +17,6 @@ PERMUTATIONS = st.permutations(range(4))
 #: Shapes of a constant beside a [2, 4, 4, 4] tensor: along the channels, and in ways that only look like it.
 BESIDE = [(4,), (), (1, 1, 1, 4), (1,), (4, 1), (4, 1, 1), (2, 1, 1, 4), (4, 4, 4), (1, 1, 1, 1, 4)]
 WINDOWS = dict(k=[1, 3, 2], groups=[1, 2, 4], stride=[1, 2], pad=[0, 1, (0, 2)], dilation=[1, 2])
-CONVS = [ops.Conv, ops.ConvTranspose]
 
 
 def scans(rules, **space):
@@ -110,7 +109,7 @@ def broadcast_operands(m, shape, x, constant):
 
 @scans("reshape_last", before=[(2, 16, 4), (32, 4), (2, 4, 2, 8), (128,)], shape=BESIDE)
 def reshaped_operands(m, before, shape):
-    y = ops.reshape(m.input(*before, fixed=range(len(before))), [2, 4, 4, 4])
+    y = ops.reshape(-m.input(*before, fixed=range(len(before))), [2, 4, 4, 4])
     return y * ops.tanh(y + m.weight(*shape))
 
 
@@ -148,6 +147,12 @@ def layer_norms(m, axes, other, form):
     centred = x - ops.mean(x, axes, keepdims=True)
     deviation = ops.sqrt(ops.mean(centred**2, other or axes, keepdims=True) + 1e-5)
     return centred / deviation if form == "divide" else centred * (1 / deviation)
+
+
+@scans("recognize_group_norm", groups=[2, 6, 4, 1], spatial=[(4, 5), (2,)], axes=[(2,), (2,), (1, 2)])
+def group_norms(m, groups, spatial, axes):
+    x = m.input(3, 6, *spatial, fixed=[1, 2])
+    return ops.standardize(ops.reshape(x, [x.shape[0], groups, -1]), axes, 1e-2)
 
 
 @scans("recognize_softmax", largest=[1, 0, (0, 1)], total=[1, 0], combine=["maximum", "minimum"])
@@ -199,31 +204,44 @@ def scaled_products(m, left, right):
 
 @scans(
     "fold_addend_after_conv fold_factor_after_conv",
-    op=CONVS,
+    transposed=EITHER,
     scale=BESIDE,
     addend=BESIDE,
     outputs=[4, 1],
     k=[1, 3],
 )
-def after_convs(m, op, scale, addend, outputs, k):
-    y = m.conv(m.input(2, 4, 4, 4), outputs, k, pad=k // 2, groups=math.gcd(outputs, 2), op=op)
+def after_convs(m, transposed, scale, addend, outputs, k):
+    y = m.conv(
+        m.input(2, 4, 4, 4), outputs, k, pad=k // 2, groups=math.gcd(outputs, 2), transposed=transposed
+    )
     return m.weight(*addend) + y * m.weight(*scale)
 
 
 @scans(
     "fold_addend_before_conv fold_factor_before_conv",
-    op=CONVS,
+    transposed=EITHER,
     scale=BESIDE[:5],
     addend=BESIDE[:5],
     **WINDOWS,
 )
-def before_convs(m, op, scale, addend, **window):
-    return m.conv(m.input(2, 4, 4, 4) * m.weight(*scale) + m.weight(*addend), 8, op=op, **window)
+def before_convs(m, transposed, scale, addend, **window):
+    return m.conv(
+        m.input(2, 4, 4, 4) * m.weight(*scale) + m.weight(*addend), 8, transposed=transposed, **window
+    )
 
 
-@scans("fold_pad_into_conv", border=[(1, 2), (0, 1)], fill=[0, 0, 1], channels=[0, 0, 4], op=CONVS, **WINDOWS)
-def padded_convs(m, border, fill, channels, op, **window):
-    return m.conv(ops.pad(m.input(2, 5, 4), [(0, 0), border, (0, channels)], fill), 4, op=op, **window)
+@scans(
+    "fold_pad_into_conv",
+    border=[(1, 2), (0, 1)],
+    fill=[0, 0, 1],
+    channels=[0, 0, 4],
+    transposed=EITHER,
+    **WINDOWS,
+)
+def padded_convs(m, border, fill, channels, transposed, **window):
+    return m.conv(
+        ops.pad(m.input(2, 5, 4), [(0, 0), border, (0, channels)], fill), 4, transposed=transposed, **window
+    )
 
 
 @scans(
@@ -328,7 +346,7 @@ def conv_pairs(m, first, between, bias, inner_pad, **window):
     dilation=[1, 1, 2],
 )
 def generators(m, n, **window):
-    return m.conv(m.input(2, 1, n, 4), 6, op=ops.ConvTranspose, **window)
+    return m.conv(m.input(2, 1, n, 4), 6, transposed=True, **window)
 
 
 @scans(

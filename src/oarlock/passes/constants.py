@@ -38,8 +38,13 @@ def fold_sizes(op: Op, x: Value, others: Values, site: Site) -> Sequence[Value] 
     if not kinds <= {ops.SizeTensor, Constant}:
         return None
     y = x if isinstance(op, ops.ReadSizes) else site.node.outputs[0]
-    if not isinstance(y.type.count, int) or y.type.count > _MOST_SIZES or (sizes := ops.known(y)) is None:
+    if not isinstance(y.type.count, int) or y.type.count > _MOST_SIZES:
         return None
+    try:
+        if (sizes := ops.known(y)) is None:
+            return None
+    except OarlockError as error:
+        return Decline(error.message)
     if isinstance(op, ops.ReadSizes):
         site.sizes.update(zip(op.names, ops.sizes_of(x), strict=True))
     return [ops.size_tensor(sizes, y.dtype) if sizes.dtype == object else ops.constant(sizes)]

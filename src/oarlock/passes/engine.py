@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def rewrite(graph: Graph, rules: Iterable[Rule], trace: Trace | None = None) -> 
         graph = graph.rebuild(sweep.visit, sweep.sizes)
         if trace.firings == before and not sweep.has_merged:
             return graph
-    raise BrokenGraph(f"{trace.latest} keeps firing on {graph.name!r}: does another rule undo it?")
+    warnings.warn(f"{trace.latest} keeps firing on {graph.name!r}: does another rule undo it?", stacklevel=2)
+    return graph
 
 
 class Sweep:

@@ -9,6 +9,7 @@ from oarlock.passes.movement import with_rank
 from oarlock.passes.patterns import COMMUTATIVE, Const, P, Pointwise, Scalar, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
+_TAKES_EPILOGUE = Pointwise | ops.Convolution | ops.MatMul
 _MOST_SPREAD = 4096  # elements to which a constant may grow so as to pass a reshape
 
 
@@ -54,12 +55,14 @@ def repeat_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
 
 @rule(P.f(*P.operands))
 def reshape_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
-    """f(reshape(x), c) = reshape(f(x, c')), which brings f next to the op that makes x."""
+    """f(reshape(x), c) = reshape(f(x, c')), which lets f join the kernel that makes x."""
     shape = site.node.output.shape
     variables = [x for x in operands if not isinstance(x.op, Constant)]
     if not all(isinstance(x.op, Reshape) and x.shape == shape for x in variables):
         return None
     if len(shapes := {x.node.inputs[0].shape for x in variables}) != 1:
+        return None
+    if not any(isinstance(x.node.inputs[0].op, _TAKES_EPILOGUE) for x in variables):
         return None
     (before,) = shapes
     moved = [x.node.inputs[0] if x in variables else _before_reshape(x, before, shape) for x in operands]

@@ -45,6 +45,18 @@ def recognize_standardize(
     return ops.standardize(x, axes, epsilon)
 
 
+@rule(P.norm(P.flatten(P.x)))
+def recognize_group_norm(norm: ops.Standardize, flatten: ops.Reshape, x: Value) -> Outcome:
+    """Over [n, groups, the rest] = over [n, groups, channels / groups, *spatial], which suits any layout."""
+    if norm.axes != (2,) or len(flatten.shape) != 3 or x.rank < 3 or flatten.shape[0] != x.shape[0]:
+        return None
+    (batch, channels, *spatial), groups = x.shape, flatten.shape[1]
+    if not (isinstance(channels, int) and isinstance(groups, int) and groups and channels % groups == 0):
+        return None
+    grouped = ops.reshape(x, [batch, groups, channels // groups, *spatial])
+    return flatten(ops.standardize(grouped, range(2, grouped.rank), norm.epsilon))
+
+
 _EXPONENTIALS = P.exp(P.x - P.largest(P.x)).named("e")
 
 
@@ -66,4 +78,4 @@ def recognize_sigmoid(y: Value, x: Value, one: Scalar) -> Outcome:
     return y * ops.sigmoid(x) if one == 1 else None
 
 
-RULES = (recognize_standardize, recognize_softmax, recognize_sigmoid)
+RULES = (recognize_standardize, recognize_group_norm, recognize_softmax, recognize_sigmoid)

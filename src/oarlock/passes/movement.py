@@ -132,5 +132,4 @@ RULES = (
     merge_pads,
     flatten_concat,
     slice_one_part,
-    transpose_before_broadcast,
 )

@@ -19,7 +19,9 @@ from oarlock.passes.engine import Event, Trace, rewrite
 from oarlock.passes.rules import Rule
 
 _TIDY = (*constants.RULES, *movement.RULES, *identities.RULES)
+# These would hide a layout from the layout stage, or move its transposes back.
 _AFTER_LAYOUT = (
+    movement.transpose_before_broadcast,
     movement.transpose_ones_by_reshape,
     movement.merge_transposes_across_reshape,
     identities.reshape_last,

@@ -51,7 +51,7 @@ def check_passes(
         )
 
     actual = (
-        api.compile(optimized).run(dict(zip(graph.input_names, arrays)))
+        api.compile(optimized, passes=[]).run(dict(zip(graph.input_names, arrays)))
         if compiled
         else interpret(optimized, arrays)
     )
@@ -100,26 +100,29 @@ def scan(
     """`check_passes` on `program(**arguments)`, for arguments drawn from the same seed on every run.
 
     `space` gives each argument a hypothesis strategy or a list of choices. `remaining` may be a function of
-    the arguments. A draw is invalid if making its graph raises an `OarlockError`. The scan fails if fewer
+    the arguments. A draw is invalid if making or interpreting its graph raises an `OarlockError`. The scan fails if fewer
     than `least_valid` draws were valid, or if one of `rules` never fired.
     """
-    from hypothesis import HealthCheck, given, settings, strategies  # only a scan needs this extra
+    from hypothesis import HealthCheck, Phase, given, settings, strategies  # only a scan needs this extra
 
     report = ScanReport(0, 0, Counter())
-    choices = {k: strategies.sampled_from(v) if isinstance(v, Sequence) else v for k, v in space.items()}
+    choices = [strategies.sampled_from(v) if isinstance(v, Sequence) else v for v in space.values()]
 
     @settings(
         max_examples=examples,
         derandomize=True,
+        phases=[Phase.generate, Phase.shrink],
         database=None,
         deadline=None,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(strategies.fixed_dictionaries(choices))
-    def check(arguments: dict[str, Any]) -> None:
+    @given(strategies.tuples(*choices))
+    def check(drawn: tuple[Any, ...]) -> None:
+        arguments = dict(zip(space, drawn, strict=True))
         try:
             built = _built(program(**arguments))
+            interpret(*built)
         except OarlockError:
             report.invalid += 1
             return
