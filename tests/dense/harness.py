@@ -12,14 +12,14 @@ def small_integers(rng, shape, dtype="float32"):
     return rng.integers(-4, 5, shape).astype(dtype)
 
 
-def check(function, arrays, *, dynamic=(), isa=None, algorithm=None, precision="fp32", error=5e-6):
+def check(function, arrays, *, dynamic=(), isa=None, algorithm=None, error=5e-6):
     """The axes in `dynamic` of the first array are run-time sizes. Returns the kernels' algorithms."""
     shapes = [list(array.shape) for array in arrays]
     for axis in dynamic:
         shapes[0][axis] = Symbol(f"n{axis}")
     inputs = [ops.parameter(f"x{i}", array.dtype, shapes[i]) for i, array in enumerate(arrays)]
     graph = Graph(inputs, [function(*inputs)])
-    model = oarlock.compile(graph, isa=isa, precision=precision)
+    model = oarlock.compile(graph, isa=isa)
     (expected,) = interpret(graph, arrays, precise=True)
     actual = model(*arrays)
     algorithms = " | ".join(
@@ -27,9 +27,7 @@ def check(function, arrays, *, dynamic=(), isa=None, algorithm=None, precision="
     )
     assert algorithm is None or algorithm in algorithms
     assert actual.shape == expected.shape
-    tolerance = (
-        error * np.abs(expected).max(initial=0) if "winograd" in algorithms or precision != "fp32" else 0
-    )
+    tolerance = error * np.abs(expected).max(initial=0) if "winograd" in algorithms else 0
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance)
     return algorithms
 

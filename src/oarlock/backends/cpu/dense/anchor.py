@@ -21,6 +21,7 @@ Bindings: TypeAlias = Mapping[Symbol, Index]
 #: A coordinate and its limit: something is inside when 0 <= coordinate < limit for each of its bounds.
 Bound: TypeAlias = tuple[Size, Size]
 
+CACHE_LINE_BYTES = 64
 TASK_CYCLES = 8192  # less work than this is not worth handing to another core
 
 

@@ -20,7 +20,7 @@ _LAUNCH_CYCLES = 4000
 _WARM_UPS = int(
     os.environ.get("OARLOCK_WARM", 4)
 )  # for each image, by workers that begin in the middle of it
-_SHORTEST_ROW = 16  # pixels: in shorter rows, too many register tiles are partly empty
+_SHORTEST_SPAN = 16  # with fewer, too many register tiles are partly empty
 
 
 def group_into_chains(sites: Sequence[Site], outputs: Sequence[View], isa: Isa) -> Iterator[Site | Chain]:
@@ -36,9 +36,7 @@ def group_into_chains(sites: Sequence[Site], outputs: Sequence[View], isa: Isa) 
     best: list[tuple[float, Chain | None]] = [(0, None)] * (len(sites) + 1)
     for first in reversed(range(len(sites))):
         best[first] = (best[first + 1][0], None)
-        for chain in _chains_from(sites, first, users):
-            if not _fits(chain, isa):
-                break
+        for chain in _chains_from(sites, first, users, isa):
             saved = _cycles_saved(chain, isa) + best[first + len(chain.stages)][0]
             if saved > best[first][0]:
                 best[first] = (saved, chain)
@@ -49,29 +47,34 @@ def group_into_chains(sites: Sequence[Site], outputs: Sequence[View], isa: Isa) 
         position += len(chosen.stages) if chosen else 1
 
 
-def _chains_from(sites: Sequence[Site], first: int, users: dict[Buffer, set[int]]) -> Iterator[Chain]:
-    """Ever longer chains whose intermediate results nothing else uses."""
-    stages = Stage.options(sites[first])[:1]
-    links: dict[tuple[int, int], Sequence[Reach]] = {}
-    last_user = first
-    for position in range(first + 1, min(first + _MOST_STAGES, len(sites))):
-        if not stages or stages[-1].row_axis != 1 or min(users[stages[-1].place.buffer]) < position - 1:
-            return
-        last_user = max(last_user, *users[stages[-1].place.buffer])
-        linked = ((stage, _links(stages, stage)) for stage in Stage.options(sites[position]))
-        stage, added = next(((stage, added) for stage, added in linked if added), (None, None))
-        if stage is None or added is None:
-            return
-        stages, links = [*stages, stage], links | added
-        if last_user == position and any(stage.convolution for stage in stages):
-            yield Chain(tuple(stages), links)
+def _chains_from(
+    sites: Sequence[Site], first: int, users: dict[Buffer, set[int]], isa: Isa
+) -> Iterator[Chain]:
+    """The chains that fit in L2, and whose intermediate results nothing else uses."""
+    for head in Stage.options(sites[first]):
+        stages, links, last_user = [head], {}, first
+        for position in range(first + 1, min(first + _MOST_STAGES, len(sites))):
+            sharers = users[stages[-1].place.buffer]
+            if stages[-1].row_axis != stages[-1].image_rank or min(sharers) < position - 1:
+                break
+            last_user = max(last_user, *sharers)
+            linked = ((stage, _links(stages, stage)) for stage in Stage.options(sites[position]))
+            stage, added = next(((stage, added) for stage, added in linked if added), (None, None))
+            if stage is None or added is None:
+                break
+            stages, links = [*stages, stage], links | added
+            chain = Chain(tuple(stages), links)
+            if not _fits(chain, isa):
+                break
+            if last_user == position and any(stage.op for stage in stages):
+                yield chain
 
 
 def _links(stages: Sequence[Stage], reader: Stage) -> dict[tuple[int, int], Sequence[Reach]] | None:
     """What `reader` takes from each stage before it; None unless it follows on from the last, row by row."""
     links: dict[tuple[int, int], list[Reach]] = defaultdict(list)
     for writer, stage in enumerate(stages):
-        if reader.place.buffer is stage.place.buffer:
+        if reader.place.buffer is stage.place.buffer or reader.images != stage.images:
             return None
         for x in reader.site.reads:
             if reader.site.views[x].buffer is stage.place.buffer:
@@ -79,8 +82,7 @@ def _links(stages: Sequence[Stage], reader: Stage) -> dict[tuple[int, int], Sequ
                 if not reaches:
                     return None
                 links[len(stages), writer] += reaches
-    follows = (len(stages), len(stages) - 1) in links and reader.place.shape[0] == stages[0].place.shape[0]
-    return dict(links) if follows else None
+    return dict(links) if (len(stages), len(stages) - 1) in links else None
 
 
 def _typical(size: Size) -> int:
@@ -88,7 +90,7 @@ def _typical(size: Size) -> int:
 
 
 def _row_bytes(stage: Stage) -> int:
-    return _typical(sizes.product(stage.place.shape[2:])) * stage.place.dtype.itemsize
+    return _typical(sizes.product(stage.row_shape)) * stage.place.dtype.itemsize
 
 
 def _fits(chain: Chain, isa: Isa) -> bool:
@@ -97,18 +99,19 @@ def _fits(chain: Chain, isa: Isa) -> bool:
         x.op.array.nbytes for stage in chain.stages for x in stage.site.reads if isinstance(x.op, Constant)
     )
     rings = sum(rows * _row_bytes(stage) for stage, rows in zip(chain.stages, chain.ring_rows))
-    is_wide = all(
-        _typical(stage.place.shape[2]) >= _SHORTEST_ROW for stage in chain.stages if stage.convolution
-    )
-    return is_wide and weights + rings <= isa.l2_bytes // 2
+    # A tile spans the pixels of a picture's row, or the rows of a matrix.
+    spans = [stage.place.shape[-2] for stage in chain.stages if stage.op]
+    return all(_typical(span) >= _SHORTEST_SPAN for span in spans) and weights + rings <= isa.l2_bytes // 2
 
 
 def _cycles_saved(chain: Chain, isa: Isa) -> float:
     """For one image."""
     saved = 0.0
     for stage, halo in zip(chain.stages[:-1], chain.halos):
-        rows, op = _typical(stage.rows), stage.convolution
-        flops = _typical(op.flops // (stage.place.shape[0] * stage.rows)) if op else 0
+        rows = _typical(stage.rows)
+        flops = (
+            _typical(stage.op.flops) / max(_typical(sizes.product(stage.images)) * rows, 1) if stage.op else 0
+        )
         row_cycles = flops / (4 * isa.lanes()) + _row_bytes(stage) / isa.vector_bytes * 4
         saved += rows * _row_bytes(stage) * _CYCLES_PER_BYTE + _LAUNCH_CYCLES - _WARM_UPS * halo * row_cycles
     return saved

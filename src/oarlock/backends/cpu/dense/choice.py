@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import precomputed
@@ -14,13 +15,26 @@ from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.winograd import WinogradConv, patch_grid
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Constant, Graph, Node, TensorType, Value, compute_dtype, is_float, sizes
+from oarlock.ir import (
+    BF16,
+    F32,
+    Constant,
+    Graph,
+    Node,
+    Size,
+    TensorType,
+    Value,
+    compute_dtype,
+    is_float,
+    sizes,
+)
 
 CONTRACTIONS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 
 _MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
 _TYPICAL_LAYER = 1 << 24  # pixels x inputs x outputs: networks widen as they shrink the image
+_LEAST_BF16_DEPTH = 16
 _NARROW = 4  # output channels too few to fill a vector even when folded
 
 
@@ -32,7 +46,9 @@ def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
             return None
         dtype = node.output.dtype
         operands = [precomputed(ops.cast(x, compute_dtype(dtype)), x) for x in node.inputs]
-        return [ops.cast(_choose(isa, node.op(*operands).node), dtype)]
+        wants_bf16 = dtype == BF16 or (dtype == F32 and precision == "bf16")
+        chooser = replace(isa, has_bf16_dot=isa.has_bf16_dot and wants_bf16)
+        return [ops.cast(_choose(chooser, node.op(*operands).node), dtype)]
 
     # Transforming a filter that arrives at run time is itself a product.
     while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
@@ -53,7 +69,22 @@ def _choose(isa: Isa, node: Node) -> Value:
     a, b = node.inputs
     if not is_float(result.dtype) or b.shape[-2] == 0:
         return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
-    return PackedMatMul.apply(isa, result, a, b)
+    return PackedMatMul.apply(isa, result, *_operands(isa, b.shape[-2], a, b))
+
+
+def _operands(isa: Isa, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:
+    """In bf16, if that is allowed and the depth comes in enough pairs to pay for the rounding."""
+    if not (isa.has_bf16_dot and isinstance(depth, int) and depth % 2 == 0 and depth >= _LEAST_BF16_DEPTH):
+        return x, w
+    return _narrowed(x), precomputed(ops.cast(w, BF16), w)
+
+
+def _narrowed(x: Value) -> Value:
+    """Rounds before any reshape or transpose, where the kernel that makes x can do it."""
+    if isinstance(x.op, ops.Reshape | ops.Transpose | ops.Concat):
+        return x.op(*map(_narrowed, x.node.inputs))
+    is_widened = isinstance(x.op, ops.Cast) and x.node.inputs[0].dtype == BF16
+    return x.node.inputs[0] if is_widened else ops.cast(x, BF16)
 
 
 def _filter_gradient(isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
@@ -139,9 +170,10 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
         g = Geometry.of(op.replace(groups=g.groups * g.columns), x, w, result.shape)
         return DepthwiseConv(result, flops, g)(x, w, bias)
     options = [None, *WinogradConv.sizes_for(g)] if x.dtype == F32 and g.depth >= isa.lanes(F32) else [None]
-    outputs = min(options, key=lambda outputs: _cycles(isa, g, outputs, x, w))
+    narrow = _operands(isa, g.depth, x, w)
+    outputs = min(options, key=lambda outputs: _cycles(isa, g, outputs, *((x, w) if outputs else narrow)))
     if outputs is None:
-        return DirectConv.apply(isa, g, result, flops, x, w, bias)
+        return DirectConv.apply(isa, g, result, flops, *narrow, bias)
     return WinogradConv.apply(isa, g, outputs, result, flops, x, w, bias)
 
 

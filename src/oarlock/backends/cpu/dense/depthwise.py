@@ -19,7 +19,9 @@ from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, fma, loop, otherwise, register, select_pointer, when
 
 LONGEST_ROW = 32  # taps along the last axis, which are unrolled
-_RUN = 8  # pixels: enough independent sums to keep two FMA units busy
+import os
+
+_RUN = int(os.environ.get("OARLOCK_RUN", 8))  # pixels: enough independent sums to keep two FMA units busy
 
 
 class DepthwiseConv(Dense):
@@ -77,7 +79,7 @@ class DepthwiseConv(Dense):
                     at = {**place, line: t}
                     with when(is_inside(k, bounds, at)):
                         row = k.pointer(x.buffer) + k.index(x.address([image, *coordinates, 0, 0]), at)
-                        row += first_column * k.size(x.strides[-2]) + c
+                        row = (row + (first_column * k.size(x.strides[-2]) + c)).pinned()
                         filter_row = [
                             k.pointer(w.buffer) + k.index(w.address([*taps, tap, 0, 0]), at)
                             for tap in range(last.taps)

@@ -57,9 +57,9 @@ class DirectConv(Dense):
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
         g, c = self.geometry, self._contraction(k, site, counter("batch", 1), ())
-        if math.prod(g.taps) * g.depth * self.tile.vectors < _CHEAP_PIXEL * self.tile.fold and not _is_linear(
-            c, site
-        ):
+        if math.prod(
+            g.taps
+        ) * g.depth * self.tile.vectors < _CHEAP_PIXEL * self.tile.stride and not _is_linear(c, site):
             # Finding a pixel's coordinates by division would take longer than computing it: go line by line.
             lines = self.result.shape[:-2]
             line = counter("line", sizes.product(lines))
@@ -117,7 +117,7 @@ class DirectConv(Dense):
                 (at, axis.outputs) for at, axis in zip(outputs, free) if axis.outputs % axis.phases != 0
             ],
         )
-        if g.branches == 1 and segment.limit != 1 and g.depth * tile.vectors < _CHEAP_TAP * tile.fold:
+        if g.branches == 1 and segment.limit != 1 and g.depth * tile.vectors < _CHEAP_TAP * tile.stride:
             return replace(c, shortcut=partial(self._interior, k, x, w, image, positions))
         return c
 
@@ -143,10 +143,12 @@ class DirectConv(Dense):
                 start = k.pointer(x.buffer) + k.index(
                     x.address([image, *coordinates, 0]), {**at, line: outer}
                 )
-                with loop(last.taps) as tap:
+                # Where a row's taps lie side by side in memory, they are one long run of k.
+                joined = last.taps if (last.dilation, *x.strides[-2:]) == (1, g.depth, 1) else 1
+                with loop(last.taps // joined) as tap:
                     a = [start + (tap * last.dilation + i * last.stride) * pixel for i in range(tile.rows)]
                     panel = b + (k.size(w.offset) + (outer * last.taps + tap) * tap_size)
-                    tile.multiply(sums, a, k.size(x.strides[-1]), panel, g.depth)
+                    tile.multiply(sums, a, k.size(x.strides[-1]), panel, joined * g.depth)
 
         return clear, multiply
 

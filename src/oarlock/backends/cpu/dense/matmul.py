@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Dense, precomputed
+from oarlock.backends.cpu.dense.anchor import Bindings, Dense, precomputed
 from oarlock.backends.cpu.dense.geometry import counter, digits
 from oarlock.backends.cpu.dense.product import Contraction, Product, panel_depth
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import Size, TensorType, Value, sizes
+from oarlock.ir import Shape, Size, Symbol, TensorType, Value, sizes
+from oarlock.lang import Index
 
 
 class PackedMatMul(Dense):
-    """The operands are a[..., rows, depth] and the packed b[..., panels, depth * width]."""
+    """The operands are the packed b[..., panels, depth * width] and a[..., rows, depth].
+
+    In that order b is made first, so that a's producer runs just before the product and may share its strips.
+    """
 
     tile: Tile
 
@@ -24,7 +28,7 @@ class PackedMatMul(Dense):
         rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
         tile = Tile.choose(isa, a.dtype, rows, depth, columns)
         a = ops.reshape(a, [*a.shape[:-1], depth])
-        return cls(result, 2 * result.count * depth, tile)(a, precomputed(tile.pack(b), b))
+        return cls(result, 2 * result.count * depth, tile)(precomputed(tile.pack(b), b), a)
 
     @property
     def name(self) -> str:
@@ -35,19 +39,27 @@ class PackedMatMul(Dense):
         return f"tile {self.tile.rows}x{self.tile.width}"
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
-        a, b = site.operands
-        *leading, columns = self.result.shape
-        split, depth = _batch_rank(self.result, b.shape), a.shape[-1]
-        batch, row = (
-            counter("batch", sizes.product(leading[:split])),
-            counter("row", sizes.product(leading[split:])),
-        )
-        pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, self.tile)), 1)
-        piece = sizes.ceil_div(depth // self.tile.fold, pieces) * self.tile.fold
-        segment, column = counter("piece", pieces), counter("column", columns)
+        leading, split = self.result.shape[:-1], _batch_rank(self.result, site.operands[0].shape)
+        batch = counter("batch", sizes.product(leading[:split]))
+        row = counter("row", sizes.product(leading[split:]))
         index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
-        contraction = Contraction(
-            self.tile,
+        return Product(k, isa, site, self._contraction(isa, site, batch, row, index)).emit_tasks()
+
+    def emit_rows(self, k: Kernel, isa: Isa, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
+        """Rows [begin, end) of the one matrix whose leading coordinates are bound."""
+        first, count = counter("first", self.result.shape[-2]), counter("count", self.result.shape[-2] + 1)
+        row = counter("row", count)
+        contraction = self._contraction(isa, site, counter("batch", 1), row, (*matrix, first + row))
+        Product(k, isa, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
+
+    def _contraction(self, isa: Isa, site: Site, batch: Symbol, row: Symbol, index: Shape) -> Contraction:
+        tile, (b, a) = self.tile, site.operands
+        depth = a.shape[-1]
+        pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, tile)), 1)
+        piece = sizes.ceil_div(depth // tile.stride, pieces) * tile.stride
+        segment, column = counter("piece", pieces), counter("column", self.result.shape[-1])
+        return Contraction(
+            tile,
             batch,
             counter("branch", 1),
             row,
@@ -60,16 +72,13 @@ class PackedMatMul(Dense):
             a_at=a.address([*ops.broadcast_index(index, a.shape[:-1]), segment * piece]),
             step=1,
             b=b.buffer,
-            b_at=b.address(
-                [*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * self.tile.width]
-            ),
+            b_at=b.address([*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * tile.width]),
             panel_stride=b.strides[-2],
             index=(*index, column),
         )
-        return Product(k, isa, site, contraction).emit_tasks()
 
 
-def _batch_rank(result: TensorType, b: tuple[Size, ...]) -> int:
+def _batch_rank(result: TensorType, b: Shape) -> int:
     """How many leading axes choose among b's matrices. The rest only add rows."""
     varying = [axis for axis, size in enumerate(b[:-2], result.rank - len(b)) if size != 1]
     return max(varying, default=-1) + 1
@@ -82,7 +91,7 @@ class FilterGradient(Dense):
     """
 
     window: ops.ConvFilterGradient
-    pixels: tuple[Size, ...]
+    pixels: Shape
     tile: Tile
 
     @classmethod

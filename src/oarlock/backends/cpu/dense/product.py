@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import Bindings, Bound, Tasks, is_inside
+from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Bound, Tasks, epilogue, is_inside
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.formulas import Load, Store, is_guard, walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
@@ -55,7 +57,7 @@ class Contraction:
 
 def panel_depth(isa: Isa, tile: Tile) -> int:
     """The most k for which a piece of a panel, and the next one, stay in L2 beside the left operand."""
-    return isa.l2_bytes // 4 // (tile.width * tile.dtype.itemsize) // tile.fold * tile.fold
+    return isa.l2_bytes // 4 // (tile.width * tile.operand.itemsize) // tile.stride * tile.stride
 
 
 class Product:
@@ -64,6 +66,14 @@ class Product:
     def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction) -> None:
         self.k, self.c, self.tile = k, c, c.tile
         self.write = site.writer(k, c.index, c.column)
+        parts = walk(epilogue(site, c.index), stop=is_guard)
+        self.operands = [
+            x
+            for x in parts
+            if (isinstance(x, Load) or os.environ.get("OARLOCK_PW") and isinstance(x, Store))
+            and {c.row, c.column} <= sizes.symbols_of(x.sizes)
+            and not x.buffer.private
+        ]
         self.panels = c.tile.panels(c.column.limit)
         self.tiles = sizes.ceil_div(c.row.limit, c.tile.rows)
 
@@ -71,18 +81,27 @@ class Product:
         most_segments = sizes.maximum(panel_depth(isa, c.tile) // sizes.maximum(c.longest_depth, 1), 1)
         self.chunks = sizes.maximum(sizes.ceil_div(c.segment.limit, most_segments), 1)
         self.chunk_segments = sizes.ceil_div(c.segment.limit, self.chunks)
-        self.tile_cycles = (total_depth // c.tile.fold + 4) * c.tile.rows * c.tile.vectors // 2
+        self.tile_cycles = (total_depth // c.tile.stride + 4) * c.tile.rows * c.tile.vectors // 2
 
         weight_bytes = sizes.interval(c.branch.limit * self.panels * c.panel_stride * c.b.dtype.itemsize)[1]
         self.prefetches = weight_bytes >= _LEAST_PREFETCHED_BYTES and c.b.data is not None
         if weight_bytes > isa.l2_bytes // 4:  # the weights stream past, so let them serve many rows
             tile_bytes = c.tile.rows * sizes.maximum(c.longest_depth, c.tile.span) * c.a.dtype.itemsize
-            most_tiles = sizes.maximum(isa.l2_bytes // 2 // tile_bytes, _LEAST_BLOCK_TILES)
+            most_tiles = isa.l2_bytes // 2 // tile_bytes
+            if isinstance(total_depth, int) and isinstance(columns := c.column.limit, int):
+                # Cores share out the blocks first. That is better once the rows outweigh the weights.
+                even_rows = total_depth * columns // (sizes.maximum(c.longest_depth, 1) + columns)
+                most_tiles = sizes.minimum(most_tiles, even_rows // c.tile.rows)
+            most_tiles = sizes.maximum(most_tiles, _LEAST_BLOCK_TILES)
         else:
             most_tiles = sizes.maximum(4096 // self.tile_cycles, _LEAST_BLOCK_TILES)
-        self.blocks = sizes.maximum(sizes.ceil_div(self.tiles, most_tiles), 1)
+        blocks = sizes.ceil_div(self.tiles, most_tiles)
+        self.blocks = sizes.maximum(
+            blocks + blocks % 2 * sizes.minimum(blocks - 1, 1), 1
+        )  # one, or an even number
         self.block_tiles = sizes.ceil_div(self.tiles, self.blocks)
 
+        self.most_tiles = most_tiles
         held_tiles = 1 if self.chunks == 1 else most_tiles
         self.spilled = Buffer(c.tile.dtype, held_tiles * c.tile.rows * c.tile.span, private=True)
         self.held_stride = 0 if self.chunks == 1 else c.tile.rows * c.tile.span
@@ -103,7 +122,7 @@ class Product:
     def emit_all(self, bindings: Bindings) -> None:
         """Every branch and row of the batch that `bindings` name, as a stage of a strip."""
         k, c = self.k, self.c
-        block_tiles, tiles = k.size(self.block_tiles), k.size(self.tiles)
+        block_tiles, tiles = k.size(self.most_tiles), k.index(self.tiles, bindings)
         with loop(0, tiles, block_tiles) as first, loop(k.size(c.branch.limit)) as branch:
             with loop(k.size(self.panels)) as panel:
                 self._panel(
@@ -126,9 +145,10 @@ class Product:
                 )
             with loop(tiles) as t:
                 first_row = (first_tile + t) * tile.rows
-                rows = lang.minimum(k.size(c.row.limit) - first_row, tile.rows)
+                rows = lang.minimum(k.index(c.row.limit, bindings) - first_row, tile.rows)
                 spilled = k.pointer(self.spilled) + t * self.held_stride
                 at = {**bindings, c.row: first_row}
+                self._prefetch_operands(at, panel, rows)
                 for height, shortcut in self._variants(at, b, rows):
                     sums = self._start(height, bias, spilled, chunk)
                     if shortcut:
@@ -138,6 +158,17 @@ class Product:
                     tile.spill(sums, spilled)
                 with when(chunk == chunks - 1):
                     self._finish(at, panel, rows, spilled)
+
+    def _prefetch_operands(self, at: Bindings, panel: Index, rows: Index) -> None:
+        """What the epilogue reads, such as a residual, arrives while the tile is multiplied."""
+        if not self.operands:
+            return
+        with loop(rows) as i:
+            here = {**at, self.c.row: at[self.c.row] + i, self.c.column: panel * self.tile.width}
+            for load in self.operands:
+                first = self.k.pointer(load.buffer) + self.k.index(load.address, here)
+                for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
+                    first.prefetch(column)
 
     def _variants(
         self, at: Bindings, b: Ptr, rows: Index
@@ -173,15 +204,16 @@ class Product:
         k, c = self.k, self.c
         # Rows past the end repeat the last one, and are not stored.
         rows = [
-            lang.minimum(at[c.row] + i, k.size(c.row.limit) - 1) if i else at[c.row] for i in range(len(sums))
+            lang.minimum(at[c.row] + i, k.index(c.row.limit, at) - 1) if i else at[c.row]
+            for i in range(len(sums))
         ]
         with loop(begin, end) as segment:
             here = {**at, c.segment: segment}
-            panel, depth, step = b + k.index(c.b_at, here), k.index(c.depth, here), k.size(c.step)
+            panel, depth, step = (b + k.index(c.b_at, here)).pinned(), k.index(c.depth, here), k.size(c.step)
             each = [{**here, c.row: row} for row in rows]
             a = [k.pointer(c.a) + k.index(c.a_at, bindings) for bindings in each]
             if not c.a_bounds:
-                self.tile.multiply(sums, a, step, panel, depth, ahead)
+                self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
                 return
             assert isinstance(depth, int)
             zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
@@ -189,7 +221,8 @@ class Product:
             # The zeros are contiguous, so a strided operand is taken one k at a time.
             for first, count in [(0, depth)] if c.step == 1 else [(i, 1) for i in range(depth)]:
                 chosen = [
-                    select_pointer(ok, row + first * step, zeros) for ok, row in zip(inside, a, strict=True)
+                    select_pointer(ok, row + first * step, zeros).pinned()
+                    for ok, row in zip(inside, a, strict=True)
                 ]
                 self.tile.multiply(sums, chosen, 1, panel + first * self.tile.width, count, ahead)
 

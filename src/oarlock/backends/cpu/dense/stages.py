@@ -6,16 +6,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from oarlock.backends.accesses import loop_index
+from oarlock.backends.cpu import loops
 from oarlock.backends.cpu.dense.anchor import epilogue
 from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
+from oarlock.backends.cpu.dense.geometry import counter
+from oarlock.backends.cpu.dense.matmul import PackedMatMul
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import View
 from oarlock.backends.sites import Site
-from oarlock.ir import Shape, Size, Symbol, Value, sizes
+from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
+from oarlock.lang import Index, loop, when
 from oarlock.ops import Reduce
 
 #: Stands for a row of a stage's result. A strip warms up on rows above the image, so it may be negative.
 ROW = Symbol.unbounded("row")
+
+_MOST_TAPS = 16
 
 
 @dataclass(frozen=True)
@@ -39,49 +47,97 @@ class _Probe(View):
 
 @dataclass(frozen=True)
 class Stage:
+    """A site whose result is [*images, ...], with its rows along `row_axis`.
+
+    An image is a picture [row, pixel, channel] for a convolution, and a matrix [row, column] for a product.
+    """
+
     site: Site
+    image_rank: int
     row_axis: int
 
     @classmethod
     def options(cls, site: Site) -> list[Stage]:
-        """A plain loop may also write channels first, as at a model's outputs."""
-        if site.result.rank != 4 or site.moves or any(isinstance(node.op, Reduce) for node in site.nodes):
+        """The ways to split a site into rows. A loop may write channels first, as at a model's outputs."""
+        rank, op = site.result.rank, site.anchor and site.anchor.op
+        folded = {axis for node in site.nodes if isinstance(node.op, Reduce) for axis in _folded(node)}
+        if site.moves or rank < 2 or folded - {-1}:
             return []
-        if site.anchor is None:
-            return [cls(site, 1), cls(site, 2)]
-        return [cls(site, 1)] if isinstance(site.anchor.op, DirectConv | DepthwiseConv) else []
+        picture = [cls(site, 1, 1)] if rank == 4 else []
+        matrix = [cls(site, rank - 2, rank - 2)]
+        if op is None:
+            return [*picture, *matrix, *([cls(site, 1, 2)] if rank == 4 else [])]
+        return (
+            picture
+            if isinstance(op, DirectConv | DepthwiseConv)
+            else matrix
+            if isinstance(op, PackedMatMul)
+            else []
+        )
 
     @property
-    def convolution(self) -> DirectConv | DepthwiseConv | None:
+    def op(self) -> DirectConv | DepthwiseConv | PackedMatMul | None:
         op = self.site.anchor and self.site.anchor.op
-        return op if isinstance(op, DirectConv | DepthwiseConv) else None
+        return op if isinstance(op, DirectConv | DepthwiseConv | PackedMatMul) else None
 
     @property
     def place(self) -> View:
         return self.site.views[self.site.result]
 
     @property
+    def images(self) -> Shape:
+        return self.place.shape[: self.image_rank]
+
+    @property
     def rows(self) -> Size:
-        return self.site.result.shape[self.row_axis]
+        return self.place.shape[self.row_axis]
+
+    @property
+    def row_shape(self) -> Shape:
+        return self.place.shape[self.image_rank + 1 :]
 
     def reaches(self, x: Value) -> list[Reach] | None:
-        """None unless it reads x[image, row, ...] only in its own image, and in rows that follow its own."""
-        site, view = self.site, self.site.views[x]
-        found = []
-        if site.anchor and (op := self.convolution):
-            if x in site.anchor.inputs[1:]:
-                return None
-            if x is site.anchor.inputs[0]:
+        """None unless it reads x only in its own image, and in rows that follow its own."""
+        site, view, op, found = self.site, self.site.views[x], self.op, []
+        for position, operand in enumerate(site.anchor.inputs if site.anchor and op else ()):
+            if operand is not x:
+                continue
+            if isinstance(op, PackedMatMul) and position == 1 and x.shape[:-1] == op.result.shape[:-1]:
+                found.append(Reach(ROW, ROW))
+            elif isinstance(op, DirectConv | DepthwiseConv) and position == 0:
                 found.append(Reach(*op.geometry.axes[0].reach(ROW)))
-        probe = _Probe(view.buffer, view.shape, view.strides, view.offset)
-        index = loop_index(site.result.shape)
+            else:
+                return None
+        probe, index = (
+            _Probe(view.buffer, view.shape, view.strides, view.offset),
+            loop_index(site.result.shape),
+        )
         epilogue(replace(site, views={**site.views, x: probe}), index)
-        for image, row, *_ in probe.indices:
-            reach = _reach(row, index[self.row_axis], index)
-            if image != index[0] or reach is None:
+        for read in probe.indices:
+            reach = _reach(read[self.image_rank], index[self.row_axis], index)
+            if read[: self.image_rank] != index[: self.image_rank] or reach is None:
                 return None
             found.append(reach)
         return None if sizes.symbols_of(end for r in found for end in (r.first, r.last)) - {ROW} else found
+
+    def emit(self, k: Kernel, isa: Isa, image: Sequence[Index], begin: Index, end: Index) -> None:
+        """Rows [begin, end) of one image."""
+        op, place = self.op, {counter("image", size): at for size, at in zip(self.images, image, strict=True)}
+        if isinstance(op, DirectConv | DepthwiseConv):
+            with loop(begin, end) as row:
+                op.emit_row(k, isa, self.site, {**place, counter("row", self.rows): row})
+            return
+        with when(begin < end):
+            if op:
+                op.emit_rows(k, isa, self.site, place, begin, end)
+            else:
+                ranges = {axis: (at, at + 1) for axis, at in enumerate(image)} | {self.row_axis: (begin, end)}
+                loops.emit_box(k, isa, self.site, [ranges.get(axis) for axis in range(self.site.result.rank)])
+
+
+def _folded(node: Node) -> list[int]:
+    """The axes that a reduction runs over, counted from the end."""
+    return [axis - node.output.rank for axis in node.op.attributes["axes"]]
 
 
 def _reach(row: Size, own: Size, index: Shape) -> Reach | None:
@@ -97,9 +153,6 @@ def _reach(row: Size, own: Size, index: Shape) -> Reach | None:
         if all(isinstance(tap.limit, int) and tap.limit < _MOST_TAPS for tap in taps)
         else None
     )
-
-
-_MOST_TAPS = 16
 
 
 def _rises(size: Size) -> bool:

@@ -7,32 +7,36 @@ is a row of the last stage. Tasks that follow each other reuse the rings; any ot
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from oarlock import lang
-from oarlock.backends.cpu import loops
 from oarlock.backends.cpu.dense.anchor import Tasks
-from oarlock.backends.cpu.dense.geometry import counter
+from oarlock.backends.cpu.dense.product import split_index
 from oarlock.backends.cpu.dense.stages import ROW, Reach, Stage
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch, View, Work
 from oarlock.ir import I64, Size, row_major_strides, sizes
 from oarlock.lang import Index, loop
+from oarlock.ops import replaced
 
-_PERIOD = 48  # rows after which every usual mix of upsampling factors repeats
+_MATRIX_ROWS = 40
 
 
 @dataclass(frozen=True)
 class Ring(View):
-    """[image, row, ...] of which only the latest `rows` rows exist."""
+    """A tensor of which only the latest `rows` entries along `axis` exist."""
 
+    axis: int = 0
     rows: int = 1
 
     def address(self, index: Sequence[Size]) -> Size:
-        return super().address([0, index[1] % self.rows, *index[2:]])
+        return super().address(replaced(index, self.axis, index[self.axis] % self.rows))
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,26 @@ class Chain:
         return [spans[stage] for stage in range(len(self.stages))]
 
     @cached_property
-    def _spans(self) -> list[list[tuple[int, int]]]:
-        return [self.span(row) for row in range(_PERIOD + 1)]  # type: ignore[misc]
+    def height(self) -> int:
+        """The rows of the last stage that one step makes."""
+        return 1 if len(self.stages[0].row_shape) > 1 else _MATRIX_ROWS
+
+    def _step(self, step: Index, k: Kernel | None = None) -> list[tuple[Any, Any]]:
+        """The first and last row of each stage that a step depends on."""
+        firsts, lasts = (self.span(step * self.height + row, k) for row in (0, self.height - 1))
+        return [(first, last) for (first, _), (_, last) in zip(firsts, lasts, strict=True)]
+
+    @cached_property
+    def _steps(self) -> list[list[tuple[int, int]]]:
+        """One period of the pattern in which the stages advance, and the step after it."""
+        period = math.prod(_period(reach.last) for reaches in self.links.values() for reach in reaches)
+        return [self._step(step) for step in range(period + 1)]
 
     @cached_property
     def ring_rows(self) -> list[int]:
         """For each stage but the last, the most rows that are alive at once."""
         alive = [1] * (len(self.stages) - 1)
-        for before, now in zip(self._spans, self._spans[1:]):
+        for before, now in itertools.pairwise(self._steps):
             for (reader, writer), reaches in self.links.items():
                 oldest = min(_at(reach.first, before[reader][1] + 1) for reach in reaches)
                 alive[writer] = max(alive[writer], now[writer][1] + 1 - oldest)
@@ -77,47 +93,52 @@ class Chain:
 
     @cached_property
     def halos(self) -> list[int]:
-        """How many rows of each stage two neighbouring rows of the last one share."""
-        pairs = list(zip(self._spans, self._spans[1:]))
+        """How many rows of each stage two neighbouring steps share."""
+        pairs = list(itertools.pairwise(self._steps))
         return [
             max(0, *(before[s][1] + 1 - now[s][0] for before, now in pairs)) for s in range(len(self.stages))
         ]
 
     @cached_property
     def warm_up(self) -> int:
-        """How many steps before a row a worker must begin, for the rings to hold all that the row needs."""
-        steps = 0
-        for row, spans in enumerate(self._spans):
-            while any(last >= first for (_, last), (first, _) in zip(self.span(row - steps - 1), spans)):
-                steps += 1
-        return steps
+        """How many steps early a worker must begin, for the rings to hold all that its first step needs."""
+        early = 0
+        for step, spans in enumerate(self._steps):
+            while any(last >= first for (_, last), (first, _) in zip(self._step(step - early - 1), spans)):
+                early += 1
+        return early
 
     def launch(self, isa: Isa) -> Launch:
-        final, batch = self.stages[-1], self.stages[-1].site.result.shape[0]
-        stages, work = self._on_rings(), self._work()
-        tasks = Tasks(batch, final.rows, work.flops // sizes.maximum(batch * final.rows * 2 * isa.lanes(), 1))
+        stages, work, images = self._on_rings(), self._work(), self.stages[-1].images
+        steps = sizes.ceil_div(stages[-1].rows, self.height)
+        cycles = work.flops // sizes.maximum(sizes.product(images) * steps * 2 * isa.lanes(), 1)
+        tasks = Tasks(sizes.product(images), steps, cycles)
         with Kernel(isa) as k:
             resumes_at = k.pointer(Buffer(I64, 1, private=True))  # the runtime clears it before each launch
             with tasks.runs(k) as (image, begin, end):
-                is_warm = (resumes_at[0] == image * k.size(final.rows) + begin) & (begin > 0)
-                resumes_at[0] = image * k.size(final.rows) + end
-                starts = [lang.where(is_warm, 0, lang.maximum(first, 0)) for first, _ in self.span(begin, k)]
+                is_warm = (resumes_at[0] == image * k.size(steps) + begin) & (begin > 0)
+                resumes_at[0] = image * k.size(steps) + end
+                starts = [lang.where(is_warm, 0, lang.maximum(first, 0)) for first, _ in self._step(begin, k)]
+                index = split_index(k, image, images)
                 with loop(lang.where(is_warm, begin, begin - self.warm_up), end) as step:
                     for stage, start, (_, done), (_, needed) in zip(
-                        stages, starts, self.span(step - 1, k), self.span(step, k)
+                        stages, starts, self._step(step - 1, k), self._step(step, k)
                     ):
-                        with loop(
-                            lang.maximum(done + 1, start), lang.minimum(needed + 1, k.size(stage.rows))
-                        ) as row:
-                            _emit_row(k, isa, stage, image, row)
+                        stage.emit(
+                            k,
+                            isa,
+                            index,
+                            lang.maximum(done + 1, start),
+                            lang.minimum(needed + 1, k.size(stage.rows)),
+                        )
         return k.launch(tasks.count, work)
 
     def _on_rings(self) -> list[Stage]:
         rings = {}
         for stage, rows in zip(self.stages, self.ring_rows):
-            shape = stage.place.shape
-            buffer = Buffer(stage.place.dtype, rows * sizes.product(shape[2:]), private=True)
-            rings[stage.place] = Ring(buffer, shape, row_major_strides(shape), 0, rows)
+            buffer = Buffer(stage.place.dtype, rows * sizes.product(stage.row_shape), private=True)
+            strides = (0,) * stage.image_rank + row_major_strides((rows, *stage.row_shape))
+            rings[stage.place] = Ring(buffer, stage.place.shape, strides, 0, stage.row_axis, rows)
         return [
             replace(
                 stage,
@@ -129,7 +150,7 @@ class Chain:
         ]
 
     def _work(self) -> Work:
-        ops = [stage.convolution for stage in self.stages]
+        ops = [stage.op for stage in self.stages]
         works = [
             stage.site.work(op.algorithm if op else "loop", op.flops if op else 0)
             for stage, op in zip(self.stages, ops)
@@ -153,10 +174,9 @@ def _at(size: Size, row: int) -> int:
     return int(sizes.substitute(size, {ROW: row}))  # type: ignore[arg-type]
 
 
-def _emit_row(k: Kernel, isa: Isa, stage: Stage, image: Index, row: Index) -> None:
-    if op := stage.convolution:
-        place = {counter("image", stage.site.result.shape[0]): image, counter("row", stage.rows): row}
-        op.emit_row(k, isa, stage.site, place)
-    else:
-        ranges = {0: (image, image + 1), stage.row_axis: (row, row + 1)}
-        loops.emit_box(k, isa, stage.site, [ranges.get(axis) for axis in range(4)])
+def _period(size: Size) -> int:
+    """After how many rows a reach has moved on by whole rows."""
+    divisions = (
+        atom for monomial in sizes.terms_of(size) for atom in monomial if isinstance(atom, sizes.FloorDiv)
+    )
+    return math.prod(_at(atom.right, 0) * _period(atom.left) for atom in divisions)

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import DType, Size, Value, sizes
+from oarlock.ir import BF16, DType, Size, Value, compute_dtype, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, register, shuffle
 
 Sums: TypeAlias = list[list[Register[Val]]]
 
 _MOST_ROWS = 10  # each row's pointer needs a general register
 _MOST_UNROLLED = 4
-_FMA_LATENCY = 4
+_TYPICAL_SIZE = 256
+_LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
 _L2_BYTES_PER_CYCLE = 32
+_L1_BYTES = 16 << 10  # of a panel, beside the rows that pass over it
 
 
 @dataclass(frozen=True)
@@ -31,34 +33,54 @@ class Tile:
     vectors: int
     lanes: int
     fold: int
-    dtype: DType
+    operand: DType  # bf16 operands go in pairs to a lane, and add up in fp32
 
     @classmethod
     def choose(
         cls, isa: Isa, dtype: DType, rows: Size, depth: Size, columns: Size, may_fold: bool = True
     ) -> Tile:
-        """The tile that takes the fewest cycles. Sizes that are not yet known count as large."""
-        m, k, n = (size if isinstance(size, int) else 960 for size in (rows, depth, columns))
-        folds = [f for f in (1, 2, 4, 8, 16) if f == 1 or (may_fold and depth % f == 0)]
+        """The tile that takes the fewest cycles."""
+        lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
+        folds = [
+            f for f in (1, 2, 4, 8, 16) if f == 1 or (may_fold and f <= lanes and depth % (f * pair) == 0)
+        ]
 
         def candidates() -> Iterator[Tile]:
             for vectors in range(1, 8):
                 spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
                 for height in range(min(_MOST_ROWS, spare // vectors), 0, -1):
-                    yield from (
-                        cls(height, vectors, isa.lanes(dtype), f, dtype)
-                        for f in folds
-                        if f <= isa.lanes(dtype)
-                    )
+                    yield from (cls(height, vectors, lanes, fold, dtype) for fold in folds)
 
-        return min(candidates(), key=lambda tile: tile.cycles(max(m, 1), k, max(n, 1)))
+        import os
 
-    def cycles(self, rows: int, depth: int, columns: int) -> float:
+        if t := os.environ.get("OARLOCK_TILE"):
+            a, b, f = map(int, t.split(","))
+            return cls(a, b, lanes, f, dtype)
+        return min(candidates(), key=lambda tile: tile.cycles(rows, depth, columns))
+
+    def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
         """An estimate for a whole product, on a core with two FMA units and two load ports."""
+        depth = depth if isinstance(depth, int) else _TYPICAL_SIZE
         products, loads = self.rows * self.vectors, self.rows + self.vectors
-        step = max(products / 2, loads / 2, _FMA_LATENCY, self.step_bytes / _L2_BYTES_PER_CYCLE) + loads / 16
+        step = max(products / 2, loads / 2, _LATENCY[self.pair], self.step_bytes / _L2_BYTES_PER_CYCLE)
+        step += loads / 16 + (
+            self.step_bytes / 256 if depth * self.width * self.operand.itemsize > _L1_BYTES else 0
+        )
         finish = products * self.fold.bit_length() + 2 * self.rows
-        return -(-rows // self.rows) * -(-columns // self.width) * (depth / self.fold * step + finish)
+        return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
+
+    @property
+    def dtype(self) -> DType:
+        return compute_dtype(self.operand)
+
+    @property
+    def pair(self) -> int:
+        return self.dtype.itemsize // self.operand.itemsize
+
+    @property
+    def stride(self) -> int:
+        """How many k one step takes."""
+        return self.fold * self.pair
 
     @property
     def span(self) -> int:
@@ -82,7 +104,7 @@ class Tile:
         *batch, depth, columns = b.shape
         n, panels = len(batch), self.panels(columns)
         b = ops.pad(b, [*[(0, 0)] * (n + 1), (0, panels * self.width - columns)])
-        b = ops.reshape(b, [*batch, depth // self.fold, self.fold, panels, self.width])
+        b = ops.reshape(b, [*batch, depth // self.stride, self.stride, panels, self.width])
         return ops.reshape(
             ops.transpose(b, [*range(n), n + 2, n, n + 3, n + 1]), [*batch, panels, depth * self.width]
         )
@@ -90,7 +112,9 @@ class Tile:
     def pack_bias(self, bias: Value) -> Value:
         """bias[..., columns] as [..., panels, span]: the sums to start from."""
         rows = ops.expand_dims(bias, -2)
-        return self.pack(ops.pad(rows, [*[(0, 0)] * (rows.rank - 2), (0, self.fold - 1), (0, 0)]))
+        return replace(self, operand=self.dtype).pack(
+            ops.pad(rows, [*[(0, 0)] * (rows.rank - 2), (0, self.fold - 1), (0, 0)])
+        )
 
     def start(self, rows: int, at: Ptr | None = None, stride: Index = 0) -> Sums:
         """Accumulators that hold zeros, or the rows that lie `stride` apart from `at` on."""
@@ -112,14 +136,14 @@ class Tile:
         """sums[i] += a[i][k * step] * (row k of the panel at b), for every k below `depth`."""
 
         def accumulate(k: Index) -> None:
-            b_row = self.load_row(b + k * self.span)
+            b_row = self.load_row(b.view(self.dtype) + k * self.span)
             for a_row, row in zip(a, sums, strict=True):
-                factors = a_row.load(k * (step * self.fold), self.fold)
+                factors = a_row.view(self.dtype).load(k * (step * self.fold), self.fold)
                 a_k = self._repeated(factors)
                 for total, b_kj in zip(row, b_row, strict=True):
-                    total.set(fma(a_k, b_kj, total.get()))
+                    total.set((fma if self.pair == 1 else _dot_pairs)(a_k, b_kj, total.get()))
 
-        steps = depth // self.fold
+        steps = depth // self.stride
         if isinstance(steps, int) and steps <= _MOST_UNROLLED:
             for k in range(steps):
                 accumulate(k)
@@ -142,6 +166,19 @@ class Tile:
             even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
             vectors = [shuffle(a, b, list(even)) + shuffle(a, b, list(odd)) for a, b in pairs]
         return vectors
+
+
+def _pieces(size: Size, length: int) -> float:
+    """How many pieces cover `size`. If it is not yet known, the last is half empty on average."""
+    return -(-max(size, 1) // length) if isinstance(size, int) else _TYPICAL_SIZE / length + 0.5
+
+
+def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
+    from oarlock.lang.emitter import current
+
+    kind = f"<{2 * a.lanes} x bfloat>"
+    pairs = [f"{kind} {current().pure(f'bitcast {x.typed} to {kind}').text}" for x in (a, b)]
+    return lang.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", (total.dtype, total.lanes), total, *pairs)
 
 
 class Lookahead:

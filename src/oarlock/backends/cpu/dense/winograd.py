@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.dense import cook_toom
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, Tasks, is_inside, precomputed
+from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Dense, Tasks, is_inside, precomputed
 from oarlock.backends.cpu.dense.geometry import Geometry, counter, digits
 from oarlock.backends.cpu.dense.product import split_index
 from oarlock.backends.cpu.dense.tile import Lookahead, Tile
@@ -23,7 +23,6 @@ from oarlock.ir import Array, DType, Shape, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
 _MOST_PATCHES = 48
-_CACHE_LINE = 64
 
 
 class WinogradConv(Dense):
@@ -111,7 +110,7 @@ class _Emitter:
             max(min(isa.l2_bytes * 5 // 8 // patch_bytes, _MOST_PATCHES) // tile.rows, 2) * tile.rows
         )
         self.data_stride, self.product_stride = (
-            self.most_patches * row + _CACHE_LINE // size for row in (self.data_row, self.product_row)
+            self.most_patches * row + CACHE_LINE_BYTES // size for row in (self.data_row, self.product_row)
         )
         self.data, self.products = (
             k.pointer(Buffer(tile.dtype, math.prod(self.points) * stride, private=True))
@@ -171,12 +170,12 @@ class _Emitter:
         )
         half = (tile.rows + 1) // 2
         with loop(math.prod(self.points)) as point:
-            b = filters + point * (depth * tile.width)
+            b = (filters + point * (depth * tile.width)).pinned()
             ahead = Lookahead(
                 b + depth * tile.width, tile, lang.ceil_div(lang.maximum(patches, 1), tile.rows)
             )
             with loop(0, patches, tile.rows) as first:
-                data = self.data + (point * self.data_stride + first * self.data_row)
+                data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
                 products = self.products + (point * self.product_stride + first * self.product_row)
                 for rows, branch_taken in ((tile.rows, when(patches - first > half)), (half, otherwise())):
                     with branch_taken:  # rows past the last patch are stale scratch, and are never read back
