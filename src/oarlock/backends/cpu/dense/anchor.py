@@ -12,7 +12,7 @@ from oarlock.backends.epilogues import moved
 from oarlock.backends.formulas import Given, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import Constant, Graph, Op, Shape, Size, Symbol, TensorType, Value, interpret, sizes
+from oarlock.ir import Constant, Graph, Op, Shape, Size, Symbol, TensorType, Value, interpret, sizes, unravel
 from oarlock.lang import Index, Val, register, while_loop
 from oarlock.ops import constant
 
@@ -47,6 +47,17 @@ class Dense(Op):
         raise NotImplementedError
 
 
+def counter(name: str, limit: Size) -> Symbol:
+    """A loop index in [0, limit)."""
+    return Symbol(name, 0, limit)
+
+
+def digits(position: Size, shape: Sequence[Size]) -> Shape:
+    """`unravel`, with a plain 0 for each axis of size 1."""
+    moving = iter(unravel(position, [size for size in shape if size != 1]))
+    return tuple(0 if size == 1 else next(moving) for size in shape)
+
+
 def precomputed(packed: Value, source: Value) -> Value:
     """`packed`, a function of `source` alone: worked out now if that is a constant, else on every run."""
     return constant(interpret(Graph([], [packed]), [])[0]) if isinstance(source.op, Constant) else packed
@@ -70,6 +81,12 @@ def is_below(at: Index, limit: Index) -> Val | bool:
     if isinstance(at, int) and isinstance(limit, int):
         return 0 <= at < limit
     return lang.cast(lang.as_val(at, lang.i64), lang.u64) < lang.cast(lang.as_val(limit, lang.i64), lang.u64)
+
+
+def split_index(k: Kernel, position: Index, shape: Shape) -> list[Index]:
+    """The row-major index at `position`."""
+    whole = counter("position", sizes.product(shape))
+    return [k.index(digit, {whole: position}) for digit in digits(whole, shape)]
 
 
 class Tasks:

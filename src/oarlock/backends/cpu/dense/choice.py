@@ -105,8 +105,6 @@ def _transposed(
     isa: Isa, op: ops.ConvTranspose, result: TensorType, x: Value, w: Value, bias: Value
 ) -> Value:
     spatial = range(x.rank - 2)
-    if w.shape[-2] == 1 and op.groups > 1:  # depthwise: multiplying zeros is cheaper than idle lanes
-        x, op = _spread(x, [1, *op.strides, 1]), op.replace(strides=(1,) * len(spatial))
     if max(op.strides) == 1:
         reach = [extent - 1 for extent in op.extents(w.shape[:-2])]
         pads = tuple((n - before, n - after) for n, (before, after) in zip(reach, op.pads, strict=True))
@@ -168,7 +166,7 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
     if g.depth == 1 and g.groups > 1 and g.taps[-1] <= LONGEST_ROW:
         x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
         g = Geometry.of(op.replace(groups=g.groups * g.columns), x, w, result.shape)
-        return DepthwiseConv(result, flops, g)(x, w, bias)
+        return DepthwiseConv.apply(g, result, flops, x, w, bias)
     options = [None, *WinogradConv.sizes_for(g)] if x.dtype == F32 and g.depth >= isa.lanes(F32) else [None]
     narrow = _operands(isa, g.depth, x, w)
     outputs = min(options, key=lambda outputs: _cycles(isa, g, outputs, *((x, w) if outputs else narrow)))

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Bound
-from oarlock.ir import Shape, Size, Symbol, Value, ravel, sizes, unravel
+from oarlock.ir import Shape, Size, Symbol, Value, ravel, sizes
 
 
 @dataclass(frozen=True)
@@ -124,14 +124,3 @@ class Geometry:
 
     def input_bounds(self, coordinates: Sequence[Size]) -> list[Bound]:
         return [(at, axis.inputs) for at, axis in zip(coordinates, self.axes) if axis.is_padded]
-
-
-def counter(name: str, limit: Size) -> Symbol:
-    """A loop index in [0, limit)."""
-    return Symbol(name, 0, limit)
-
-
-def digits(position: Size, shape: Sequence[Size]) -> Shape:
-    """`unravel`, with a plain 0 for each axis of size 1."""
-    moving = iter(unravel(position, [size for size in shape if size != 1]))
-    return tuple(0 if size == 1 else next(moving) for size in shape)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, precomputed
-from oarlock.backends.cpu.dense.geometry import counter, digits
-from oarlock.backends.cpu.dense.product import Contraction, Product, panel_depth
+from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits, precomputed
+from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
@@ -36,7 +35,7 @@ class PackedMatMul(Dense):
 
     @property
     def algorithm(self) -> str:
-        return f"tile {self.tile.rows}x{self.tile.width}"
+        return str(self.tile)
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
         leading, split = self.result.shape[:-1], _batch_rank(self.result, site.operands[0].shape)
@@ -58,23 +57,16 @@ class PackedMatMul(Dense):
         pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, tile)), 1)
         piece = sizes.ceil_div(depth // tile.stride, pieces) * tile.stride
         segment, column = counter("piece", pieces), counter("column", self.result.shape[-1])
-        return Contraction(
-            tile,
-            batch,
-            counter("branch", 1),
-            row,
-            segment,
-            column,
-            segments=pieces,
+        reading = Reading(
+            {segment: pieces},
+            a_at=a.address([*ops.broadcast_index(index, a.shape[:-1]), segment * piece]),
+            b_at=b.address([*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * tile.width]),
             depth=piece if piece * pieces == depth else sizes.minimum(piece, depth - segment * piece),
             longest_depth=piece,
-            a=a.buffer,
-            a_at=a.address([*ops.broadcast_index(index, a.shape[:-1]), segment * piece]),
-            step=1,
-            b=b.buffer,
-            b_at=b.address([*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * tile.width]),
-            panel_stride=b.strides[-2],
-            index=(*index, column),
+        )
+        branch = counter("branch", 1)
+        return Contraction(
+            tile, batch, branch, row, column, a.buffer, b.buffer, b.strides[-2], reading, (*index, column)
         )
 
 
@@ -108,7 +100,7 @@ class FilterGradient(Dense):
 
     @property
     def algorithm(self) -> str:
-        return f"tile {self.tile.rows}x{self.tile.width}"
+        return str(self.tile)
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
         op, (x, dy) = self.window, site.operands
@@ -120,22 +112,16 @@ class FilterGradient(Dense):
         image, *positions = digits(line, lines)
         axes = zip([*positions, 0], taps, op.strides, op.dilations, strict=True)
         coordinates = [position * stride + tap * dilation for position, tap, stride, dilation in axes]
-        contraction = Contraction(
-            self.tile,
-            group,
-            counter("branch", 1),
-            row,
-            line,
-            column,
-            segments=line.limit,
+        reading = Reading(
+            {line: line.limit},
+            a_at=x.address([image, *coordinates, group * rows[-1] + channel]),
+            b_at=dy.address([group, 0, line * length * self.tile.width]),
             depth=length,
             longest_depth=length,
-            a=x.buffer,
-            a_at=x.address([image, *coordinates, group * rows[-1] + channel]),
             step=x.strides[-2] * op.strides[-1],
-            b=dy.buffer,
-            b_at=dy.address([group, 0, line * length * self.tile.width]),
-            panel_stride=dy.strides[1],
-            index=(*taps, channel, group * column.limit + column),
+        )
+        index, branch = (*taps, channel, group * column.limit + column), counter("branch", 1)
+        contraction = Contraction(
+            self.tile, group, branch, row, column, x.buffer, dy.buffer, dy.strides[1], reading, index
         )
         return Product(k, isa, site, contraction).emit_tasks()

@@ -2,57 +2,77 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Bound, Tasks, epilogue, is_inside
+from oarlock.backends.cpu.dense.anchor import (
+    CACHE_LINE_BYTES,
+    Bindings,
+    Bound,
+    Tasks,
+    epilogue,
+    is_inside,
+    split_index,
+)
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.formulas import Load, Store, is_guard, walk
+from oarlock.backends.formulas import Load, is_guard, walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import Shape, Size, Symbol, sizes
-from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
+from oarlock.lang import Index, Ptr, loop, otherwise, select_pointer, when
 
 _LEAST_BLOCK_TILES = 8
+_LEAST_BLOCK_CYCLES = 4096
 _LEAST_PREFETCHED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
-class Contraction:
-    """result[index] = bias + the sum over segments and k < depth of a[a_at + k * step] * b[b_at + k, column].
+class Reading:
+    """The sum over segments, and over k < depth, of a[a_at + k * step] * b[b_at + k * panel width + column].
 
-    The addresses are sizes over five counters. Batches share nothing; branches share the left operand's
-    memory; a segment is a run of k over which its address is linear, such as one tap of a filter.
+    A segment is a run of k over which the addresses are linear, such as one tap of a filter.
+    """
+
+    #: The counters that name a segment, and how far each runs. That may be short of its limit.
+    loops: Mapping[Symbol, Size]
+    a_at: Size
+    b_at: Size  # in the branch's first panel
+    depth: Size
+    longest_depth: Size
+    step: Size = 1
+    bounds: Sequence[Bound] = ()
+    row_stride: Size = 0
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[index] = bias + a reading, whose addresses are sizes over these counters.
+
+    Batches share nothing, and branches share the memory of the left operand.
     """
 
     tile: Tile
     batch: Symbol
     branch: Symbol
     row: Symbol
-    segment: Symbol
     column: Symbol
-    segments: Size  # may be fewer than the counter's limit in some branches
-    depth: Size
-    longest_depth: Size
     a: Buffer
-    a_at: Size
-    step: Size
     b: Buffer
-    b_at: Size  # in the branch's first panel
     panel_stride: Size
+    #: It has one counter, and `a` counts as zero outside its bounds.
+    reading: Reading
     index: Shape
+    index_bounds: Sequence[Bound] = ()  # outside these, nothing is stored
+    #: A quicker reading with rows `row_stride` apart, for the tiles whose first row is inside its bounds.
+    interior: Reading | None = None
     bias: Buffer | None = None
     bias_at: Size = 0
-    a_bounds: Sequence[Bound] = ()  # outside these, a counts as zero
-    index_bounds: Sequence[Bound] = ()  # outside these, nothing is stored
-    #: Multiplies a whole tile faster if it can: (bindings of its first row, b) -> (whether, how).
-    shortcut: Callable[[Bindings, Ptr], tuple[Val | bool, Callable[[Sums], None]]] | None = None
 
 
 def panel_depth(isa: Isa, tile: Tile) -> int:
@@ -61,60 +81,58 @@ def panel_depth(isa: Isa, tile: Tile) -> int:
 
 
 class Product:
-    """Emits a contraction. A block of rows stays in cache while each panel of columns passes over it."""
+    """Emits a contraction. A block of rows stays in cache while each panel of columns passes over it.
+
+    A panel too deep for L2 passes in chunks of segments, and the block's sums wait in scratch memory.
+    """
 
     def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction) -> None:
         self.k, self.c, self.tile = k, c, c.tile
         self.write = site.writer(k, c.index, c.column)
-        parts = walk(epilogue(site, c.index), stop=is_guard)
-        self.operands = [
-            x
-            for x in parts
-            if (isinstance(x, Load) or os.environ.get("OARLOCK_PW") and isinstance(x, Store))
-            and {c.row, c.column} <= sizes.symbols_of(x.sizes)
-            and not x.buffer.private
-        ]
+        loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
+        self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
         self.panels = c.tile.panels(c.column.limit)
         self.tiles = sizes.ceil_div(c.row.limit, c.tile.rows)
 
-        total_depth = sizes.maximum(c.segment.limit * c.longest_depth, 1)
-        most_segments = sizes.maximum(panel_depth(isa, c.tile) // sizes.maximum(c.longest_depth, 1), 1)
-        self.chunks = sizes.maximum(sizes.ceil_div(c.segment.limit, most_segments), 1)
-        self.chunk_segments = sizes.ceil_div(c.segment.limit, self.chunks)
-        self.tile_cycles = (total_depth // c.tile.stride + 4) * c.tile.rows * c.tile.vectors // 2
+        (self.segment,) = c.reading.loops
+        segments, depth = self.segment.limit, sizes.maximum(c.reading.longest_depth, 1)
+        most_segments = sizes.maximum(panel_depth(isa, c.tile) // depth, 1)
+        self.chunks = sizes.maximum(sizes.ceil_div(segments, most_segments), 1)
+        self.chunk_segments = sizes.ceil_div(segments, self.chunks)
+        self.tile_cycles = (segments * depth // c.tile.stride + 4) * c.tile.rows * c.tile.vectors // 2
 
         weight_bytes = sizes.interval(c.branch.limit * self.panels * c.panel_stride * c.b.dtype.itemsize)[1]
         self.prefetches = weight_bytes >= _LEAST_PREFETCHED_BYTES and c.b.data is not None
-        if weight_bytes > isa.l2_bytes // 4:  # the weights stream past, so let them serve many rows
-            tile_bytes = c.tile.rows * sizes.maximum(c.longest_depth, c.tile.span) * c.a.dtype.itemsize
-            most_tiles = isa.l2_bytes // 2 // tile_bytes
-            if isinstance(total_depth, int) and isinstance(columns := c.column.limit, int):
-                # Cores share out the blocks first. That is better once the rows outweigh the weights.
-                even_rows = total_depth * columns // (sizes.maximum(c.longest_depth, 1) + columns)
-                most_tiles = sizes.minimum(most_tiles, even_rows // c.tile.rows)
-            most_tiles = sizes.maximum(most_tiles, _LEAST_BLOCK_TILES)
+        if weight_bytes > isa.l2_bytes // 4:
+            # The weights stream past, so they should serve as many rows as L2 holds. But cores share out the
+            # blocks before the panels, and that moves less memory once the rows outweigh the weights.
+            fitting = isa.l2_bytes // 2 // (sizes.maximum(depth, c.tile.span) * c.a.dtype.itemsize)
+            outweighing = segments * depth * c.column.limit // (depth + c.column.limit)
+            most_tiles = sizes.minimum(fitting, outweighing) // c.tile.rows
         else:
-            most_tiles = sizes.maximum(4096 // self.tile_cycles, _LEAST_BLOCK_TILES)
-        blocks = sizes.ceil_div(self.tiles, most_tiles)
-        self.blocks = sizes.maximum(
-            blocks + blocks % 2 * sizes.minimum(blocks - 1, 1), 1
-        )  # one, or an even number
-        self.block_tiles = sizes.ceil_div(self.tiles, self.blocks)
+            most_tiles = _LEAST_BLOCK_CYCLES // self.tile_cycles
+        self.most_tiles = sizes.maximum(most_tiles, _LEAST_BLOCK_TILES)
 
-        self.most_tiles = most_tiles
-        held_tiles = 1 if self.chunks == 1 else most_tiles
-        self.spilled = Buffer(c.tile.dtype, held_tiles * c.tile.rows * c.tile.span, private=True)
         self.held_stride = 0 if self.chunks == 1 else c.tile.rows * c.tile.span
+        held = c.tile.rows * c.tile.span + (self.most_tiles - 1) * self.held_stride
+        self.spilled = Buffer(c.tile.dtype, held, private=True)
 
     def emit_tasks(self) -> Size:
         """The whole contraction, in tasks. Returns their number."""
         k, c = self.k, self.c
-        shape = (c.batch.limit, self.blocks, c.branch.limit, self.panels)
-        tasks = Tasks(sizes.product(shape), self.block_tiles, self.tile_cycles)
+        fewest = sizes.maximum(sizes.ceil_div(self.tiles, self.most_tiles), 1)
+        blocks = fewest + fewest % 2 * sizes.minimum(fewest - 1, 1)  # one, or an even number
+        shape, length = (
+            (c.batch.limit, blocks, c.branch.limit, self.panels),
+            sizes.ceil_div(self.tiles, blocks),
+        )
+        tasks = Tasks(sizes.product(shape), length, self.tile_cycles)
         with tasks.runs(k) as (run, begin, end):
             batch, block, branch, panel = split_index(k, run, shape)
-            first = block * k.size(self.block_tiles)
-            end = lang.minimum(end, k.size(self.tiles) - first)
+            first, last = (
+                lang.divide_index(i * k.size(self.tiles), k.size(blocks))[0] for i in (block, block + 1)
+            )
+            end = lang.minimum(end, last - first)
             with when(begin < end):
                 self._panel({c.batch: batch, c.branch: branch}, panel, first + begin, end - begin)
         return tasks.count
@@ -122,12 +140,10 @@ class Product:
     def emit_all(self, bindings: Bindings) -> None:
         """Every branch and row of the batch that `bindings` name, as a stage of a strip."""
         k, c = self.k, self.c
-        block_tiles, tiles = k.size(self.most_tiles), k.index(self.tiles, bindings)
-        with loop(0, tiles, block_tiles) as first, loop(k.size(c.branch.limit)) as branch:
+        most, tiles = k.size(self.most_tiles), k.index(self.tiles, bindings)
+        with loop(0, tiles, most) as first, loop(k.size(c.branch.limit)) as branch:
             with loop(k.size(self.panels)) as panel:
-                self._panel(
-                    {**bindings, c.branch: branch}, panel, first, lang.minimum(block_tiles, tiles - first)
-                )
+                self._panel({**bindings, c.branch: branch}, panel, first, lang.minimum(most, tiles - first))
 
     def _panel(self, bindings: Bindings, panel: Index, first_tile: Index, tiles: Index) -> None:
         k, c, tile = self.k, self.c, self.tile
@@ -136,52 +152,48 @@ class Product:
         chunks, length = k.size(self.chunks), k.size(self.chunk_segments)
         with loop(chunks) as chunk:
             begin = chunk * length
-            end = lang.minimum(begin + length, k.index(c.segments, bindings))
+            end = lang.minimum(begin + length, k.index(c.reading.loops[self.segment], bindings))
             ahead = None
             if self.prefetches:
-                this = b + k.index(c.b_at, {**bindings, c.segment: begin})
+                this = b + k.index(c.reading.b_at, {**bindings, self.segment: begin})
                 ahead = Lookahead(
-                    this + k.size(self.chunk_segments * c.longest_depth * tile.width), tile, tiles
+                    this + k.size(self.chunk_segments * c.reading.longest_depth * tile.width), tile, tiles
                 )
             with loop(tiles) as t:
-                first_row = (first_tile + t) * tile.rows
-                rows = lang.minimum(k.index(c.row.limit, bindings) - first_row, tile.rows)
+                at = {**bindings, c.row: (first_tile + t) * tile.rows}
+                rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
                 spilled = k.pointer(self.spilled) + t * self.held_stride
-                at = {**bindings, c.row: first_row}
-                self._prefetch_operands(at, panel, rows)
-                for height, shortcut in self._variants(at, b, rows):
+                self._prefetch_residuals(at, panel, rows)
+                for height, interior in self._variants(at, rows):
                     sums = self._start(height, bias, spilled, chunk)
-                    if shortcut:
-                        shortcut(sums)
+                    if interior:
+                        self._accumulate_interior(sums, interior, at, b)
                     else:
-                        self._accumulate(sums, at, b, begin, end, ahead)
+                        with loop(begin, end) as segment:
+                            self._accumulate(sums, {**at, self.segment: segment}, b, ahead)
                     tile.spill(sums, spilled)
                 with when(chunk == chunks - 1):
                     self._finish(at, panel, rows, spilled)
 
-    def _prefetch_operands(self, at: Bindings, panel: Index, rows: Index) -> None:
-        """What the epilogue reads, such as a residual, arrives while the tile is multiplied."""
-        if not self.operands:
-            return
-        with loop(rows) as i:
-            here = {**at, self.c.row: at[self.c.row] + i, self.c.column: panel * self.tile.width}
-            for load in self.operands:
+    def _prefetch_residuals(self, at: Bindings, panel: Index, rows: Index) -> None:
+        """What the epilogue reads arrives while the tile is multiplied."""
+        for load in self.residuals:
+            with loop(rows) as i:
+                here = {**at, self.c.row: at[self.c.row] + i, self.c.column: panel * self.tile.width}
                 first = self.k.pointer(load.buffer) + self.k.index(load.address, here)
                 for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
                     first.prefetch(column)
 
-    def _variants(
-        self, at: Bindings, b: Ptr, rows: Index
-    ) -> Iterator[tuple[int, Callable[[Sums], None] | None]]:
-        """Opens, in turn, each branch that a tile may take: the shortcut, half a tile, or a whole one."""
-        full, half = self.tile.rows, (self.tile.rows + 1) // 2
-        if self.c.shortcut and self.chunks == 1:
-            applies, shortcut = self.c.shortcut(at, b)
-            with when(applies):
-                yield full, shortcut
+    def _variants(self, at: Bindings, rows: Index) -> Iterator[tuple[int, Reading | None]]:
+        """Opens, in turn, each branch that a tile may take: the interior one, a whole tile, or half of one."""
+        full, half, interior = self.tile.rows, (self.tile.rows + 1) // 2, self.c.interior
+        rest = self.c.row.limit % full
+        if interior and self.chunks == 1:
+            with when(is_inside(self.k, interior.bounds, at)):
+                yield full, interior
             with otherwise():
                 yield full, None
-        elif isinstance(rest := self.c.row.limit % full, int) and not 0 < rest <= half < full:
+        elif half == full or (isinstance(rest, int) and not 0 < rest <= half):
             yield full, None
         else:
             with when(rows > half):
@@ -198,38 +210,38 @@ class Product:
             rows, select_pointer(chunk == 0, bias, spilled), lang.where(chunk == 0, 0, self.tile.span)
         )
 
-    def _accumulate(
-        self, sums: Sums, at: Bindings, b: Ptr, begin: Index, end: Index, ahead: Lookahead | None
-    ) -> None:
-        k, c = self.k, self.c
-        # Rows past the end repeat the last one, and are not stored.
-        rows = [
-            lang.minimum(at[c.row] + i, k.index(c.row.limit, at) - 1) if i else at[c.row]
-            for i in range(len(sums))
-        ]
-        with loop(begin, end) as segment:
-            here = {**at, c.segment: segment}
-            panel, depth, step = (b + k.index(c.b_at, here)).pinned(), k.index(c.depth, here), k.size(c.step)
-            each = [{**here, c.row: row} for row in rows]
-            a = [k.pointer(c.a) + k.index(c.a_at, bindings) for bindings in each]
-            if not c.a_bounds:
-                self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
-                return
-            assert isinstance(depth, int)
-            zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
-            inside = [is_inside(k, c.a_bounds, bindings) for bindings in each]
-            # The zeros are contiguous, so a strided operand is taken one k at a time.
-            for first, count in [(0, depth)] if c.step == 1 else [(i, 1) for i in range(depth)]:
-                chosen = [
-                    select_pointer(ok, row + first * step, zeros).pinned()
-                    for ok, row in zip(inside, a, strict=True)
-                ]
-                self.tile.multiply(sums, chosen, 1, panel + first * self.tile.width, count, ahead)
+    def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: Lookahead | None) -> None:
+        """One segment. Rows past the end repeat the last one, and are not stored."""
+        k, c, r = self.k, self.c, self.c.reading
+        last = k.index(c.row.limit, at) - 1
+        each = [at, *({**at, c.row: lang.minimum(at[c.row] + i, last)} for i in range(1, len(sums)))]
+        a = [k.pointer(c.a) + k.index(r.a_at, bindings) for bindings in each]
+        panel, depth, step = (b + k.index(r.b_at, at)).pinned(), k.index(r.depth, at), k.size(r.step)
+        if not r.bounds:
+            self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
+            return
+        assert isinstance(depth, int)
+        zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
+        inside = [is_inside(k, r.bounds, bindings) for bindings in each]
+        # The zeros are contiguous, so a strided operand is taken one k at a time.
+        for first, count in [(0, depth)] if r.step == 1 else [(i, 1) for i in range(depth)]:
+            chosen = [select_pointer(ok, row + first * step, zeros).pinned() for ok, row in zip(inside, a)]
+            self.tile.multiply(sums, chosen, 1, panel + first * self.tile.width, count, ahead)
+
+    def _accumulate_interior(self, sums: Sums, r: Reading, at: Bindings, b: Ptr) -> None:
+        k = self.k
+        with ExitStack() as nest:
+            at = {
+                **at,
+                **{tap: nest.enter_context(loop(k.index(count, at))) for tap, count in r.loops.items()},
+            }
+            first = (k.pointer(self.c.a) + k.index(r.a_at, at)).pinned()
+            a = [first + i * k.size(r.row_stride) for i in range(len(sums))]
+            self.tile.multiply(sums, a, k.size(r.step), b + k.index(r.b_at, at), k.size(r.depth))
 
     def _finish(self, at: Bindings, panel: Index, rows: Index, spilled: Ptr) -> None:
         """The epilogue. It is a loop over the spilled rows, so that its code is written only once."""
         c, tile = self.c, self.tile
-        first = panel * tile.width
         for columns in self._widths(panel):
             with loop(rows) as i:
                 here = {**at, c.row: at[c.row] + i}
@@ -237,7 +249,7 @@ class Product:
                     for j, vector in enumerate(tile.unfold(tile.load_row(spilled + i * tile.span))):
                         count = lang.minimum(columns - j * tile.lanes, tile.lanes)
                         with when(count > 0):
-                            self.write({**here, c.column: first + j * tile.lanes}, vector, count)
+                            self.write({**here, c.column: panel * tile.width + j * tile.lanes}, vector, count)
 
     def _widths(self, panel: Index) -> Iterator[Index]:
         """Opens a branch for whole panels and one for the last, each with its number of columns."""
@@ -249,14 +261,3 @@ class Product:
             yield self.tile.width
         with otherwise():
             yield self.k.size(last)
-
-
-def split_index(k: Kernel, position: Index, shape: Shape) -> list[Index]:
-    """The row-major index at `position`."""
-    index: list[Index] = []
-    for axis in range(len(shape) - 1, -1, -1):
-        if all(size == 1 for size in shape[:axis]):
-            return [*[0] * axis, position if shape[axis] != 1 else 0, *index]
-        position, digit = lang.divide_index(position, k.size(shape[axis]))
-        index.insert(0, digit)
-    return index

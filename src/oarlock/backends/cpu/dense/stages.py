@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from oarlock.backends.accesses import loop_index
 from oarlock.backends.cpu import loops
-from oarlock.backends.cpu.dense.anchor import epilogue
+from oarlock.backends.cpu.dense.anchor import counter, epilogue
 from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
-from oarlock.backends.cpu.dense.geometry import counter
 from oarlock.backends.cpu.dense.matmul import PackedMatMul
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel

@@ -15,8 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import Tasks
-from oarlock.backends.cpu.dense.product import split_index
+from oarlock.backends.cpu.dense.anchor import Tasks, split_index
 from oarlock.backends.cpu.dense.stages import ROW, Reach, Stage
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel

@@ -96,6 +96,9 @@ class Tile:
     def step_bytes(self) -> int:
         return self.span * self.dtype.itemsize
 
+    def __str__(self) -> str:
+        return f"{'bf16 ' * (self.pair > 1)}tile {self.rows}x{self.width}"
+
     def panels(self, columns: Size) -> Size:
         return sizes.ceil_div(columns, self.width)
 
@@ -141,7 +144,7 @@ class Tile:
                 factors = a_row.view(self.dtype).load(k * (step * self.fold), self.fold)
                 a_k = self._repeated(factors)
                 for total, b_kj in zip(row, b_row, strict=True):
-                    total.set((fma if self.pair == 1 else _dot_pairs)(a_k, b_kj, total.get()))
+                    total.set((fma if self.pair == 1 else lang.dot_pairs)(a_k, b_kj, total.get()))
 
         steps = depth // self.stride
         if isinstance(steps, int) and steps <= _MOST_UNROLLED:
@@ -171,14 +174,6 @@ class Tile:
 def _pieces(size: Size, length: int) -> float:
     """How many pieces cover `size`. If it is not yet known, the last is half empty on average."""
     return -(-max(size, 1) // length) if isinstance(size, int) else _TYPICAL_SIZE / length + 0.5
-
-
-def _dot_pairs(a: Val, b: Val, total: Val) -> Val:
-    from oarlock.lang.emitter import current
-
-    kind = f"<{2 * a.lanes} x bfloat>"
-    pairs = [f"{kind} {current().pure(f'bitcast {x.typed} to {kind}').text}" for x in (a, b)]
-    return lang.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", (total.dtype, total.lanes), total, *pairs)
 
 
 class Lookahead:

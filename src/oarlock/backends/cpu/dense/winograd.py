@@ -11,9 +11,18 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.dense import cook_toom
-from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Dense, Tasks, is_inside, precomputed
-from oarlock.backends.cpu.dense.geometry import Geometry, counter, digits
-from oarlock.backends.cpu.dense.product import split_index
+from oarlock.backends.cpu.dense.anchor import (
+    CACHE_LINE_BYTES,
+    Bindings,
+    Dense,
+    Tasks,
+    counter,
+    digits,
+    is_inside,
+    precomputed,
+    split_index,
+)
+from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.tile import Lookahead, Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
@@ -74,7 +83,7 @@ class WinogradConv(Dense):
     @property
     def algorithm(self) -> str:
         outputs, taps = ("x".join(map(str, numbers)) for numbers in (self.outputs, self.geometry.taps))
-        return f"winograd F({outputs}, {taps}), tile {self.tile.rows}x{self.tile.width}"
+        return f"winograd F({outputs}, {taps}), {self.tile}"
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
         return _Emitter(self, k, isa, site).emit()
