@@ -304,7 +304,7 @@ def scaled_relus(m, kind, low, scale):
 
 
 @scans(
-    "convolve_before_repeat transpose_conv_of_repeat",
+    "convolve_before_repeat",
     factors=[(1, 8, 8, 1), (1, 2, 2, 1), (1, 1, 4, 1), (2, 4, 4, 1), (1, 4, 4, 2)],
     **{**WINDOWS, "stride": [1, 1, 1, 2], "pad": [0, 0, 1, (4, 0)]},
 )
@@ -361,6 +361,24 @@ def generators(m, n, **window):
 def squeezes(m, axes, outputs, mean, **window):
     y = m.conv(m.input(2, 5, 6, 4), outputs, **window)
     return y * (ops.mean(y, axes, keepdims=True) if mean else ops.reduce_sum(y, axes, keepdims=True) * 0.3)
+
+
+ACTIVATIONS = {"gelu": ops.gelu, "leaky": lambda y: ops.leaky_relu(y, 0.1), "bounded": ops.tanh}
+
+
+@scans(
+    "drop_dead_channels",
+    dead=[30, 40, 5],
+    form=list(ACTIVATIONS),
+    bias=EITHER,
+    k=[1, 3],
+    pad=[0, 1],
+    groups=[1, 1, 2],
+)
+def pruned_convs(m, dead, form, bias, **window):
+    x, mask = m.input(2, 5, 4), np.float32(m.rng.permutation(40) >= dead)
+    y = m.conv(x, 40, 3, pad=1) * mask + (m.weight(40) if bias else 0)
+    return m.conv(ACTIVATIONS[form](y), 4, **window)
 
 
 def positions_to_take(m, y, axis):

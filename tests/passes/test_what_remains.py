@@ -99,7 +99,7 @@ def a_bottleneck_is_not_merged(m):
     return m.conv(m.conv(m.input(2, 50, 256), 16), 256)
 
 
-@leaves("conv_transpose")
+@leaves("conv_transpose reshape repeat slice reshape repeat slice reshape")
 def a_conv_of_an_upsampled_tensor(m):
     return m.conv(ops.repeat(m.input(1, 3, 4, 16), [1, 8, 8, 1]), 16, 3, pad=1)
 

@@ -1,10 +1,8 @@
 """Rules that work out at load time whatever does not depend on the inputs' contents."""
 
-from collections.abc import Sequence
-
 from oarlock import ops
 from oarlock.errors import OarlockError
-from oarlock.ir import Constant, Op, Value, regions, run_node
+from oarlock.ir import Constant, Op, Symbol, Value, regions, run_node
 from oarlock.passes.patterns import P, Values
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
@@ -24,15 +22,17 @@ def fold_constant(op: Op, operands: Values, site: Site) -> Outcome:
         (count,) = ops.numbers([site.node.output.type.count])
         if count > max(_ALWAYS_FOLDED, _MOST_GROWTH * sum(array.size for array in arrays)):
             return Decline(f"its {count} elements take far more memory than its operands")
+    bound: dict[Symbol, int] = {}
     try:
-        results = run_node(site.node, arrays, site.sizes)
+        results = run_node(site.node, arrays, bound)
     except OarlockError as error:  # it may be in a branch that never runs
         return Decline(error.message)
+    site.sizes.update(bound)
     return [Constant(result)() for result in results]
 
 
 @rule(P.op(P.x, *P.others))
-def fold_sizes(op: Op, x: Value, others: Values, site: Site) -> Sequence[Value] | None:
+def fold_sizes(op: Op, x: Value, others: Values, site: Site) -> Outcome:
     """Arithmetic on a small tensor of sizes = the tensor of the sizes that result."""
     kinds = {type(operand.op) for operand in (x, *others)}
     if not kinds <= {ops.SizeTensor, Constant}:

@@ -8,9 +8,12 @@ from functools import lru_cache
 
 from oarlock import ops
 from oarlock.ir import Shape, Value, sizes
+from oarlock.passes.rules import Decline
+
+NO_GAIN = Decline("it would cost more than it saves")
 
 _NOMINAL_SIZE = 256  # of every axis whose length is known only at run time
-_LANES = 16  # output channels are computed in whole vectors
+LANES = 16  # output channels are computed in whole vectors
 _TRAFFIC = 24  # of reading or writing one element of a tensor that does not stay in the nearest caches
 _WINOGRAD_SHARE = 1 / 3  # of the direct cost, for a 3x3 filter at stride 1
 
@@ -42,6 +45,6 @@ def _arithmetic(y: Value) -> float:
     assert isinstance(conv, ops.Convolution)
     *kernel, inputs, outputs = ops.numbers(w.shape)
     pixels = _nominal_count((y if isinstance(conv, ops.Conv) else x).shape[:-1])
-    direct = pixels * math.prod(kernel) * inputs * math.ceil(outputs / _LANES) * _LANES
+    direct = pixels * math.prod(kernel) * inputs * math.ceil(outputs / LANES) * LANES
     is_plain = isinstance(conv, ops.Conv) and {conv.groups, *conv.strides, *conv.dilations} == {1}
     return direct * (_WINOGRAD_SHARE if is_plain and kernel == [3, 3] else 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -85,9 +85,9 @@ class Sweep:
         self._demand = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
         self._readers: Counter[Value] = Counter()
         self._live: set[Node] = set()
-        self._results: dict[Hashable, Sequence[Value]] = {}
-        self._rules_by_op: dict[Hashable, list[Rule]] = {}
-        self._analyses: dict[Hashable, Any] = {}
+        self._results: dict[object, Sequence[Value]] = {}
+        self._rules_by_op: dict[object, list[Rule]] = {}
+        self._analyses: dict[object, Any] = {}
 
     @property
     def is_delicate(self) -> bool:
@@ -193,7 +193,7 @@ def _checked(outcome: Outcome, node: Node) -> Sequence[Value] | Decline | None:
     return results
 
 
-def _identity(node: Node) -> Hashable:
+def _identity(node: Node) -> object:
     """Equal for nodes that compute the same thing."""
     if isinstance(node.op, Constant) and (array := node.op.array).size <= _SMALL_CONSTANT:
         return array.dtype, array.shape, array.tobytes()

@@ -13,6 +13,8 @@ from oarlock.passes import (
     idioms,
     layout,
     movement,
+    pruning,
+    upsampling,
     weights,
 )
 from oarlock.passes.engine import Event, Trace, rewrite
@@ -32,7 +34,7 @@ STAGES: dict[str, tuple[Rule, ...]] = {
     "simplify": (*_TIDY, *idioms.RULES, affine.divide_by_multiplying, affine.scale_after_product),
     "layout": (*_TIDY, layout.assign_layout),
     "fold": _FOLD,
-    "algebra": (*_FOLD, *algebra.RULES),
+    "algebra": (*_FOLD, *algebra.RULES, *upsampling.RULES, pruning.drop_dead_channels),
 }
 RULES: dict[str, Rule] = {rule.name: rule for rules in STAGES.values() for rule in rules}
 

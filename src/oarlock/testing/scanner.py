@@ -100,8 +100,8 @@ def scan(
     """`check_passes` on `program(**arguments)`, for arguments drawn from the same seed on every run.
 
     `space` gives each argument a hypothesis strategy or a list of choices. `remaining` may be a function of
-    the arguments. A draw is invalid if making or interpreting its graph raises an `OarlockError`. The scan fails if fewer
-    than `least_valid` draws were valid, or if one of `rules` never fired.
+    the arguments. A draw is invalid if making or interpreting its graph raises an `OarlockError`. The scan
+    fails if fewer than `least_valid` draws were valid, or if one of `rules` never fired.
     """
     from hypothesis import HealthCheck, Phase, given, settings, strategies  # only a scan needs this extra
 
@@ -138,7 +138,8 @@ def scan(
     check()
     if report.valid < least_valid:
         raise AssertionError(f"only {report.valid} draws were valid, not {least_valid}: narrow the space")
-    if idle := [name for rule in rules if not report.fired[name := getattr(rule, "name", rule)]]:
+    names = (rule.name if isinstance(rule, Rule) else rule for rule in rules)
+    if idle := [name for name in names if not report.fired[name]]:
         raise AssertionError(f"{', '.join(idle)} never fired in {report.valid} valid draws")
     return report
 
