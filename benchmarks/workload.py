@@ -93,13 +93,16 @@ class Start(Workload):
     """Whether Oarlock's code cache is empty each time."""
 
     def load(self, engine: str, path: Path, settings: Settings) -> Runner:
+        # The first, untimed run leaves bytecode for every engine, as installing it with pip would.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
         def run(feeds: Feeds) -> list:
             with tempfile.TemporaryDirectory() as empty:
                 process = subprocess.run(
                     [sys.executable, "-m", "benchmarks.first_result"],
                     input=pickle.dumps((engine, path, settings, feeds)),
                     stdout=subprocess.PIPE,
-                    env=os.environ | ({"OARLOCK_CACHE_DIR": empty} if self.cold else {}),
+                    env=environment | ({"OARLOCK_CACHE_DIR": empty} if self.cold else {}),
                     cwd=zoo.REPOSITORY,
                     check=True,
                 )

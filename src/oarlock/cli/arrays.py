@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from oarlock.cli.pictures import Normalisation, read_picture, write_picture
-from oarlock.errors import InputError
+from oarlock.errors import InputError, OarlockError
 from oarlock.ir import BF16, Array, is_float
 from oarlock.runtime.ports import Port
 
@@ -26,10 +24,11 @@ _SHAPE = re.compile(r"[0-9]{1,12}(x[0-9]{1,12})*")
 @contextmanager
 def blaming(path: Path, action: str) -> Iterator[None]:
     """Turn what NumPy and Pillow raise for a bad file into an error that names it."""
-    damage = (EOFError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error, Image.DecompressionBombError)
     try:
         yield
-    except (OSError, MemoryError, *damage) as error:
+    except OarlockError:
+        raise
+    except Exception as error:  # their decoders pass on whatever zlib, zipfile or tokenize raise
         raise InputError(f"{path} cannot be {action}: {getattr(error, 'strerror', None) or error}") from error
 
 

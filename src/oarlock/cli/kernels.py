@@ -31,6 +31,11 @@ class KernelTime:
         """The cells under FIGURES."""
         return str(self.step), f"{self.ms:.3f}", f"{self.share:.1%}", f"{self.gflops:.0f}", f"{self.gbps:.0f}"
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The cells under LABELS. A chain of layers in one kernel has a line for each."""
+        return self.name.replace(" > ", "\n> "), self.algorithm.replace(" > ", "\n> "), self.shapes
+
 
 def shapes_of(work: Work) -> str:
     return f"{', '.join(map(str, work.operands))} -> {work.result or ''}".strip()

@@ -64,7 +64,7 @@ def _write(path: Path, text: str) -> None:
 
 def _print(shown: Sequence[KernelTime], kernels: Sequence[KernelTime]) -> None:
     columns: Columns = {**dict.fromkeys(FIGURES, "right"), **dict.fromkeys(LABELS, "left")}
-    print_table(columns, ((*k.figures, k.name, k.algorithm, k.shapes) for k in shown))
+    print_table(columns, (k.figures + k.labels for k in shown))
     parts = (f"{name} {sum(k.ms for k in group):.3g}" for name, group in by_algorithm(kernels).items())
     say(f"\n{sum(k.ms for k in kernels):.4g} ms in {len(kernels)} kernels: {', '.join(parts)}.")
 

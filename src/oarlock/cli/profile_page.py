@@ -21,9 +21,9 @@ h2 { font-size: 1.1em; margin-top: 1.8em }
 svg { width: 100%; max-width: 900px; font-size: 13px }
 circle { fill-opacity: .65; stroke: white }
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .6em; text-align: left; border-bottom: 1px solid #e4e4e4 }
+th, td { padding: .25em .6em; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e4e4 }
 th:nth-child(-n+5), td:nth-child(-n+5) { text-align: right; white-space: nowrap }
-td:nth-child(n+6) { overflow-wrap: anywhere }
+td:nth-child(6), td:nth-child(7) { white-space: pre }
 tr:target { background: #fff3c4 }
 .timeline { display: flex; height: 2.2em }
 .timeline a { box-shadow: inset -1px 0 #fff8 }
@@ -115,10 +115,9 @@ def _table(kernels: Sequence[KernelTime], colour_of: Mapping[KernelTime, str]) -
     rows = [
         tag(
             "tr",
-            *(tag("td", figure) for figure in k.figures),
-            tag("td", k.name, title=k.where),
-            tag("td", _swatch(colour_of[k]), k.algorithm),
-            tag("td", k.shapes),
+            *(tag("td", cell) for cell in k.figures + k.labels),
+            title=k.where,
+            style=f"border-left: 6px solid {colour_of[k]}",
             id=f"step{k.step}",
         )
         for k in kernels
