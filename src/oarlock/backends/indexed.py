@@ -1,4 +1,4 @@
-"""Formulas for the kernels that go through their operands in an order of their own: scans, sorts, scatters."""
+"""Formulas for kernels that go through their operands in an order of their own: scans, sorts, scatters."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from oarlock.testing.random_graphs import random_graph
 TOLERANCE = 1e-4
 
 
-def check(seed: int, isa: Isa | None = None) -> None:
+def check(seed: int, isa: Isa | None = None, target: str = "cpu") -> None:
     """Raises if the graph of this seed compiles to something else than it means.
 
     The seed also picks the instruction set, unless one is given, and whether the passes run.
@@ -33,7 +33,7 @@ def check(seed: int, isa: Isa | None = None) -> None:
 
     try:
         expected = interpret(graph, arrays, precise=True, watch=watch)
-        model = oarlock.compile(graph, isa=isa, passes=[] if seed % 2 else None)
+        model = oarlock.compile(graph, target=target, isa=isa, passes=[] if seed % 2 else None)
         results = model.run(dict(zip(graph.input_names, arrays, strict=True)))
         for value, result, wanted in zip(graph.outputs, results, expected, strict=True):
             assert (result.dtype, result.shape) == (value.dtype, wanted.shape)

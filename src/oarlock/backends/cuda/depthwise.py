@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import cache
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loop_index
+from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.cuda.contractions import Factor, finish, seen_by
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
@@ -24,15 +25,12 @@ from oarlock.backends.sites import Site
 from oarlock.ir import Node, Symbol, compute_dtype, sizes
 
 _THREADS = 128
-_MOST_TAPS = 64  # they are unrolled
+_UNROLLED_READS = 50  # more would not fit in registers; the outer taps then get a loop
 _BUSY_THREADS = 512  # for each processor
 
 
 def is_depthwise(node: Node) -> bool:
-    if not isinstance(node.op, ops.Conv):
-        return False
-    *kernel, inputs, outputs = node.inputs[1].shape
-    return inputs == 1 and outputs == node.op.groups and ops.numbers([sizes.product(kernel)])[0] <= _MOST_TAPS
+    return isinstance(node.op, ops.Conv) and node.inputs[1].shape[-2:] == (1, node.op.groups)
 
 
 def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
@@ -46,24 +44,27 @@ def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
     vectors = facts.about(result.type.count) // lanes
     run = next((n for n in (4, 2) if vectors >= n * _BUSY_THREADS * gpu.processors), 1)
     group, o = Symbol("group", limit=sizes.ceil_div(width, run)), Symbol("o", limit=width)
-    loops = [*(i for i in lines if isinstance(i, Symbol)), group, c]
+    loops = [*loops_of(lines), group, c]
+    most = _UNROLLED_READS * 4 // max(x.dtype.itemsize, 4) // (run + 1)
+    looped = loop_index(kernel[: next(n for n in itertools.count() if math.prod(kernel[n:]) <= most)])
     total = Given(compute_dtype(result.dtype))
 
     with GridKernel(gpu, facts, _THREADS) as k:
         position = (k.block * _THREADS + k.thread) * lanes
         with lang.when(position < k.size(volume(loops))):
-            at = k.digits(position, loops)
+            at, sums = k.digits(position, loops), [lang.register(0, total.dtype, lanes) for _ in range(run)]
+            with lang.loop(lang.as_val(k.size(volume(loops_of(looped))), lang.i32)) as trip:
+                here = k.digits(trip, loops_of(looped), at)
 
-            @cache  # neighbouring outputs share most of their inputs
-            def read(factor: Factor) -> lang.Val:
-                valid, offset = k.inside(factor.margins, at), k.index(factor.address, at)
-                return lang.widened(k.load_if(valid, factor.buffer, offset, lanes))
+                @cache  # neighbouring outputs share most of their inputs
+                def read(factor: Factor) -> lang.Val:
+                    valid, offset = k.inside(factor.margins, here), k.index(factor.address, here)
+                    return lang.widened(k.load_if(valid, factor.buffer, offset, lanes))
 
-            sums = [lang.const(0, total.dtype, lanes)] * run
-            for taps, step in itertools.product(itertools.product(*map(range, kernel)), range(run)):
-                seen = seen_by(op, (*lines[1:], group * run + step), taps)
-                pixel, weight = Factor.of(x, (lines[0], *seen, c)), Factor.of(w, (*taps, 0, c))
-                sums[step] = lang.fma(read(pixel), read(weight), sums[step])
+                for *inner, step in itertools.product(*map(range, kernel[len(looped) :]), range(run)):
+                    seen = seen_by(op, (*lines[1:], group * run + step), (*looped, *inner))
+                    pixel, weight = Factor.of(x, (lines[0], *seen, c)), Factor.of(w, (*looped, *inner, 0, c))
+                    sums[step].set(lang.fma(read(pixel), read(weight), sums[step].get()))
 
             places = []
             for step in range(run):
@@ -71,7 +72,7 @@ def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
                 scope = ThreadScope(k, at | {o: lang.minimum(column, k.size(width - 1))}).along(
                     c, at[c], lanes
                 )
-                scope.values[total] = sums[step]
+                scope.values[total] = sums[step].get()
                 places.append((scope, column < k.size(width)))
             store_together(finish(site, (*lines, o, c), total), places)
     flops = 2 * result.type.count * sizes.product(kernel)

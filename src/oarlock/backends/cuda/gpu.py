@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as kernels see it: a grid of blocks of threads, and the few instructions that join threads."""
+"""An NVIDIA GPU as kernels see it: a grid of blocks of threads, and the instructions that join threads."""
 
 from __future__ import annotations
 

@@ -146,13 +146,13 @@ class ThreadScope(Scope):
     def _load(self, load: Load) -> Val:
         if not self._is_aligned(load):
             return super()._load(load)
-        return self.k.pointer(load.buffer).load(self._first(load.address), self.lanes, aligned=True)
+        return self.k.pointer(load.buffer).load(self.first(load.address), self.lanes, aligned=True)
 
     def store(self, store: Store) -> None:
         if not self._is_aligned(store):
             return super().store(store)
         value = lang.splat(self.value(store.operands[0]), self.lanes)
-        return self.k.pointer(store.buffer).store(self._first(store.address), value, aligned=True)
+        return self.k.pointer(store.buffer).store(self.first(store.address), value, aligned=True)
 
 
 def store_together(store: Store, places: Sequence[tuple[Scope, Val | bool]]) -> None:

@@ -49,7 +49,7 @@ def product_launches(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]
         sizes.minimum(sizes.maximum(i, 0), size - 1) if margins_of([i], (size,)) else i
         for i, size in zip(c.index, result.shape, strict=True)
     )
-    total, part = Given(compute_dtype(result.dtype)), Symbol("part", limit=parts if parts > 2 else 1)
+    total, part = Given(compute_dtype(result.dtype)), Symbol("part", limit=parts)
     if part.limit == 1:
         yield _kernel(c, tiling, part, _Ending(total, finish(site, index, total), margins), work, gpu, facts)
         return
@@ -99,7 +99,7 @@ class _Loader:
     def start(
         self, k: GridKernel, tile: Ptr, at: Mapping[Symbol, Index], x0: Index, k0: Index, end: Index
     ) -> None:
-        """Begins to copy the tile at row or column `x0` and terms from `k0`, with zeros from term `end` on."""
+        """Begins to copy the tile at row or column `x0` and term `k0`, with zeros from term `end` on."""
         layout, buffer, lanes = self.layout, self.factor.buffer, self.lanes
         count, size_bytes = layout.width * layout.depth, lanes * buffer.dtype.itemsize
         with lang.when(k.thread * lanes < count if count < k.threads * lanes else True):

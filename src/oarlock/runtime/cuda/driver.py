@@ -22,7 +22,7 @@ _USE_THE_CPU = 'or use target="cpu"'
 
 
 class Call:
-    """A kernel with its grid and its arguments, each in a 64-bit word that may be changed between launches."""
+    """A kernel with its grid and its arguments, each in a 64-bit word that may change between launches."""
 
     def __init__(
         self, kernel: Any, blocks: int, threads: int, shared_bytes: int, words: Sequence[int]
@@ -122,7 +122,7 @@ class Driver:
         self._check(self._cu.cuMemcpyDtoDAsync(destination, source, size_bytes, self._stream))
 
     def load(self, text: str, shared_bytes: int) -> Kernel:
-        """Compiles LLVM text to PTX, and the driver that to machine code. Any thread may call it, at any time."""
+        """Compiles LLVM text to PTX, and the driver that to machine code. It needs no `with`."""
         cu, key = self._cu, disk_cache.key(text, repr(self.gpu), llvm.VERSION)
         if (cached := disk_cache.load(key)) is None:
             disk_cache.store(key, ptx := llvm.assembly(text, self.gpu).encode())

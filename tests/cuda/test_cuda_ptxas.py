@@ -1,0 +1,51 @@
+"""NVIDIA's assembler takes every kernel, and keeps all of its values in registers."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from benchmarks import zoo
+from oarlock import frontends, passes
+from oarlock.backends import llvm
+from oarlock.backends.cuda.gpu import Gpu
+from tests.cuda.cases import CASES, PRODUCTS, launches
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas from the CUDA toolkit"),
+    pytest.mark.parametrize("capability", [80, 90]),
+]
+
+
+def assemble(graph, shapes, gpu, folder):
+    """The PTX of the graph's kernels, once each has passed."""
+    texts = [llvm.assembly(code, gpu) for code in {launch.code for launch in launches(graph, shapes, gpu)}]
+    for ptx in texts:
+        (folder / "kernel.ptx").write_text(ptx)
+        command = ["ptxas", "--verbose", f"--gpu-name={gpu.cpu}", "kernel.ptx"]
+        report = subprocess.run(command, cwd=folder, capture_output=True, text=True).stderr
+        assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", report), report
+    return "".join(texts)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32_kernels(name, capability, tmp_path):
+    graph, arrays = CASES[name].build("float32")
+    assert "mma.sync" not in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, 2), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["largest tile", "3x3", "transposed, uneven phases", "filter gradient"])
+def test_half_precision_uses_the_tensor_cores(name, dtype, capability, tmp_path):
+    graph, arrays = PRODUCTS[name].build(dtype)
+    assert "mma.sync" in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, 2), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"), {"cls": (1, 3, 48, 192), "v4-det": (1, 3, 736, 960), "v4-rec": (6, 3, 48, 320)}.items()
+)
+def test_the_kernels_of_whole_models(name, shape, capability, tmp_path):
+    graph = passes.optimize(frontends.read(frontends.locate(zoo.path(name))))
+    assert ".entry" in assemble(graph, [shape], Gpu.of(capability, 132), tmp_path)
