@@ -1,5 +1,6 @@
 """Convolutions in any number of dimensions. The ops are channels-last; `conv` takes either layout."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from oarlock.ir import (
     require_equal,
 )
 from oarlock.ops.axes import numbers
-from oarlock.ops.reshaping import full, move_axis, reshape, transpose
+from oarlock.ops.reshaping import broadcast_to, full, move_axis, reshape, transpose
 from oarlock.ops.windows import Windowed, window_attributes
 
 
@@ -54,7 +55,7 @@ class Convolution(Windowed):
         inputs, outputs = w.shape[0], w.shape[1] // self.groups
         if inputs == 1:
             return np.asarray(np.repeat(x, outputs, -1) * w[0])
-        pixels = x.reshape(x[..., 0].size, self.groups, inputs).swapaxes(0, 1)
+        pixels = x.reshape(math.prod(x.shape[:-1]), self.groups, inputs).swapaxes(0, 1)
         mixed: Array = pixels @ w.reshape(inputs, self.groups, outputs).swapaxes(0, 1)
         return mixed.swapaxes(0, 1).reshape(*x.shape[:-1], w.shape[1])
 
@@ -130,11 +131,11 @@ class ConvFilterGradient(Windowed):
 
     def reference(self, x: Array, dy: Array) -> Array:
         def grouped(array: Array) -> Array:
-            return array.reshape(-1, self.groups, array.shape[-1] // self.groups)
+            return array.reshape(math.prod(array.shape[:-1]), self.groups, array.shape[-1] // self.groups)
 
         taps = self.taps(self.padded(x), self.kernel)
         dw = [np.einsum("pgi,pgo->igo", grouped(seen), grouped(dy), optimize=True) for _, seen in taps]
-        return np.reshape(dw, (*self.kernel, -1, dy.shape[-1]))
+        return np.reshape(dw, (*self.kernel, x.shape[-1] // self.groups, dy.shape[-1]))
 
     def gradient(self, ddw: Value, dw: Value, x: Value, dy: Value) -> tuple[Value, Value]:
         forward = Conv(self.strides, self.pads, self.dilations, self.groups)
@@ -174,5 +175,8 @@ def conv(
         *window_attributes(x.rank, strides, pads, dilations), int(groups)
     )
     x = x if channels_last else move_axis(x, 1, -1)
-    y = op.without_bias(x, w) if bias is None else op(x, w, bias)
+    bias = full(w.shape[-1:], 0, w.dtype) if bias is None else bias
+    y = op(x, w, bias)
+    if w.type.count == 0:  # an empty sum, which the kernels need not know about
+        y = broadcast_to(bias, y.shape)
     return y if channels_last else move_axis(y, -1, 1)

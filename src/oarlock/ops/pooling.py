@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.ir import Array, Size, TensorType, Value, compute_dtype, require, row_major_strides, sizes
+from oarlock.ir import Array, Size, TensorType, Value, require, row_major_strides, sizes
 from oarlock.ops.axes import numbers, replaced
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, require_combinable
 from oarlock.ops.elementwise import cast, equal, maximum, minimum, where, widening
 from oarlock.ops.indexing import take
 from oarlock.ops.maths import is_nan
-from oarlock.ops.reduction import Reduce, mean, reduce_max, reduce_min, reduce_sum
+from oarlock.ops.reduction import Reduce, mean, reduce_max, reduce_min, reduce_sum, summable
 from oarlock.ops.reshaping import along, expand_dims, move_axis, positions, reshape
 from oarlock.ops.shapes import expect_at_least
 from oarlock.ops.slicing import pad
@@ -92,7 +92,7 @@ def pool(
     )
     x = x if channels_last else move_axis(x, 1, -1)
     if average:
-        sums = op(cast(x, compute_dtype(x.dtype)))
+        sums = op(summable(x))
         y = cast(sums / _taps_counted(op, x, sums, counted_pads or [(0, 0)] * len(kernel)), x.dtype)
     else:
         y = op(x)
@@ -187,6 +187,5 @@ def _adaptive_pool_axis(x: Value, axis: int, count: Size, average: bool) -> Valu
     if not average:
         return reduce_max(windows, axis + 1)
     is_inside = reshape(start + t < end, replaced((1,) * x.rank, axis, *shape))
-    return reduce_sum(where(is_inside, windows, 0), axis + 1) / along(
-        cast(end - start, x.dtype), axis, x.rank
-    )
+    sums = reduce_sum(where(is_inside, summable(windows), 0), axis + 1)
+    return cast(sums / along(cast(end - start, sums.dtype), axis, x.rank), x.dtype)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.ir import BOOL, I64, Array, Op, Shape, TensorType, Value, is_float, require, sizes
+from oarlock.ir import BOOL, I64, Array, Op, Shape, TensorType, Value, compute_dtype, is_float, require, sizes
 from oarlock.ops.axes import normalize_axes
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
 from oarlock.ops.elementwise import cast, equal, exp, log, maximum, not_equal, sqrt, where, widening
@@ -86,12 +86,16 @@ def sum_to(x: Value, shape: Shape) -> Value:
     return broadcast_to(reshape(total, total.shape[added:]), shape)
 
 
-@widening
+def summable(x: Value) -> Value:
+    """x in a dtype in which the sums behind an average neither overflow nor lose its digits."""
+    return cast(x, compute_dtype(x.dtype) if is_float(x.dtype) or x.dtype.itemsize == 8 else I64)
+
+
 def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """The mean of integers is truncated."""
     listed = _listed(axes, x.rank)
-    wide = x if is_float(x.dtype) or x.dtype.itemsize == 8 else cast(x, I64)
-    return cast(reduce_sum(wide, listed, keepdims) / sizes.product(x.shape[axis] for axis in listed), x.dtype)
+    count = sizes.product(x.shape[axis] for axis in listed)
+    return cast(reduce_sum(summable(x), listed, keepdims) / count, x.dtype)
 
 
 @widening

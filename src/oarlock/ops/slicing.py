@@ -21,9 +21,8 @@ from oarlock.ir import (
     sizes,
 )
 from oarlock.ops.axes import as_shape, fixed, normalize_axes, normalize_axis, numbers, replaced
-from oarlock.ops.elementwise import where
+from oarlock.ops.elementwise import as_values, where
 from oarlock.ops.reshaping import IndexMap, broadcast_to, expand_dims, flatten, full, reshape, squeeze
-from oarlock.ops.sources import constant
 
 Bounds: TypeAlias = Sequence[Size | None]
 
@@ -217,7 +216,7 @@ def pad(x: Value, pads: Sequence[tuple[Size, Size]], fill: Value | float = 0) ->
     )
     if all(pair == (0, 0) for pair in added):
         return x
-    return Pad(added)(x, reshape(fill, ()) if isinstance(fill, Value) else constant(fill, x.dtype))
+    return Pad(added)(x, reshape(as_values(x, fill)[1], ()))
 
 
 def pad_axis(x: Value, axis: int, before: Size, after: Size, fill: Value | float = 0) -> Value:

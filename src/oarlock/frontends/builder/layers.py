@@ -7,7 +7,7 @@ from oarlock import ops
 from oarlock.frontends.builder.calls import signing
 from oarlock.frontends.builder.tensors import Axes, listed
 from oarlock.frontends.paddle.mappers.convolution import conv
-from oarlock.frontends.paddle.mappers.normalization import affine_channel, channel_axis
+from oarlock.frontends.paddle.mappers.normalization import affine_channel, channel_axis, log_softmax, softmax
 from oarlock.frontends.paddle.mappers.pooling import pool
 from oarlock.frontends.paddle.mappers.products import flattened_matmul, matmul
 from oarlock.ir import Size, Value, compute_dtype, require
@@ -197,7 +197,7 @@ class LayerMethods:
         """Along one axis. `mode` is "fast" or "accurate", which are alike, or "log" for the logarithm."""
         require(len(listed(axes)) == 1, f"axes={axes} must name one axis")
         require(mode in ("fast", "accurate", "log"), f"mode={mode!r} is none of fast, accurate, log")
-        return (ops.log_softmax if mode == "log" else ops.softmax)(x, listed(axes)[0])
+        return (log_softmax if mode == "log" else softmax)(x, axis=listed(axes)[0])
 
     def layer_norm(
         self,
