@@ -15,12 +15,12 @@ from tests.runtime.models import counting_loop, graph_of, network_graph, picture
 
 @pytest.fixture
 def builds(monkeypatch):
-    """The pins of every compilation from now on."""
+    """The fixed lengths of every compilation from now on."""
     seen, build = [], pipeline.build
 
-    def spy(source, options, values, pins=None, progress=None):
-        seen.append(pins)
-        return build(source, options, values, pins, progress)
+    def spy(source, options, values, lengths, progress=None):
+        seen.append(lengths)
+        return build(source, options, values, lengths, progress)
 
     monkeypatch.setattr(pipeline, "build", spy)
     return seen
@@ -31,7 +31,7 @@ def test_a_new_shape_compiles_nothing(builds):
     model = oarlock.compile(graph)
     for x in (picture(5, 7), picture(1, 1), picture(64, 33, batch=3), picture(4, 4, batch=0)):
         np.testing.assert_allclose(model(x), ir.interpret(graph, [x], precise=True)[0], rtol=1e-3, atol=1e-4)
-    assert builds == [None]
+    assert builds == [{}]
 
 
 def test_a_size_of_one_broadcasts_in_a_variant_that_serves_every_length(builds):
@@ -40,14 +40,14 @@ def test_a_size_of_one_broadcasts_in_a_variant_that_serves_every_length(builds):
         a = np.arange(n, dtype="f")
         np.testing.assert_array_equal(model(a, a), a + a)
         np.testing.assert_array_equal(model(a, a[1:2]), a + 1)
-    assert builds == [None, ((None,), (1,))]
+    assert builds == [{}, {"b": (1,)}]
 
 
 def test_sizes_that_cannot_fit_are_refused_without_compiling(builds):
     model = oarlock.compile(graph_of(lambda a, b: a + b, a=[None], b=[None]))
     with pytest.raises(InputError, match="cannot take a \\[2\\], b \\[3\\].*broadcast"):
         model(np.ones(2, "f"), np.ones(3, "f"))
-    assert builds == [None]
+    assert builds == [{}]
 
 
 def test_a_size_of_one_that_cannot_broadcast_gets_the_ops_own_error():

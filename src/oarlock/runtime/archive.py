@@ -84,9 +84,10 @@ class _Writer:
                 return ["value", thing.node, thing.node.outputs.index(thing)]
             case Node():
                 return ["node", thing.op, thing.inputs, thing.where]
-            case Graph():  # its nodes go first and in order, which keeps the recursion shallow
+            case Graph():  # its nodes go first, which keeps the recursion shallow and their serials in order
+                nodes = tuple(sorted(thing.nodes, key=attrgetter("serial")))
                 edges = thing.inputs, thing.outputs, thing.output_names
-                return ["graph", thing.nodes, *edges, thing.name, thing.metadata, thing.guards]
+                return ["graph", nodes, *edges, thing.name, thing.metadata, thing.guards]
             case HostCall():
                 thing = dataclasses.replace(thing, node=_detached(thing.node))
         kind = type(thing)

@@ -9,21 +9,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.errors import GraphError, InputError, NeedsValues, OarlockError
-from oarlock.ir import Array, Symbol
+from oarlock.errors import InputError, NeedsValues
+from oarlock.ir import Array
 from oarlock.runtime import pipeline
-from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.linking import Progress
 from oarlock.runtime.options import Options
 from oarlock.runtime.ports import Port
 from oarlock.runtime.sources import Source
+from oarlock.runtime.specialiser import Specialiser
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant
 
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
-
-_MOST_VARIANTS = 8  # each has its own copy of the weights
 
 
 def _acceptor(target: str) -> Callable[[Port, Any], Any]:
@@ -46,14 +44,13 @@ class Model:
         self._source = source
         self._options = options
         self._accept = _acceptor(options.target)
-        self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
-        self._valued: tuple[str, ...] = ()  # the inputs whose contents the graph's structure depends on
         self._general: Variant | None = None
+        valued: tuple[str, ...] = ()
         edges: Iterable[Iterable[tuple[str, Any]]]
         try:
-            compiled = pipeline.build(source, options, {}, progress=progress)
+            compiled = pipeline.build(source, options, {}, {}, progress)
         except NeedsValues as need:
-            self._valued, self.metadata = need.names, dict(need.metadata)
+            valued, self.metadata = need.names, dict(need.metadata)
             edges = need.inputs.items(), need.outputs.items()
         else:
             self._general, self.metadata = Variant(compiled, options), compiled.metadata
@@ -62,6 +59,7 @@ class Model:
         self.inputs, self.outputs = (
             tuple(Port.of(name, x.shape, x.dtype) for name, x in edge) for edge in edges
         )
+        self._specialiser = Specialiser(source, options, [port.name for port in self.inputs], valued)
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The outputs, which belong to the caller, for inputs given by name or in order."""
@@ -114,53 +112,8 @@ class Model:
             x if type(x) is np.ndarray and x.dtype is port.dtype else self._accept(port, x)
             for port, x in zip(self.inputs, given)
         ]
-        general = self._general or self._variant(arrays, None)
+        general = self._general or self._specialiser.variant(arrays, {})
         try:
             return general.run(arrays, timings)
         except GuardFailed as failure:
-            return self._run_specialised(general, arrays, timings, failure)
-
-    def _run_specialised(
-        self, general: Variant, arrays: list[Array], timings: list[Timing] | None, failure: InputError
-    ) -> list[Array]:
-        """Pinning only the lengths of 0 and 1 gives a variant that serves many shapes, so that goes first."""
-        shapes = [array.shape for array in arrays]
-        free = [[isinstance(size, Symbol) for size in x.shape] for x in general.compiled.program.inputs]
-        attempts = dict.fromkeys(
-            tuple(
-                tuple(n if is_free and n <= most else None for n, is_free in zip(*axes))
-                for axes in zip(shapes, free)
-            )
-            for most in (-1, 1, np.inf)
-        )
-        refusal: OarlockError | None = general.refusal(shapes)
-        for pins in [] if refusal else list(attempts)[1:]:
-            try:
-                variant = self._variant(arrays, pins)
-                if timings:
-                    timings.clear()
-                return variant.run(arrays, timings)
-            except GuardFailed as error:
-                failure = error
-            except GraphError as error:
-                refusal = error
-                break
-        cause = refusal or failure
-        given = ", ".join(f"{port.name} {list(shape)}" for port, shape in zip(self.inputs, shapes))
-        raise InputError(f"the model cannot take {given}: {cause.message}", cause.hint, cause.where) from None
-
-    def _variant(self, arrays: list[Array], pins: pipeline.Pins | None) -> Variant:
-        while True:
-            values = {
-                port.name: np.asarray(x) for port, x in zip(self.inputs, arrays) if port.name in self._valued
-            }
-            key = pins, *((name, x.shape, x.tobytes()) for name, x in values.items())
-            if variant := self._variants.get(key):
-                return variant
-            try:
-                compiled = pipeline.build(self._source, self._options, values, pins)
-                return self._variants.remember(key, Variant(compiled, self._options))
-            except NeedsValues as need:
-                if values.keys() >= set(need.names):
-                    raise
-                self._valued = (*values, *need.names)
+            return self._specialiser.retry(general, failure, arrays, timings)

@@ -6,23 +6,19 @@ The compiler is imported only where it is used, because a start from the cache t
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.backends.program import HostCall, Launch, Program
-from oarlock.ir import Array, Constant, Graph, Guard, Symbol
+from oarlock.ir import Array, Constant, Graph, Guard
 from oarlock.ir.sizes import symbols_of
 from oarlock.runtime import archive, disk_cache, linking
 from oarlock.runtime.linking import Progress
 from oarlock.runtime.memory import join, release_garbage
 from oarlock.runtime.options import Options
-from oarlock.runtime.sources import FileSource, Source
+from oarlock.runtime.sources import FileSource, Lengths, Source
 from oarlock.runtime.stages import steps_within
-
-#: For each axis of each input, the length to specialise it for, or None.
-Pins: TypeAlias = Sequence[Sequence[int | None]]
 
 _HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
 
@@ -58,16 +54,16 @@ def build(
     source: Source,
     options: Options,
     values: Mapping[str, Array],
-    pins: Pins | None = None,
+    lengths: Lengths,
     progress: Progress | None = None,
 ) -> Compiled:
-    """The source compiled with `values` for the inputs that its structure depends on."""
+    """The source compiled with `values` for the inputs that its structure depends on, and for `lengths`."""
     if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
-        return _compile(source, options, values, pins, progress)
-    key = _cache_key(source, options, values, pins) if isinstance(source, FileSource) else None
+        return _compile(source, options, values, lengths, progress)
+    key = _cache_key(source, options, values, lengths) if isinstance(source, FileSource) else None
     contents = disk_cache.load(key) if key else None
     if contents is None:
-        buffers = archive.pack(_compile(source, options, values, pins, progress))
+        buffers = archive.pack(_compile(source, options, values, lengths, progress))
         if key:
             disk_cache.store(key, *buffers)
         disk_cache.trim()
@@ -78,14 +74,14 @@ def build(
     return compiled
 
 
-def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], pins: Pins | None) -> str:
+def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
     switches = sorted(
         item for item in os.environ.items() if item[0].startswith("OARLOCK_") and "_DIR" not in item[0]
     )
     contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
     choices = replace(options, threads=None, isa=isa_of(options))
     return disk_cache.key(
-        source.digest, disk_cache.source_fingerprint(), repr((choices, switches, contents, pins))
+        source.digest, disk_cache.source_fingerprint(), repr((choices, switches, contents, lengths))
     )
 
 
@@ -93,14 +89,12 @@ def _compile(
     source: Source,
     options: Options,
     values: Mapping[str, Array],
-    pins: Pins | None,
+    lengths: Lengths,
     progress: Progress | None,
 ) -> Compiled:
     from oarlock import passes
 
-    graph = source.read(values)
-    if pins:
-        graph = graph.substitute(_pinned_sizes(graph, pins))
+    graph = source.read(values, lengths)
     known = symbols_of(size for x in graph.inputs for size in x.shape)
     demands = tuple(guard for guard in graph.guards if guard.symbols <= known)
     interface = graph.input_names, graph.output_names, graph.metadata
@@ -122,11 +116,6 @@ def _compile(
 def _tidy(weight_bytes: int) -> None:
     if weight_bytes > _HEAVY_BYTES:
         release_garbage()
-
-
-def _pinned_sizes(graph: Graph, pins: Pins) -> dict[Symbol, int]:
-    axes = (axis for x, lengths in zip(graph.inputs, pins, strict=True) for axis in zip(x.shape, lengths))
-    return {size: length for size, length in axes if isinstance(size, Symbol) and length is not None}
 
 
 def _renamed(program: Program, names: Mapping[str, str]) -> Program:
