@@ -31,13 +31,18 @@ class Expr:
         self.terms = terms
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other)) if _is_size(other) else NotImplemented
+        if not _is_size(other):
+            return NotImplemented
+        return total((self, other)) if other else self
 
     def __mul__(self, other: Size) -> Size:
         if not _is_size(other):
             return NotImplemented
+        if not isinstance(other, Expr):
+            factor = operator.index(other)
+            return self if factor == 1 else from_terms({m: c * factor for m, c in self.terms.items()})
         product: Terms = {}
-        for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(left + right, key=_serial)) if left and right else left or right
             product[monomial] = product.get(monomial, 0) + a * b
         return from_terms(product)
@@ -109,6 +114,8 @@ class Atom(Expr):
 
     def __init__(self) -> None:
         self.serial = next(_serials)
+        #: What is known of the expressions whose newest atom this is. Kept here, it is freed with them.
+        self.proofs: dict[tuple[Expr, int], bool] = {}
         super().__init__({(self,): 1})
 
     __hash__ = object.__hash__
@@ -321,9 +328,15 @@ def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
 def is_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """Whether size >= 0 can be proved, by putting a bound in place of its newest atom, again and again."""
     low, high = interval(size)
-    if low >= 0 or high < 0 or not depth:
+    if low >= 0 or high < 0 or not depth or not isinstance(size, Expr):
         return low >= 0
-    atom = max((atom for monomial in terms_of(size) for atom in monomial), key=_serial)
+    atom = max((atom for monomial in size.terms for atom in monomial), key=_serial)
+    if (size, depth) not in atom.proofs:
+        atom.proofs[size, depth] = _is_nonnegative_for_all(atom, size, depth)
+    return atom.proofs[size, depth]
+
+
+def _is_nonnegative_for_all(atom: Atom, size: Expr, depth: int) -> bool:
     a, b = linear_in(size, atom) or (0, 0)
     rising = interval(a)[0] >= 0
     if a == 0 or not (rising or is_nonnegative(-a, depth - 1)):

@@ -13,7 +13,7 @@ from oarlock.ir import Constant, Graph, Input, Node, Size, Symbol, Value, region
 from oarlock.ir.graph import in_order
 from oarlock.ir.verifier import BrokenGraph, check_signature
 from oarlock.passes.rounding import delicate_nodes
-from oarlock.passes.rules import Decline, Outcome, Rule
+from oarlock.passes.rules import Decline, Outcome, Rule, RuleIndex
 
 T = TypeVar("T")
 
@@ -57,10 +57,10 @@ class Trace:
 
 def rewrite(graph: Graph, rules: Iterable[Rule], trace: Trace | None = None) -> Graph:
     """The graph, and its regions, after `rules` have fired wherever they can. Earlier rules go first."""
-    rules, trace = tuple(rules), trace or Trace()
+    index, trace = RuleIndex(rules), trace or Trace()
     for _ in range(_MOST_SWEEPS):
         before = trace.firings
-        sweep = Sweep(graph, rules, trace)
+        sweep = Sweep(graph, index, trace)
         graph = graph.rebuild(sweep.visit, sweep.sizes)
         if trace.firings == before and not sweep.has_merged:
             return graph
@@ -78,7 +78,7 @@ class Sweep:
     original: Node | None
     _visited: Node
 
-    def __init__(self, graph: Graph, rules: Sequence[Rule], trace: Trace) -> None:
+    def __init__(self, graph: Graph, rules: RuleIndex, trace: Trace) -> None:
         self.graph, self.rules, self.trace = graph, rules, trace
         self.sizes: dict[Symbol, Size] = {}
         self.has_merged = False
@@ -86,7 +86,6 @@ class Sweep:
         self._readers: Counter[Value] = Counter()
         self._live: set[Node] = set()
         self._results: dict[object, Sequence[Value]] = {}
-        self._rules_by_op: dict[object, list[Rule]] = {}
         self._analyses: dict[object, Any] = {}
 
     @property
@@ -105,7 +104,7 @@ class Sweep:
     def visit(self, old: Node, node: Node) -> Sequence[Value]:
         self._visited = old
         if inner := regions(node.op):
-            rewritten = {name: rewrite(region, self.rules, self.trace) for name, region in inner.items()}
+            rewritten = {name: rewrite(region, self.rules.all, self.trace) for name, region in inner.items()}
             node = Node(node.op.replace(**rewritten), node.inputs)
         for before, value in zip(old.outputs, node.outputs, strict=True):
             self._readers[value] += self._demand[before]
@@ -132,7 +131,7 @@ class Sweep:
         if self.trace.firings == self.trace.limit or isinstance(node.op, Input | Constant):
             return None
         self.node, self.original = node, original
-        for rule in self._candidates(node):
+        for rule in self.rules.candidates(node):
             try:
                 outcome = _checked(rule.apply(self), node)
             except (GraphError, BrokenGraph) as fault:
@@ -143,14 +142,6 @@ class Sweep:
                 self.trace.record(rule, node)
                 return outcome
         return None
-
-    def _candidates(self, node: Node) -> list[Rule]:
-        kind = type(node.op), getattr(node.op, "function", None)
-        if kind not in self._rules_by_op:
-            self._rules_by_op[kind] = [
-                rule for rule in self.rules if any(pattern.admits(node.op) for pattern in rule.patterns)
-            ]
-        return self._rules_by_op[kind]
 
     def _adopt(self, node: Node, results: Sequence[Value], depth: int) -> Sequence[Value]:
         """Put what a rule built in place of `node`, and rewrite it in turn."""

@@ -64,14 +64,21 @@ class Pattern:
         if self.operands is None:
             choices = (annotation, *get_args(annotation))  # it may be `Scalar | None`
             accepts = (get_args(choice)[1] for choice in choices if get_origin(choice) is Annotated)
-            return replace(self, accept=next(accepts, None))
+            accept = next(accepts, None)
+            return replace(self, accept=accept, kind=Constant if accept else Op)
         operands = tuple(operand.constrained(annotations) for operand in self.operands)
         return replace(self, operands=operands, kind=annotation or Op)
 
     def admits(self, op: Op) -> bool:
-        if self.name in ops.FUNCTIONS:
+        if self.operands and self.name in ops.FUNCTIONS:
             return isinstance(op, ops.Elementwise) and op.function == self.name
         return isinstance(op, self.kind)
+
+    def may_match(self, node: Node) -> bool:
+        """A test that looks only at the kinds of `node` and of its operands, and so can be remembered."""
+        patterns, kinds = self.operands or (), [x.op for x in node.inputs]
+        orders = (kinds, kinds[::-1]) if self.name in COMMUTATIVE else (kinds,)
+        return self.admits(node.op) and any(all(map(Pattern.admits, patterns, order)) for order in orders)
 
     def matches(self, value: Value, match: Match) -> list[Match]:
         """Every way to extend `match` so that this pattern stands for `value`."""

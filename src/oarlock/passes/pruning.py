@@ -41,7 +41,7 @@ def drop_dead_channels(second: Conv, h: Value, w: Const, b: Value, site: Site) -
 
 
 def _activation(h: Value) -> tuple[Value, Sequence[Node]] | None:
-    """The result y of a dense convolution, and the steps that make `h` of y and scalars, if that is what h is."""
+    """If `h` is a function of scalars and one dense convolution's result: that result, and the steps."""
     steps: set[Node] = set()
     sources, pending = set(), [h]
     while pending and len(steps) <= _LONGEST_ACTIVATION:

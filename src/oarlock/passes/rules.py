@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar, get_type_hints
 
-from oarlock.ir import F32, F64, Graph, Node, Size, Symbol, Value
+from oarlock.ir import F32, F64, Graph, Node, Op, Size, Symbol, Value
+from oarlock.ops import Elementwise
 from oarlock.passes.patterns import Match, Pattern
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class Rule:
             return Decline(f"regrouping {dtype} arithmetic could change more than the last bits")
         if not self.exact and site.is_delicate:
             return Decline("a step function follows, which could magnify a change in rounding")
-        if not self.shared:
+        if not self.shared and len(match[1]) > 1:
             nodes = dict.fromkeys(match[1])
             operands = [value for node in nodes for value in node.inputs]
             for node in list(nodes)[1:]:
@@ -95,3 +96,23 @@ def rule(
         return Rule(build.__name__, constrained, build, parameters, exact, shared)
 
     return make
+
+
+class RuleIndex:
+    """Finds the few rules that are worth trying on a node."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.all = tuple(rules)
+        self._by_kinds: dict[object, list[Rule]] = {}
+
+    def candidates(self, node: Node) -> list[Rule]:
+        kinds = _kind(node.op), *(_kind(x.op) for x in node.inputs)
+        if kinds not in self._by_kinds:
+            self._by_kinds[kinds] = [
+                rule for rule in self.all if any(pattern.may_match(node) for pattern in rule.patterns)
+            ]
+        return self._by_kinds[kinds]
+
+
+def _kind(op: Op) -> object:
+    return op.function if isinstance(op, Elementwise) else type(op)
