@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from oarlock import lang
@@ -35,6 +35,7 @@ BAD_INDEX = 1  # the error word of a run that looked up a position which does no
 SHORT_STRIDE = 4
 #: A fold with at most this many terms has no loop.
 _UNROLLED_TERMS = 9
+_BLOCK_TERMS = 128
 
 
 @functools.lru_cache(maxsize=1024)
@@ -229,25 +230,44 @@ class Scope:
 
     def fold(self, fold: Fold) -> Val:
         """Each lane keeps its own total."""
-        total = lang.register(fold.identity, fold.dtype, self.lanes if self.varies(fold.symbols) else 1)
+        identity = lang.const(fold.identity, fold.dtype, self.lanes if self.varies(fold.symbols) else 1)
         terms = sizes.product(symbol.limit for symbol in fold.over)
         is_unrolled = isinstance(terms, int) and terms <= _UNROLLED_TERMS
 
-        def add_terms(scope: Scope, over: Sequence[Symbol]) -> None:
+        def total(scope: Scope, over: Sequence[Symbol]) -> Val:
             if not over:
-                total.set(FUNCTIONS[fold.combine](total.get(), scope.value(fold.body)))
-                return
+                return scope.value(fold.body)
             scope.hoist(fold.body, over)
             limit = scope.first(over[0].limit)
-            if is_unrolled and isinstance(limit, int):
-                for j in range(limit):
-                    add_terms(scope.inner({over[0]: j}), over[1:])
-            else:
-                with lang.loop(limit) as i:
-                    add_terms(scope.inner({over[0]: i}), over[1:])
 
-        add_terms(self.along(None, 0, 1) if self.lane in fold.over else self, fold.over)
-        return total.get()
+            def term(j: Index) -> Val:
+                return total(scope.inner({over[0]: j}), over[1:])
+
+            if is_unrolled and isinstance(limit, int):
+                return functools.reduce(FUNCTIONS[fold.combine], map(term, range(limit)))
+            return accumulate(fold, identity, 0, limit, 1, term, sizes.interval(over[0].limit)[1])
+
+        return total(self.along(None, 0, 1) if self.lane in fold.over else self, fold.over)
+
+
+def accumulate(
+    fold: Fold, start: Val, begin: Index, end: Index, step: int, term: Callable[[Index], Val], most: float
+) -> Val:
+    """`start` combined with term(i) for i in range(begin, end, step), of which there are at `most` so many.
+
+    Floats are summed in blocks, so that a long sum does not add small terms to a large total.
+    """
+    total = lang.register(start)
+    if fold.combine == "add" and fold.dtype.kind == "f" and most > _BLOCK_TERMS:
+        with lang.loop(begin, end, _BLOCK_TERMS * step) as first:
+            last = lang.minimum(first + _BLOCK_TERMS * step, end)
+            block = accumulate(fold, start.like(0), first, last, step, term, _BLOCK_TERMS)
+            total.set(total.get() + block)
+    else:
+        with lang.loop(begin, end, step) as i:
+            value = term(i)
+            total.set(FUNCTIONS[fold.combine](total.get(), value))
+    return total.get()
 
 
 def _load_strided(first: lang.Ptr, stride: int, lanes: int) -> Val:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -11,23 +12,16 @@ from oarlock.backends.cpu import loops
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.cpu.vectors import VectorScope
-from oarlock.backends.formulas import Apply, Formula, Given, Load, Store
+from oarlock.backends.formulas import Given
+from oarlock.backends.indexed import Updates, copy_nest, load, store
 from oarlock.backends.kernel import Kernel
-from oarlock.backends.nests import Nest, volume
-from oarlock.backends.program import Launch, View
+from oarlock.backends.nests import volume
+from oarlock.backends.program import Launch
 from oarlock.backends.sites import Site
-from oarlock.ir import Shape, Symbol, compute_dtype
+from oarlock.ir import Symbol, compute_dtype
 from oarlock.lang.elementwise import FUNCTIONS
 
 _ELEMENT_WORK = 8
-
-
-def load(view: View, index: Shape) -> Load:
-    return Load(view.dtype, sizes=(view.address(ops.broadcast_index(index, view.shape)),), buffer=view.buffer)
-
-
-def store(view: View, index: Shape, value: Formula) -> Store:
-    return Store(view.dtype, (value,), (view.address(index),), buffer=view.buffer)
 
 
 def scan(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -52,37 +46,22 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
 
 def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     """A copy, then the updates. Two that may hit one element are in the same task, in row-major order."""
-    op = site.result.op
-    assert isinstance(op, ops.Scatter)
-    (x, updates, *indices), y = site.operands, site.views[site.result]
-    index = loop_index(x.shape)
+    x, values, *_ = site.operands
     if 0 not in x.shape:
-        copy = Nest(tuple(loops_of(index)), store(y, index, load(x, index))).simplified()
-        yield loops.launch(copy, isa, replace(site.work("loop"), name="copy"))
-    if 0 in updates.shape:
+        yield loops.launch(
+            copy_nest(x, site.views[site.result]), isa, replace(site.work("loop"), name="copy")
+        )
+    if 0 in values.shape:
         return
-
-    index = loop_index(updates.shape)
-    found = {axis: Symbol("found", limit=x.shape[axis]) for axis in op.axes}
-    target = tuple(found.get(axis, i) for axis, i in enumerate(ops.broadcast_index(index, x.shape)))
-    value: Formula = load(updates, index)
-    if op.combine != "assign":
-        value = Apply(compute_dtype(x.dtype), (load(y, target), value), function=op.combine)
-    positions = {symbol: load(view, index) for symbol, view in zip(found.values(), indices, strict=True)}
-
-    every = loops_of(index)
-    free = [i for i in every if i in target]
-    is_shared = (
-        bool(free) and free[-1] is every[-1] and all(free[-1] not in p.symbols for p in positions.values())
-    )
-    lane, width = free[-1] if is_shared else None, isa.lanes(compute_dtype(x.dtype))
-    room = TASK_WORK // (_ELEMENT_WORK * volume([i for i in every if i not in free]))
-    tiling = Tiling.of(free, room, {lane: width} if lane else {})
+    updates = Updates.of(site)
+    in_order = [i for i in updates.loops if i not in updates.free]
+    looked_up = {symbol for position in updates.positions.values() for symbol in position.symbols}
+    lane = next((i for i in updates.loops[-1:] if i in updates.free and i not in looked_up), None)
+    width, room = isa.lanes(compute_dtype(x.dtype)), TASK_WORK // (_ELEMENT_WORK * volume(in_order))
+    tiling = Tiling.of(updates.free, room, {lane: width} if lane else {})
     with Kernel(isa) as k, tiling.each_box(k) as box:
-        for scope in VectorScope(k, width).nested(every, box, lane):
-            bindings = {
-                symbol: scope.checked(scope.value(p), symbol.limit) for symbol, p in positions.items()
-            }
-            with lang.when(lang.reduce(lang.concat([*bindings.values()]), lang.minimum) >= 0):
-                scope.inner(bindings).store(store(y, target, value))
+        for scope in VectorScope(k, width).nested(updates.loops, box, lane):
+            found = {i: scope.checked(scope.value(at), i.limit) for i, at in updates.positions.items()}
+            with lang.when(functools.reduce(lang.minimum, found.values()) >= 0):
+                scope.inner(found).store(updates.store)
     yield k.launch(tiling.count, site.work("scatter"))

@@ -9,10 +9,10 @@ import numpy as np
 from oarlock import lang, ops
 from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.sequential import load, store
 from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.cpu.vectors import VectorScope
 from oarlock.backends.formulas import Given
+from oarlock.backends.indexed import load, store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch
 from oarlock.backends.sites import Site

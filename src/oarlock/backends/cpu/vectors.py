@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from oarlock import lang
 from oarlock.backends.cpu.costs import fold_lane
 from oarlock.backends.cpu.tasks import Box
-from oarlock.backends.evaluation import Scope
+from oarlock.backends.evaluation import Scope, accumulate
 from oarlock.backends.formulas import Fold, Formula, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.ir import Size, Symbol, sizes
@@ -21,8 +21,7 @@ from oarlock.lang.elementwise import FUNCTIONS
 ACCUMULATORS = 4
 
 
-@dataclass(frozen=True)
-class Stretch:
+class Stretch(NamedTuple):
     """Part of a loop's range, in steps of `lanes`. If it is `ragged`, its one vector may not be full."""
 
     begin: Index
@@ -63,10 +62,8 @@ class VectorScope(Scope):
             return found + [Stretch(begin, end, lanes, length != lanes)] * (length > 0)
         return [*found, Stretch(begin, end, self.width, True) if self.has_masks else Stretch(begin, end, 1)]
 
-    @contextmanager
-    def each_vector(self, lane: Symbol, stretch: Stretch) -> Iterator[VectorScope]:
-        with lang.loop(stretch.begin, stretch.end, stretch.lanes) as i:
-            yield self.along(lane, i, stretch.lanes, stretch.end - i if stretch.ragged else None)
+    def _vector_at(self, lane: Symbol, stretch: Stretch, first: Index) -> VectorScope:
+        return self.along(lane, first, stretch.lanes, stretch.end - first if stretch.ragged else None)
 
     def nested(
         self,
@@ -108,8 +105,8 @@ class VectorScope(Scope):
         if is_lane:
             divisor = known_divisor(i.limit) if is_aligned or i not in box else 1
             for stretch in self.stretches(begin, end, registers, divisor):
-                with self.each_vector(i, stretch) as scope:
-                    yield scope
+                with lang.loop(stretch.begin, stretch.end, stretch.lanes) as first:
+                    yield self._vector_at(i, stretch, first)
         elif isinstance(end, Val) and end.base is begin and end.addend == 1:
             yield self.inner({i: begin})
         else:
@@ -128,33 +125,44 @@ class VectorScope(Scope):
         lane = None if self.varies(fold.symbols) else fold_lane(fold, self.width)
         if lane is None:
             return super().fold(fold)
-        combine = FUNCTIONS[fold.combine]
-        total = lang.register(fold.identity, fold.dtype)
-        others = [j for j in fold.over if j is not lane]
-        for scope in self.along(None, 0, 1).nested(others, {}, hoisted=fold.body, pending=[lane]):
-            row = scope._fold_row(fold, lane)
-            total.set(combine(total.get(), row) if others else row)
-        return total.get()
+        identity = lang.const(fold.identity, fold.dtype)
+
+        def total(scope: VectorScope, others: Sequence[Symbol]) -> Val:
+            scope.hoist(fold.body, [*others, lane])
+            if not others:
+                return scope._fold_row(fold, lane)
+            j, *rest = others
+            most = sizes.interval(j.limit)[1]
+            return accumulate(
+                fold, identity, 0, scope.first(j.limit), 1, lambda i: total(scope.inner({j: i}), rest), most
+            )
+
+        return total(self.along(None, 0, 1), [j for j in fold.over if j is not lane])
 
     def _fold_row(self, fold: Fold, lane: Symbol) -> Val:
-        combine, length = FUNCTIONS[fold.combine], self.k.index(lane.limit, self.bindings)
-        stretches = self.stretches(0, length, ACCUMULATORS, known_divisor(lane.limit))
-        total = lang.const(fold.identity, fold.dtype, stretches[0].lanes)
+        stretches = self.stretches(0, self.first(lane.limit), ACCUMULATORS, known_divisor(lane.limit))
+        total, longest = (
+            lang.const(fold.identity, fold.dtype, stretches[0].lanes),
+            sizes.interval(lane.limit)[1],
+        )
 
         def narrowed(x: Val, lanes: int) -> Val:
             while x.lanes > lanes:
                 half = x.lanes // 2
-                x = combine(lang.take_lanes(x, 0, half), lang.take_lanes(x, half, half))
+                x = FUNCTIONS[fold.combine](lang.take_lanes(x, 0, half), lang.take_lanes(x, half, half))
             return x
 
+        def term(stretch: Stretch, first: Index) -> Val:
+            scope = self._vector_at(lane, stretch, first)
+            value = lang.splat(scope.value(fold.body), stretch.lanes)
+            if scope.count is None:
+                return value
+            return lang.where(lang.first_lanes(scope.count, value.lanes), value, value.like(fold.identity))
+
         for stretch in stretches:
-            running = lang.register(narrowed(total, stretch.lanes))
-            with self.each_vector(lane, stretch) as scope:
-                term = lang.splat(scope.value(fold.body), stretch.lanes)
-                if scope.count is not None:
-                    term = lang.where(
-                        lang.first_lanes(scope.count, term.lanes), term, term.like(fold.identity)
-                    )
-                running.set(combine(running.get(), term))
-            total = running.get()
+            begin, end, lanes, _ = stretch
+            total = accumulate(
+                fold, narrowed(total, lanes), begin, end, lanes, partial(term, stretch), longest / lanes
+            )
+            longest = lanes
         return narrowed(total, 1)
