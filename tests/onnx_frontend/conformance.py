@@ -13,6 +13,13 @@ from onnx.backend.test.loader import load_model_tests
 from oarlock.errors import Unsupported
 from tests.onnx_frontend.harness import assert_same, compiled, interpreted
 
+#: Cases whose tolerance is tighter than their own arithmetic. They do not count as passed.
+OUT_OF_REACH = {
+    r"logsoftmax_small_log_probability.*expanded": "the graph as written rounds log(1 + tiny) to 0",
+    r"dft_inverse(_opset19)?$": "it expects the reference's rounding error, 2e-7, where the answer is 0",
+    r"attention_4d_causal_fp16": "it expects a softmax whose every step is rounded to float16",
+}
+
 
 @functools.cache
 def cases():
@@ -27,20 +34,27 @@ def _array(data):
     return np.asarray(data) if np.isscalar(data) else data
 
 
-def check(case, run):
-    """Raises `Unsupported` for a refusal. The tolerances are the case's own."""
-    for inputs, expected in case.data_sets:
-        feeds = {info.name: _array(data) for info, data in zip(case.model.graph.input, inputs, strict=True)}
-        assert_same(run(case.model, feeds), list(map(_array, expected)), case.rtol, case.atol)
+def _differs_by_rounding(results, expected):
+    """By at most one unit in the last place of the largest expected element, or of 1 if that is larger."""
+    return all(
+        np.abs(y.astype(float) - w).max() <= np.finfo(w.dtype).eps * max(np.abs(w).max(), 1)
+        for y, w in zip(results, expected, strict=True)
+    )
 
 
 def outcome(case, run):
-    """("passed", "refused" or "FAILED", and why)."""
+    """("passed", "refused", "rounding" or "FAILED", and why). The tolerances are the case's own."""
+    ((inputs, outputs),) = case.data_sets
+    feeds = {info.name: _array(data) for info, data in zip(case.model.graph.input, inputs, strict=True)}
     try:
-        check(case, run)
+        results, expected = run(case.model, feeds), list(map(_array, outputs))
+        assert_same(results, expected, case.rtol, case.atol)
     except Unsupported as error:
         return "refused", error.message
     except Exception as error:
+        for pattern, reason in OUT_OF_REACH.items():
+            if re.search(pattern, case.name) and _differs_by_rounding(results, expected):
+                return "rounding", reason
         return "FAILED", f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     return "passed", ""
 

@@ -1,5 +1,6 @@
 """Builds small ONNX models, and runs a model through the interpreter, the compiler or ONNX Runtime."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -30,10 +31,16 @@ def interpreted(model, feeds):
     return ir.interpret(graph, [feeds[name] for name in graph.input_names])
 
 
-def compiled(model, feeds):
+@contextlib.contextmanager
+def loaded(model):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "model.onnx"))
-        return oarlock.load(path).run(feeds)
+        yield oarlock.load(path)
+
+
+def compiled(model, feeds):
+    with loaded(model) as runnable:
+        return runnable.run(feeds)
 
 
 def onnx_runtime(model, feeds):

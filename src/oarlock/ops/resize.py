@@ -148,7 +148,7 @@ def _rounded(position: Any, rounding: Rounding) -> Any:
         "round_prefer_floor": (up, -0.5),
         "round_prefer_ceil": (down, 0.5),
     }[rounding]
-    return function(position + shift)  # type: ignore[operator]
+    return function(position + shift)
 
 
 def _filtered(x: Value, axis: int, position: Value, stretch: Stretch, how: Interpolation) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import FunctionProto, NodeProto, helper
@@ -15,6 +15,7 @@ from oarlock.ir import Value
 
 #: The version of each domain that some nodes are written in.
 Opsets: TypeAlias = Mapping[str, int]
+Schema: TypeAlias = Any  # the library's stubs for `OpSchema` leave out its function bodies
 
 NEWEST_OPSET = 29
 _MOST_NODES = 1_000_000  # with every function expanded
@@ -56,7 +57,8 @@ def in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
 def _reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
-        own = {x.name for x in (*graph.input, *graph.initializer)}.union(*(n.output for n in graph.node))
+        own = {x.name for x in graph.input} | {t.name for t in graph.initializer}
+        own.update(*(n.output for n in graph.node))
         mentioned = [*(y.name for y in graph.output), *(name for n in graph.node for name in _reads(n))]
         yield from (name for name in mentioned if name not in own)
 
@@ -97,13 +99,13 @@ class Library:
         return weight
 
 
-def _has_body(schema: onnx.defs.OpSchema) -> bool:
+def _has_body(schema: Schema) -> bool:
     return (
         schema.has_function or schema.has_context_dependent_function
-    ) and schema.name not in _REFUSED_BODIES  # type: ignore[attr-defined]
+    ) and schema.name not in _REFUSED_BODIES
 
 
-def _schema_with_body(node: NodeProto, version: int) -> onnx.defs.OpSchema | None:
+def _schema_with_body(node: NodeProto, version: int) -> Schema | None:
     key = node.op_type, version, domain_of(node)
     schema = onnx.defs.get_schema(*key) if onnx.defs.has(*key) else None
     return schema if schema and _has_body(schema) else None
@@ -116,16 +118,16 @@ def standard_body(node: NodeProto, operands: Sequence[Value | None], opsets: Ops
         raise Unsupported(f"Oarlock does not have the op {name_of(node)}")
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, dict(opsets)
-    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    fixed, dependent = schema.function_opset_versions, schema.context_dependent_function_opset_versions
     chosen = max((v for v in fixed + dependent if v <= version), default=min(fixed + dependent))
     try:
         if not subgraphs(node):  # the checker would not know the outer names in them
             onnx.checker.check_node(node, context)
         if chosen in fixed:
-            body = schema.get_function_with_opset_version(chosen)  # type: ignore[attr-defined]
+            body = schema.get_function_with_opset_version(chosen)
         else:
             types = [_type_proto(x).SerializeToString() for x in operands]
-            body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            body = schema.get_context_dependent_function_with_opset_version(
                 chosen, node.SerializeToString(), types
             )
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, RuntimeError) as error:

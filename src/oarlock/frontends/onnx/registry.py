@@ -84,7 +84,7 @@ def floats(argument: Any) -> Floats:
 
 
 def tensor(argument: Any) -> Value:
-    if isinstance(argument, list):
+    if isinstance(argument, list) and any(isinstance(item, Value) for item in argument):
         raise ModelFileError("a sequence stands where a tensor should")
     return argument if isinstance(argument, Value) else ops.constant(argument)
 

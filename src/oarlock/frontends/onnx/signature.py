@@ -47,9 +47,11 @@ def merge_namesakes(graph: Graph) -> Graph:
         for guard in graph.guards:
             gap = guard.left - guard.right
             pair = sorted(sizes.symbols_of([gap]) & declared, key=lambda symbol: symbol.serial)
-            if guard.equal and len(pair) == 2 and pair[0].name == pair[1].name:
-                if gap in (pair[0] - pair[1], pair[1] - pair[0]):
-                    merged[pair[1]] = pair[0]
+            match pair:
+                case older, newer if (
+                    guard.equal and older.name == newer.name and gap in (older - newer, newer - older)
+                ):
+                    merged[newer] = older
         if not merged:
             return graph
         for symbol in sorted(merged, key=lambda symbol: symbol.serial):

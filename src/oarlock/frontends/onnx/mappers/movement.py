@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock import ops
 from oarlock.frontends.onnx.registry import Ints, choose, ints, maps, pairs, shape
-from oarlock.ir import Expr, Shape, Size, Value, require, sizes
+from oarlock.ir import Expr, Shape, Size, Symbol, Value, require, sizes
 
 _MOST_PARTS = 1 << 12
 
@@ -24,7 +24,7 @@ def _flag(size: Size) -> Size:
 def reshape(data: Value, shape: Shape, *, allowzero: bool = False) -> Value:
     """0 copies the input's size and -1 is inferred. A size worked out from other sizes is what it is."""
     target = list(shape)
-    is_read = [isinstance(size, Expr) and any(s.interval[0] < 0 for s in size.symbols) for size in shape]
+    is_read = [isinstance(size, Symbol) and size.interval[0] < 0 and size not in data.shape for size in shape]
     for axis, size in enumerate(shape):
         if (size == 0 or (is_read[axis] and axis < data.rank)) and not allowzero:
             target[axis] = size + (1 - _flag(size) - _flag(-size)) * data.shape[axis]
@@ -116,8 +116,11 @@ def pad(
     added, cropped = ([(end(a, 0), end(b, 0)) for a, b in amounts] for end in (sizes.maximum, sizes.minimum))
     if mode == "constant":  # a crop may reach into what the other end adds
         fill = ops.cast(value, data.dtype) if value and value.type.count else 0
-        return ops.pad(ops.pad(data, added, fill), cropped)
-    border = choose("mode", mode, {name: name for name in ("reflect", "edge", "wrap")})
+        y = ops.pad(data, added, fill)
+        for axis, (before, after) in by_axis.items():
+            y = ops.narrow(y, axis, sizes.maximum(-before, 0), data.shape[axis] + before + after)
+        return y
+    border: Any = choose("mode", mode, {name: name for name in ("reflect", "edge", "wrap")})
     return ops.extend(ops.pad(data, cropped), added, border)
 
 

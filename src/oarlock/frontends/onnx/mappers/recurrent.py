@@ -34,7 +34,7 @@ def _activation(name: str, parameters: Sequence[Iterator[float]], clip: float | 
 
 def _recur(
     layer: Callable[..., list[Value]],
-    defaults: Sequence[str],
+    defaults: list[str],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     *,
@@ -54,11 +54,12 @@ def _recur(
     B = B or ops.full([len(directions), 2 * R.shape[1]], 0, wide)
     zeros = ops.full([len(directions), x.shape[1], R.shape[2]], 0, wide)
     states = [zeros if not s else ops.swap_axes(s, 0, 1) if layout else s for s in initial]
-    names, parameters = iter(activations or defaults * 2), [iter(activation_alpha), iter(activation_beta)]  # type: ignore[operator]
+    names, parameters = iter(activations or defaults * 2), [iter(activation_alpha), iter(activation_beta)]
     runs = []
     for d, reverse in enumerate(directions):
         w, r, b, *state = (ops.cast(ops.squeeze(ops.narrow(v, 0, d, 1), 0), wide) for v in (W, R, B, *states))
-        weights = ops.Recurrence(w, r, *ops.split(b, 0, [r.shape[0]] * 2), reverse, lengths)  # type: ignore[call-arg,arg-type]
+        input_bias, hidden_bias = ops.split(b, 0, [r.shape[0]] * 2)
+        weights = ops.Recurrence(w, r, input_bias, hidden_bias, reverse, lengths)
         functions = [_activation(next(names, ""), parameters, clip) for _ in defaults]
         runs.append(layer(d, functions, x, weights, *state))
     ys, *last = zip(*runs, strict=True)

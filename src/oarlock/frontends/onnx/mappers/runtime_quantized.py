@@ -24,7 +24,7 @@ def _quantized_like(x: Value, y: Value, scale: Value, zero_point: Value | None =
 
 
 def _elementwise(function: Callable[..., Value], arity: int, *operands: Any, **attributes: Any) -> Value:
-    """The operands are (tensor, scale, zero point) for each argument, then the result's scale and zero point."""
+    """The operands are a tensor, scale and zero point for each argument, then the result's two."""
     arguments = [dequantize(*operands[3 * i : 3 * i + 3]) for i in range(arity)]
     return _quantized_like(operands[0], function(*arguments, **attributes), *operands[3 * arity :])
 

@@ -11,6 +11,10 @@ from oarlock.frontends.onnx.ratios import ratios_of
 from oarlock.frontends.onnx.registry import Ints, choose, floats, maps
 from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
 
+_FILTERS: dict[str, Any] = {
+    name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")
+}
+
 
 @maps("Resize", since=11)
 def resize(
@@ -77,13 +81,10 @@ def _scaled(old: Sequence[Size], scales: Value | None) -> list[ops.Stretch]:
 @maps("Resize", since=10)
 def upsample(X: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds down on an axis that grows, and up on one that shrinks, as ONNX Runtime has it."""
-    filter: Any = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    filter = choose("mode", mode, _FILTERS)
     return ops.resize(
         X, dict(enumerate(_scaled(X.shape, scales))), ops.Interpolation(filter, rounding="simple")
     )
-
-
-_FILTERS = {name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")}
 
 
 @maps("GridSample", "com.microsoft.GridSample")

@@ -18,7 +18,8 @@ def _transform(x: Value, n: Size, inverse: bool, onesided: bool) -> Value:
     given = sizes.minimum(x.shape[-2], half if inverse and onesided else n)  # the rest counts as zeros
     j, k = ops.expand_dims(ops.iota(given), 1), ops.iota(half if onesided and not inverse else n)
     angle = ops.cast(j * k % n, F64) * (2 * math.pi if inverse else -2 * math.pi) / n
-    cos, sin = ops.cos(angle), ops.sin(angle)
+    # sin(pi) must be 0, or rounding would choose between phases of pi and -pi at the highest frequency.
+    cos, sin = ops.cos(angle), ops.where(ops.equal(2 * j * k % n, 0), 0, ops.sin(angle))
     if inverse and onesided:  # each frequency but 0 and n / 2 also stands for its conjugate
         uses = ops.cast(ops.not_equal(2 * j % n, 0), F64) + 1
         cos, sin = cos * uses, sin * uses

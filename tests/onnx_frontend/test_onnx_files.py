@@ -1,0 +1,170 @@
+"""Files that are damaged, hostile or spread over several files get a clear error, or work."""
+
+import contextlib
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from oarlock import ir
+from oarlock.errors import ModelFileError, OarlockError, Unsupported
+from oarlock.frontends.onnx import read, supported_ops, translate
+from tests.onnx_frontend.conformance import cases
+from tests.onnx_frontend.harness import parse
+
+WEIGHTS = np.arange(6, dtype=np.float32)
+
+
+def scaling():
+    model = parse("g (float[6] x) => (float[6] y) { y = Mul (x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS, "w"))
+    return model
+
+
+def save_with_external_data(path, location):
+    model = scaling()
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, 0, WEIGHTS.nbytes)
+    model.graph.initializer[0].ClearField("raw_data")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def weights_of(graph):
+    return ir.interpret(graph, [np.ones(6, np.float32)])[0]
+
+
+def test_external_data_is_read_from_the_models_folder(tmp_path):
+    path = save_with_external_data(tmp_path / "模型 a" / "model.onnx", "weights.bin")
+    WEIGHTS.tofile(path.with_name("weights.bin"))
+    np.testing.assert_array_equal(weights_of(read(path)), WEIGHTS)
+
+
+def test_links_into_a_hub_cache_are_followed(tmp_path):
+    blob = save_with_external_data(tmp_path / "blobs" / "a1", "model.data")
+    WEIGHTS.tofile(blob.with_name("b2"))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.onnx").symlink_to(blob)
+    (tmp_path / "model/model.data").symlink_to(blob.with_name("b2"))
+    np.testing.assert_array_equal(weights_of(read(tmp_path / "model/model.onnx")), WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("../outside", "outside"),
+        ("{}/outside", "outside"),
+        ("link", "outside"),
+        ("gone", "missing"),
+        ("short", "cannot be read"),
+    ],
+)
+def test_bad_external_data_is_refused(tmp_path, location, message):
+    path = save_with_external_data(tmp_path / "model" / "model.onnx", location.format(tmp_path))
+    WEIGHTS.tofile(tmp_path / "outside")
+    WEIGHTS[:2].tofile(path.with_name("short"))
+    path.with_name("link").symlink_to(tmp_path / "outside")
+    with pytest.raises(ModelFileError, match=f"(lies|is|'w') {message}"):
+        read(path)
+
+
+def test_metadata_and_names_are_kept():
+    model = scaling()
+    helper.set_model_props(model, {"character": "甲\n乙"})
+    graph = translate(model)
+    assert (graph.metadata, graph.input_names, graph.output_names) == (
+        {"character": "甲\n乙"},
+        ("x",),
+        ("y",),
+    )
+
+
+def test_a_sparse_initializer_is_filled_in():
+    model = scaling()
+    del model.graph.initializer[:]
+    values, indices = numpy_helper.from_array(WEIGHTS[1:], "w"), numpy_helper.from_array(np.arange(1, 6))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [6]))
+    np.testing.assert_array_equal(weights_of(translate(model)), WEIGHTS)
+
+
+def test_one_error_lists_every_missing_op():
+    text = """g (float[2, 2] x, bool c) => (float y) {
+        a = mine.Frob (x)  b = mine.Frob (a)
+        y = If (c) <
+            then_branch = t () => (float p) { p = Det (b) },
+            else_branch = e () => (float q) { q = Nope (b) }>
+    }"""
+    with pytest.raises(Unsupported, match=r"Det, Nope, mine.Frob \(2 uses\)"):
+        translate(parse(text, domains=["mine"]))
+    assert {"Conv", "Attention"} <= set(supported_ops()) - {"Det"}
+
+
+def doubling_functions(depth):
+    header = '<domain: "local", opset_import: ["" : 21, "local" : 1]>'
+    calls = (
+        f"{header} F{i} (a) => (c) {{ b = local.F{i + 1} (a)  c = local.F{i + 1} (b) }}" for i in range(depth)
+    )
+    last = f"{header} F{depth} (a) => (b) {{ b = Neg (a) }}"
+    return " ".join([one_node("y = local.F0 (x)"), *calls, last])
+
+
+def one_node(node, shape="[2, 3]"):
+    return f"g (float{shape} x) => (float y) {{ {node} }}"
+
+
+REFUSED = {
+    "a billion calls": (doubling_functions(30), "over 1000000 nodes"),
+    "a function that calls itself": (
+        one_node("y = local.F (x)")
+        + '<domain: "local", opset_import: ["local" : 1]> F (a) => (b) { b = local.F (a) }',
+        "nested more than",
+    ),
+    "a cycle": (one_node("a = Neg (y)  y = Neg (a)"), "depends on its own result"),
+    "an undefined name": (one_node("y = Neg (z)"), "node 0, Neg\n  nothing defines 'z'"),
+    "an absurd input": (one_node("y = Neg (x)", "[4000000000, 4000000000]"), "no memory can hold"),
+    "an input without a rank": (one_node("y = Neg (x)", "[]"), "has no rank"),
+    "an unknown attribute": (one_node("y = Relu <leak = 1.0> (x)"), "leak"),
+    "a missing operand": (one_node("y = Add (x)"), "B is required"),
+    "a missing operand of a standard function": (one_node("y = Celu ()"), "input size 0"),
+    "shapes that do not fit": (one_node("y = MatMul (x, x)"), "inner sizes differ"),
+    "a string": (one_node("y = Cast <to = 8> (x)"), "STRING"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusal_names_its_cause(name):
+    text, message = REFUSED[name]
+    with pytest.raises(OarlockError, match=message):
+        translate(parse(text, domains=["local"]))
+
+
+def test_a_newer_opset_is_refused():
+    with pytest.raises(Unsupported, match="opset 99 is too new"):
+        translate(parse(one_node("y = Neg (x)"), opset=99))
+
+
+def test_a_tensor_larger_than_its_data_is_refused():
+    model = scaling()
+    model.graph.initializer[0].dims[0] = 2**40
+    with pytest.raises(ModelFileError, match="'w' cannot be read"):
+        translate(model)
+
+
+def test_every_cut_of_a_file_is_refused(tmp_path):
+    data, path = scaling().SerializeToString(), tmp_path / "model.onnx"
+    for length in range(len(data)):
+        path.write_bytes(data[:length])
+        with pytest.raises(OarlockError):
+            read(path)
+
+
+@pytest.mark.parametrize("rounds", [1, pytest.param(30, marks=pytest.mark.slow)])
+def test_damaged_files_load_or_raise_our_error(tmp_path, rng, rounds):
+    path = tmp_path / "model.onnx"
+    for case in [case for name, case in cases().items() if "expanded" not in name] * rounds:
+        data = np.frombuffer(case.model.SerializeToString(), np.uint8).copy()
+        data[rng.integers(len(data), size=2)] = rng.choice([0, 1, 2, 3, 7, 127, 255], 2)
+        path.write_bytes(data)
+        with contextlib.suppress(OarlockError):
+            ir.verify(read(path))

@@ -1,0 +1,44 @@
+"""The published models, on small inputs, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from benchmarks import text, zoo
+from oarlock import ir
+from oarlock.frontends.onnx import read
+from tests.onnx_frontend.harness import onnx_runtime
+
+IDS = np.random.default_rng(0).integers(1, 100, (2, 9))
+FEEDS = {
+    "v4-det": lambda: {"x": text.page_batch(1, 96, 128)},
+    "v4-rec": lambda: {"x": text.line_batch(2, 160)[0]},
+    "cls": lambda: {"x": text.line_batch(2, 192)[0]},
+    "v6-det": lambda: {"x": text.page_batch(1, 96, 128)},
+    "v6-rec": lambda: {"x": text.line_batch(2, 160)[0]},
+    "minilm": lambda: dict(input_ids=IDS, attention_mask=np.tri(2, 9, 7, np.int64), token_type_ids=IDS % 2),
+    "piper": lambda: dict(input=IDS[:1], input_lengths=np.array([9]), scales=np.float32([0, 1, 0])),
+}
+COMPILED_IN_CI = {"minilm"}
+
+
+def assert_close(result, path, feeds):
+    (expected,) = onnx_runtime(path, feeds)
+    assert result.shape == expected.shape
+    assert np.linalg.norm(result - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", FEEDS)
+def test_model_is_read_correctly(name):
+    path, feeds = zoo.path(name, "onnx"), FEEDS[name]()
+    graph = read(path)
+    assert any(node.op.on_host for node in graph.nodes) == (name == "piper")  # the others are one segment
+    assert_close(*ir.interpret(graph, [feeds[name] for name in graph.input_names]), path, feeds)
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in COMPILED_IN_CI else pytest.param(name, marks=pytest.mark.slow) for name in FEEDS]
+)
+def test_model_runs_compiled(name):
+    path, feeds = zoo.path(name, "onnx"), FEEDS[name]()
+    assert_close(*oarlock.load(path).run(feeds), path, feeds)
