@@ -11,9 +11,23 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.epilogues import moved
 from oarlock.backends.formulas import Given, Store
 from oarlock.backends.kernel import Kernel
+from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
-from oarlock.ir import Constant, Graph, Op, Shape, Size, Symbol, TensorType, Value, interpret, sizes, unravel
-from oarlock.lang import Index, Val, register, while_loop
+from oarlock.ir import (
+    I64,
+    Constant,
+    Graph,
+    Op,
+    Shape,
+    Size,
+    Symbol,
+    TensorType,
+    Value,
+    interpret,
+    sizes,
+    unravel,
+)
+from oarlock.lang import Index, Ptr, Val, register, while_loop
 from oarlock.ops import constant
 
 Bindings: TypeAlias = Mapping[Symbol, Index]
@@ -61,6 +75,12 @@ def digits(position: Size, shape: Sequence[Size]) -> Shape:
 def precomputed(packed: Value, source: Value) -> Value:
     """`packed`, a function of `source` alone: worked out now if that is a constant, else on every run."""
     return constant(interpret(Graph([], [packed]), [])[0]) if isinstance(source.op, Constant) else packed
+
+
+def memo(k: Kernel) -> Ptr:
+    """A word that is 0 at a worker's first call in a launch, and lasts until its next. Ask before all scratch."""
+    assert k.scratch_bytes == 0
+    return k.pointer(Buffer(I64, 1, private=True))
 
 
 def epilogue(site: Site, index: Shape) -> Store:

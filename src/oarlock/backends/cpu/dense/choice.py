@@ -175,17 +175,23 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
     return WinogradConv.apply(isa, g, outputs, result, flops, x, w, bias)
 
 
+def _typical_patches(g: Geometry, outputs: Sequence[int]) -> int:
+    """A guess for an image whose size is not yet known. The last patch on each axis is partly empty."""
+    side = max(_TYPICAL_LAYER / (g.depth * g.columns), 64) ** (1 / len(outputs))
+    return round(math.prod((side + (m - 1) / 2) / m for m in outputs))
+
+
 def _cycles(isa: Isa, g: Geometry, outputs: tuple[int, ...] | None, x: Value, w: Value) -> float:
     """An estimate for one branch: by Winograd with patches of `outputs`, or directly if that is None."""
     tile: Tile
     if outputs is None:
-        tile, rows, per_row = DirectConv.tile_for(isa, x, g), g.pixels, 1
+        tile, rows = DirectConv.tile_for(isa, x, g), g.pixels
         products, transforms = math.prod(axis.kernel / axis.phases for axis in g.axes), 0.0
     else:
         tile, rows = WinogradConv.tile_for(isa, x.dtype, g, outputs), sizes.product(patch_grid(g, outputs))
-        products, per_row = math.prod(m + r - 1 for m, r in zip(outputs, g.taps)), math.prod(outputs)
+        products = math.prod(m + r - 1 for m, r in zip(outputs, g.taps))
         transforms = _TRANSFORM_CYCLES * (-(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2)
-    count = rows if isinstance(rows, int) else max(_TYPICAL_LAYER // (g.depth * g.columns), 64) // per_row
+    count = rows if isinstance(rows, int) else _typical_patches(g, outputs or [1])
     arithmetic = products * (tile.cycles(count, g.depth, g.columns) + count * transforms)
     memory = products * g.depth * g.columns * x.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
     if not isinstance(w.op, Constant):  # it is packed on every run

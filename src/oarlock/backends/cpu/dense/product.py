@@ -153,12 +153,11 @@ class Product:
         with loop(chunks) as chunk:
             begin = chunk * length
             end = lang.minimum(begin + length, k.index(c.reading.loops[self.segment], bindings))
-            ahead = None
+            ahead = []
             if self.prefetches:
                 this = b + k.index(c.reading.b_at, {**bindings, self.segment: begin})
-                ahead = Lookahead(
-                    this + k.size(self.chunk_segments * c.reading.longest_depth * tile.width), tile, tiles
-                )
+                following = this + k.size(self.chunk_segments * c.reading.longest_depth * tile.width)
+                ahead = [Lookahead(following, lang.ceil_div(tile.step_bytes, tiles))]
             with loop(tiles) as t:
                 at = {**bindings, c.row: (first_tile + t) * tile.rows}
                 rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
@@ -210,7 +209,7 @@ class Product:
             rows, select_pointer(chunk == 0, bias, spilled), lang.where(chunk == 0, 0, self.tile.span)
         )
 
-    def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: Lookahead | None) -> None:
+    def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
         """One segment. Rows past the end repeat the last one, and are not stored."""
         k, c, r = self.k, self.c, self.c.reading
         last = k.index(c.row.limit, at) - 1

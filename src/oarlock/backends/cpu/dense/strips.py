@@ -15,12 +15,12 @@ from functools import cached_property
 from typing import Any
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import Tasks, split_index
+from oarlock.backends.cpu.dense.anchor import Tasks, memo, split_index
 from oarlock.backends.cpu.dense.stages import ROW, Reach, Stage
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch, View, Work
-from oarlock.ir import I64, Size, row_major_strides, sizes
+from oarlock.ir import Size, row_major_strides, sizes
 from oarlock.lang import Index, loop
 from oarlock.ops import replaced
 
@@ -113,7 +113,7 @@ class Chain:
         cycles = work.flops // sizes.maximum(sizes.product(images) * steps * 2 * isa.lanes(), 1)
         tasks = Tasks(sizes.product(images), steps, cycles)
         with Kernel(isa) as k:
-            resumes_at = k.pointer(Buffer(I64, 1, private=True))  # the runtime clears it before each launch
+            resumes_at = memo(k)
             with tasks.runs(k) as (image, begin, end):
                 is_warm = (resumes_at[0] == image * k.size(steps) + begin) & (begin > 0)
                 resumes_at[0] = image * k.size(steps) + end

@@ -18,7 +18,6 @@ _MOST_UNROLLED = 4
 _TYPICAL_SIZE = 256
 _LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
 _L2_BYTES_PER_CYCLE = 32
-_L1_BYTES = 16 << 10  # of a panel, beside the rows that pass over it
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,14 @@ class Tile:
 
     @classmethod
     def choose(
-        cls, isa: Isa, dtype: DType, rows: Size, depth: Size, columns: Size, may_fold: bool = True
+        cls,
+        isa: Isa,
+        dtype: DType,
+        rows: Size,
+        depth: Size,
+        columns: Size,
+        may_fold: bool = True,
+        most_vectors: int = 7,
     ) -> Tile:
         """The tile that takes the fewest cycles."""
         lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
@@ -46,7 +52,7 @@ class Tile:
         ]
 
         def candidates() -> Iterator[Tile]:
-            for vectors in range(1, 8):
+            for vectors in range(1, most_vectors + 1):
                 spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
                 for height in range(min(_MOST_ROWS, spare // vectors), 0, -1):
                     yield from (cls(height, vectors, lanes, fold, dtype) for fold in folds)
@@ -63,9 +69,7 @@ class Tile:
         depth = depth if isinstance(depth, int) else _TYPICAL_SIZE
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         step = max(products / 2, loads / 2, _LATENCY[self.pair], self.step_bytes / _L2_BYTES_PER_CYCLE)
-        step += loads / 16 + (
-            self.step_bytes / 256 if depth * self.width * self.operand.itemsize > _L1_BYTES else 0
-        )
+        step += loads / 16 + self.step_bytes / 256  # loads are not quite free, least of all those from L2
         finish = products * self.fold.bit_length() + 2 * self.rows
         return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
 
@@ -134,7 +138,7 @@ class Tile:
                 at.store(i * self.span + j * self.lanes, total.get())
 
     def multiply(
-        self, sums: Sums, a: Sequence[Ptr], step: Index, b: Ptr, depth: Index, ahead: Lookahead | None = None
+        self, sums: Sums, a: Sequence[Ptr], step: Index, b: Ptr, depth: Index, ahead: Sequence[Lookahead] = ()
     ) -> None:
         """sums[i] += a[i][k * step] * (row k of the panel at b), for every k below `depth`."""
 
@@ -153,8 +157,8 @@ class Tile:
             return
         with loop(steps) as index:
             accumulate(index)
-            if ahead:
-                ahead.advance()
+            for stream in ahead:
+                stream.advance()
 
     def _repeated(self, factors: Val) -> Val:
         if self.fold == 1:
@@ -177,12 +181,12 @@ def _pieces(size: Size, length: int) -> float:
 
 
 class Lookahead:
-    """Draws the next piece of packed weights into L2, a little at each step of the tiles that use this one."""
+    """Draws memory that is needed soon into L2, `pace_bytes` of it at each step of the tiles before then."""
 
-    def __init__(self, following: Ptr, tile: Tile, tiles: Index) -> None:
-        self._at = register(following.view(lang.u8))
-        self._pace = lang.ceil_div(tile.step_bytes, tiles)
+    def __init__(self, start: Ptr, pace_bytes: Index) -> None:
+        self._at = register(start.view(lang.u8).pinned())
+        self._pace_bytes = pace_bytes
 
     def advance(self) -> None:
         self._at.get().prefetch(level=2)
-        self._at.set(self._at.get() + self._pace)
+        self._at.set(self._at.get() + self._pace_bytes)

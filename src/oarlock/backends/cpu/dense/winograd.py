@@ -18,7 +18,9 @@ from oarlock.backends.cpu.dense.anchor import (
     Tasks,
     counter,
     digits,
+    epilogue,
     is_inside,
+    memo,
     precomputed,
     split_index,
 )
@@ -31,7 +33,7 @@ from oarlock.backends.sites import Site
 from oarlock.ir import Array, DType, Shape, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
-_MOST_PATCHES = 48
+_FEW_PATCHES, _MOST_PATCHES = 16, 48
 
 
 class WinogradConv(Dense):
@@ -56,7 +58,14 @@ class WinogradConv(Dense):
 
     @staticmethod
     def tile_for(isa: Isa, dtype: DType, g: Geometry, outputs: tuple[int, ...]) -> Tile:
-        return Tile.choose(isa, dtype, sizes.product(patch_grid(g, outputs)), g.depth, g.columns)
+        patches = sizes.product(patch_grid(g, outputs))
+        if not _is_wide(isa, g, outputs):
+            return Tile.choose(isa, dtype, patches, g.depth, g.columns)
+        # Few tiles share each piece of the filters, and each fetches at most a cache line a step of the next.
+        rows = patches if isinstance(patches, int) else _FEW_PATCHES
+        return Tile.choose(
+            isa, dtype, rows, g.depth, g.columns, most_vectors=2 * CACHE_LINE_BYTES // isa.vector_bytes
+        )
 
     @classmethod
     def apply(
@@ -95,6 +104,12 @@ def patch_grid(g: Geometry, outputs: Sequence[int]) -> Shape:
     return (g.batch, *(sizes.ceil_div(axis.positions, span) * axis.dilation for axis, span in spans))
 
 
+def _is_wide(isa: Isa, g: Geometry, outputs: Sequence[int]) -> bool:
+    """Whether the transformed filters are well beyond what L2 holds."""
+    points = math.prod(m + r - 1 for m, r in zip(outputs, g.taps))
+    return 4 * points * g.depth * g.columns > 1.5 * isa.l2_bytes
+
+
 class _Emitter:
     def __init__(self, op: WinogradConv, k: Kernel, isa: Isa, site: Site) -> None:
         g, tile = op.geometry, op.tile
@@ -111,6 +126,17 @@ class _Emitter:
             for cell, axis, m in zip(cells, g.axes, op.outputs)
         ]
 
+        self.cell, self.step = counter("cell", math.prod(op.outputs[:-1])), counter("step", op.outputs[-1])
+        self.column = counter("channel", g.columns)
+        offsets = (*digits(self.cell, op.outputs[:-1]), self.step)
+        self.coordinates = [
+            axis.output(corner + i * axis.dilation, phase)
+            for axis, corner, i, phase in zip(g.axes, self.corners, offsets, self.phases)
+        ]
+        self.index = (self.image, *self.coordinates, self.group * g.columns + self.column)
+
+        self.is_wide = _is_wide(isa, g, op.outputs)
+
         # One matrix for each point, a cache line apart so that they do not all fall into the same cache sets.
         size = tile.dtype.itemsize
         self.data_row, self.product_row = (-(-n // tile.lanes) * tile.lanes for n in (g.depth, tile.width))
@@ -121,6 +147,7 @@ class _Emitter:
         self.data_stride, self.product_stride = (
             self.most_patches * row + CACHE_LINE_BYTES // size for row in (self.data_row, self.product_row)
         )
+        self.last_run = memo(k)
         self.data, self.products = (
             k.pointer(Buffer(tile.dtype, math.prod(self.points) * stride, private=True))
             for stride in (self.data_stride, self.product_stride)
@@ -134,15 +161,17 @@ class _Emitter:
         cycles = length * math.prod(self.points) * (self.g.depth // tile.fold + 8) * tile.vectors // 2
         tasks = Tasks(blocks * self.g.branches, tile.panels(self.g.columns), cycles)
         with tasks.runs(k) as (run, begin, end):
+            is_transformed = self.last_run[0] == run + 1  # by this worker's last call, for other panels
+            self.last_run[0] = run + 1
             block, branch = split_index(k, run, (blocks, self.g.branches))
             first = block * k.size(length)
             count = lang.minimum(k.size(length), k.size(patches) - first)
-            with loop(count) as i:
+            with when(~is_transformed), loop(count) as i:
                 self._transform_input(
                     {self.branch: branch, self.patch: first + i}, self.data + i * self.data_row
                 )
             with loop(begin, end) as panel:
-                self._multiply(branch, panel, count)
+                self._multiply({self.branch: branch, self.patch: first}, panel, count)
                 with loop(count) as i:
                     at = {self.branch: branch, self.patch: first + i}
                     self._transform_output(at, panel, self.products + i * self.product_row)
@@ -172,20 +201,22 @@ class _Emitter:
             for point, value in enumerate(_separable(matrices, lambda i: pointers[i].load(c, lanes, count))):
                 data.store(point * self.data_stride + c, value)
 
-    def _multiply(self, branch: Index, panel: Index, patches: Index) -> None:
+    def _multiply(self, at: Bindings, panel: Index, patches: Index) -> None:
         k, tile, depth, w = self.k, self.tile, self.g.depth, self.site.operands[1]
         filters = k.pointer(w.buffer) + (
-            k.size(w.offset) + branch * k.size(w.strides[0]) + panel * k.size(w.strides[1])
+            k.size(w.offset) + at[self.branch] * k.size(w.strides[0]) + panel * k.size(w.strides[1])
         )
         half = (tile.rows + 1) // 2
         with loop(math.prod(self.points)) as point:
             b = (filters + point * (depth * tile.width)).pinned()
-            ahead = Lookahead(
-                b + depth * tile.width, tile, lang.ceil_div(lang.maximum(patches, 1), tile.rows)
-            )
+            tiles = lang.ceil_div(lang.maximum(patches, 1), tile.rows)
+            # Wide layers have few patches and stream their filters. Narrow ones stream their images.
+            weights = [Lookahead(b + depth * tile.width, lang.ceil_div(tile.step_bytes, tiles))]
             with loop(0, patches, tile.rows) as first:
                 data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
                 products = self.products + (point * self.product_stride + first * self.product_row)
+                here = {**at, self.patch: at[self.patch] + first}
+                ahead = weights if self.is_wide else [*weights, *self._images_ahead(here, patches, point)]
                 for rows, branch_taken in ((tile.rows, when(patches - first > half)), (half, otherwise())):
                     with branch_taken:  # rows past the last patch are stale scratch, and are never read back
                         sums = tile.start(rows)
@@ -196,18 +227,36 @@ class _Emitter:
                             for j, vector in enumerate(tile.unfold([total.get() for total in row])):
                                 products.store(i * self.product_row + j * tile.lanes, vector)
 
+    def _images_ahead(self, at: Bindings, patches: Index, point: Index) -> Iterator[Lookahead]:
+        """While one tile of patches is multiplied, the memory that its output and the next input need arrives.
+
+        Their lines are nearly contiguous, and each point takes its own piece of one.
+        """
+        k, g, x, n = self.k, self.g, self.site.operands[0], self.points[-1]
+        line, piece = lang.divide_index(point, n)
+        row = counter("row", math.prod(self.points[:-1]))
+        taps = (*digits(row, self.points[:-1]), 0)
+        coordinates = [axis.input(*place) for axis, *place in zip(g.axes, self.corners, self.phases, taps)]
+        following = {**at, self.patch: at[self.patch] + patches, row: line}
+        store = epilogue(self.site, self.index)
+        own = {**at, self.cell: lang.minimum(line, k.size(self.cell.limit) - 1), self.step: 0, self.column: 0}
+        for buffer, offset, pixel in [
+            (x.buffer, k.index(x.address([self.image, *coordinates, 0]), following), x.strides[-2]),
+            (
+                store.buffer,
+                k.index(store.address, own),
+                (sizes.linear_in(store.address, self.step) or (0, 0))[0],
+            ),
+        ]:
+            length = sizes.ceil_div(self.tile.rows * self.outputs[-1] * pixel, n)
+            pace = sizes.ceil_div(length * buffer.dtype.itemsize * self.tile.fold, g.depth)
+            yield Lookahead(k.pointer(buffer) + (offset + piece * k.size(length)), k.size(pace))
+
     def _transform_output(self, at: Bindings, panel: Index, products: Ptr) -> None:
         k, g, tile, bias = self.k, self.g, self.tile, self.site.operands[2]
-        cell, column = counter("cell", math.prod(self.outputs[:-1])), counter("channel", g.columns)
-        step = counter("step", self.outputs[-1])
-        offsets = (*digits(cell, self.outputs[:-1]), step)
-        coordinates = [
-            axis.output(corner + i * axis.dilation, phase)
-            for axis, corner, i, phase in zip(g.axes, self.corners, offsets, self.phases)
-        ]
-        *line_bounds, step_bound = [(c, axis.outputs) for c, axis in zip(coordinates, g.axes)]
-        channel = self.group * g.columns + column
-        write = self.site.writer(k, (self.image, *coordinates, channel), column)
+        cell, step, column, channel = self.cell, self.step, self.column, self.index[-1]
+        *line_bounds, step_bound = [(c, axis.outputs) for c, axis in zip(self.coordinates, g.axes)]
+        write = self.site.writer(k, self.index, column)
         n, lanes = self.points[-1], tile.lanes
         halfway = lang.stack_array(tile.dtype, math.prod(self.outputs[:-1]) * n * lanes)
 
