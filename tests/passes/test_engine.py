@@ -59,6 +59,11 @@ def test_a_folded_binder_gives_its_sizes_their_values():
     assert passes.fold_constants(Graph([x], [ops.narrow(x, 0, 0, count)])).outputs[0].shape == (2,)
 
 
+def test_random_numbers_are_neither_folded_nor_merged():
+    graph = passes.optimize(Graph([], [ops.Entropy()(), ops.Entropy()()]))
+    assert len({y.item() for _ in range(2) for y in interpret(graph, [])}) == 4
+
+
 def test_folding_makes_views_and_does_not_fill_memory():
     weights = np.ones((300, 400), np.float32)
     outputs = [

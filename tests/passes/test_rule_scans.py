@@ -10,6 +10,8 @@ from oarlock import ops, passes
 from oarlock.testing import scan
 from tests.passes.programs import program
 
+pytestmark = pytest.mark.filterwarnings("error:.*keeps firing")
+
 SCANS = {}
 EITHER = [False, True]
 DTYPES = ["float32", "float64", "int32", "uint8", "float16"]

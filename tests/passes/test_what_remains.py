@@ -7,6 +7,8 @@ from oarlock import ops
 from oarlock.testing import check_passes
 from tests.passes.programs import program
 
+pytestmark = pytest.mark.filterwarnings("error:.*keeps firing")
+
 CASES = {}
 
 
@@ -71,6 +73,12 @@ def a_transpose_is_not_traded_for_two(m):
 def a_transpose_is_not_copied_into_two_branches(m):
     y = ops.transpose(m.input(3, 5), [1, 0])
     return ops.exp(y), ops.sin(y)
+
+
+@leaves("reshape multiply transpose")
+def two_layouts_that_differ_only_in_ones_do_not_take_turns(m):
+    y = ops.transpose(m.input(2, 3, 4, 1), [0, 3, 1, 2]) * m.input(2, 1, 3, 4)
+    return ops.transpose(y, [1, 3, 2, 0])
 
 
 @leaves("transpose repeat")

@@ -16,7 +16,7 @@ _MOST_SIZES = 64
 def fold_constant(op: Op, operands: Values, site: Site) -> Outcome:
     """f(constants) = a constant. Where f only moves elements, it is a view of the same memory."""
     arrays = [x.op.array for x in operands if isinstance(x.op, Constant)]
-    if len(arrays) < len(operands) or op.symbols or regions(op):
+    if len(arrays) < len(operands) or op.symbols or regions(op) or isinstance(op, ops.Entropy):
         return None
     if isinstance(op, _SPREADING):
         (count,) = ops.numbers([site.node.output.type.count])

@@ -132,7 +132,7 @@ class Plan:
             layout = self._layout(x)
             order = tuple(layout[a - added] for a in wanted if a >= added and x.shape[a - added] != 1)
             if list(order) != sorted(order):
-                then[source, order] = bool(move)
+                then[source, order] = bool(move) or then.get((source, order), False)
         savings: Counter[Value] = Counter()
         for source, _ in now:
             savings[self._stretch(source)] += elements(source)
@@ -151,6 +151,17 @@ def _leaves_last_axis(node: Node, move: Move) -> bool:
     return isinstance(node.op, ops.Softmax | ops.Standardize) and move.result[-1] != len(move.result) - 1
 
 
+def _stored(x: Value, order: Layout) -> Value:
+    """transpose(x, order): as a reshape where that will do, so that no new layout spreads from it."""
+    source, axes = _untransposed(x)
+    added = len(order) - x.rank
+    axes = (*range(added), *(added + axis for axis in axes))
+    source, axes = with_rank(source, len(order)), tuple(axes[axis] for axis in order)
+    if moves_only_ones(source, axes):
+        return ops.reshape(source, [source.shape[axis] for axis in axes])
+    return ops.transpose(source, axes)
+
+
 @rule(P.op(*P.operands))
 def assign_layout(op: Flexible, operands: Values, site: Site) -> Outcome:
     """f(transpose(x), y) = transpose(f(x, the opposite transpose of y)), with f's axes renamed."""
@@ -161,5 +172,5 @@ def assign_layout(op: Flexible, operands: Values, site: Site) -> Outcome:
         return Decline("more elements would be transposed than are now")
     move = plan.moves[site.original]
     order = inverse_permutation(move.operands)
-    stored = [ops.transpose(with_rank(x, len(order)), order) if x.rank else x for x in operands]
+    stored = [_stored(x, order) if x.rank else x for x in operands]
     return ops.transpose(move.op.substitute(site.sizes)(*stored), move.result)
