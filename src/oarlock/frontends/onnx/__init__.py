@@ -14,13 +14,19 @@ from oarlock.frontends.files import read_bytes
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx.functions import supported_ops
 from oarlock.frontends.onnx.importer import Importer
+from oarlock.frontends.onnx.signature import Lengths
 from oarlock.ir import Array, Graph
 
 __all__ = ["read", "supported_ops", "translate"]
 
 
-def read(path: str | os.PathLike[str], values: Mapping[str, Array] | None = None) -> Graph:
-    """The graph of an ONNX file. `values` holds the inputs that an earlier `NeedsValues` named."""
+def read(
+    path: str | os.PathLike[str], values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
+) -> Graph:
+    """The graph of an ONNX file.
+
+    `values` holds the inputs that an earlier `NeedsValues` named, and `lengths` fixes open axes of inputs.
+    """
     path = Path(path)
     try:
         model = onnx.load_model_from_string(read_bytes(path))
@@ -28,12 +34,15 @@ def read(path: str | os.PathLike[str], values: Mapping[str, Array] | None = None
         raise ModelFileError(
             f"{path} is cut off, damaged or not an ONNX model ({error})", hint="download or export it again"
         ) from None
-    return translate(model, values, path)
+    return translate(model, values, lengths, path)
 
 
 def translate(
-    model: onnx.ModelProto, values: Mapping[str, Array] | None = None, path: Path | None = None
+    model: onnx.ModelProto,
+    values: Mapping[str, Array] | None = None,
+    lengths: Lengths | None = None,
+    path: Path | None = None,
 ) -> Graph:
     """The graph of a parsed model. Without the `path` of its file, it can have no external data."""
     with located(lambda: str(path or "")):
-        return Importer(model, path).translate(values or {})
+        return Importer(model, path).translate(values or {}, lengths or {})

@@ -18,7 +18,7 @@ from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.registry import model_inputs
-from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
+from oarlock.frontends.onnx.signature import Lengths, declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
 
@@ -46,11 +46,11 @@ class Importer:
         self.path = path
         self.library = functions.Library(model)
 
-    def translate(self, values: Mapping[str, Array]) -> Graph:
+    def translate(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
         """An input that also has an initializer is a constant."""
         proto = self.model.graph
         stored = {t.name for t in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
-        inputs = {info.name: declare_input(info) for info in proto.input if info.name not in stored}
+        inputs = {info.name: declare_input(info, lengths) for info in proto.input if info.name not in stored}
         given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
         place = self.path.name if self.path else proto.name
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)

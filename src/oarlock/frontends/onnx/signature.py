@@ -1,7 +1,8 @@
 """A model's inputs. Of what the file declares, only dtypes, ranks and fixed sizes are taken on trust."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import onnx
 
@@ -9,6 +10,9 @@ from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Graph, Size, Symbol, TensorType, Value, sizes
+
+#: For some inputs, the number that replaces each open size, or None where it stays open.
+Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
 
 _MOST_AXES = 32
 
@@ -21,14 +25,15 @@ def declared_type(info: onnx.ValueInfoProto) -> TensorType:
     return TensorType(dtype_of(tensor.elem_type), tuple(_axes(info.name, tensor.shape)))
 
 
-def declare_input(info: onnx.ValueInfoProto) -> Value:
+def declare_input(info: onnx.ValueInfoProto, lengths: Lengths) -> Value:
     declared = declared_type(info)
     if not info.type.tensor_type.HasField("shape"):
         raise Unsupported(f"the input {info.name!r} has no rank", hint="declare its axes in the file")
     fixed = [n for n in declared.shape if isinstance(n, int)]
     if declared.rank > _MOST_AXES or math.prod(fixed) >= sizes.LARGEST_SIZE:
         raise ModelFileError(f"the input {info.name!r} declares a shape that no memory can hold")
-    return ops.parameter(info.name, declared.dtype, declared.shape)
+    axes = zip(declared.shape, lengths.get(info.name, [None] * declared.rank), strict=True)
+    return ops.parameter(info.name, declared.dtype, [size if n is None else n for size, n in axes])
 
 
 def _axes(name: str, shape: onnx.TensorShapeProto) -> Iterator[Size]:
