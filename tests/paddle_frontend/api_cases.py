@@ -25,7 +25,7 @@ SEQUENCE = feed(-3, -5, 4)
 
 
 def each(module, names, *feeds):
-    return {name: (getattr(module, name), *feeds) for name in names.split()}
+    return {name: (lambda *xs, name=name: getattr(module, name)(*xs), *feeds) for name in names.split()}
 
 
 def evaluated(make):
@@ -65,7 +65,7 @@ ELEMENTWISE = {
     **each(paddle, "logical_and logical_or logical_xor", BOOLS, OTHER_BOOLS),
     **each(paddle, "logical_not bitwise_not", BOOLS),
     "logical ops on floats": (
-        paddle.logical_and,
+        lambda x, y: paddle.logical_and(x, y),
         given([0, 2, 3.0], "float32"),
         given([1, 0, 4.0], "float32"),
     ),
@@ -88,6 +88,8 @@ ELEMENTWISE = {
     "where with a broadcast": (lambda x, y: paddle.where(y > 1, x, y), X, ROW),
     "masked_fill": (lambda x: paddle.masked_fill(x, x > 0, -np.inf), X),
     "isclose": (lambda x, y: paddle.isclose(x, y, rtol=0.5, atol=0.25), X, Y),
+    "lerp": (lambda x, y: paddle.lerp(x, y, 0.25), X, Y),
+    "where on dynamic shapes": (lambda x, y: paddle.where(x > 0, x, y), X, feed(-2, 1, -4)),
     "add_n": (lambda x, y: paddle.add_n([x, y, x]), X, Y),
     "prelu": (F.prelu, IMAGE, ROW),
     "prelu with one slope": (F.prelu, IMAGE, feed(1)),
@@ -105,6 +107,7 @@ REDUCING = {
     "sum widens integers": (lambda x, b: [x.sum(1), b.sum(), x.sum(0, dtype="float32")], INTS, BOOLS),
     "argmax": (lambda x: [x.argmax(), x.argmax(1), x.argmax(-1, keepdim=True, dtype="int32")], X),
     "argmin": (lambda x: [x.argmin(keepdim=True), x.argmin(0)], X),
+    "biased var": (lambda x: paddle.var(x, 1, unbiased=False), X),
     "cumsum": (lambda x: [x.cumsum(), x.cumsum(1), x.cumsum(-1)], X),
     "sort": (lambda x: [paddle.sort(x, 1), paddle.argsort(x, descending=True)], X),
     "topk": (lambda x: [paddle.topk(x, 2), paddle.topk(x, 2, axis=1, largest=False)], X),
@@ -114,10 +117,25 @@ REDUCING = {
     "normalize": (F.normalize, X),
     "matmul": (lambda x, y: [paddle.matmul(x, y, False, True), paddle.matmul(x, y, True)], X, Y),
     "matmul of vectors": (lambda x, v: [x @ v, v @ v, v @ x.transpose([0, 2, 1])], X, ROW),
-    "bmm": (paddle.bmm, X, feed(-2, -4, 5)),
-    "dot": (paddle.dot, UNIT, POSITIVE),
+    "bmm": (lambda x, y: paddle.bmm(x, y), X, feed(-2, -4, 5)),
+    "dot": (lambda x, y: paddle.dot(x, y), UNIT, POSITIVE),
     "addmm": (lambda c, a, b: paddle.addmm(c, a, b, 0.5, 2.0), feed(2, 3), feed(2, 5), feed(5, 3)),
     "linear": (evaluated(lambda: nn.Linear(4, 6)), SEQUENCE),
+    "equal_all": (
+        lambda x, y: [x.equal_all(x), x.equal_all(y), x.equal_all(x[:1])],
+        INTS,
+        feed(3, 4, dtype="int32"),
+    ),
+    "unique": (lambda x: paddle.unique(x, True, True, True), feed(-3, 4, dtype="int64", high=4)),
+    "inverse": (paddle.inverse, feed(-2, 4, 4)),
+    "triangular_solve": (
+        lambda a, b: [paddle.linalg.triangular_solve(a, b, flag, flag, not flag) for flag in (False, True)],
+        *(feed(-2, 4, 4, low=1), feed(4, 3)),
+    ),
+    "cholesky": (
+        lambda a: [paddle.linalg.cholesky(a @ a.transpose([0, 2, 1]), upper) for upper in (False, True)],
+        feed(-2, 3, 7),
+    ),
     "einsum": (lambda x, y: paddle.einsum("bik,bjk->bij", x, y), X, Y),
 }
 
@@ -141,6 +159,7 @@ SHAPING = {
     "broadcast_tensors": (lambda x, y: paddle.broadcast_tensors([x, y]), feed(3, 1), ROW),
     "tile": (lambda x: [x.tile([2]), x.tile([2, 1, 2, 1]), x.tile([paddle.shape(x)[0], 1, 1])], X),
     "repeat_interleave": (lambda x: paddle.repeat_interleave(x, 2, 1), X),
+    "repeat_interleave by data": (lambda x, n: paddle.repeat_interleave(x, n, 1), X, given([2, 0, 3])),
     "flip": (lambda x: x.flip([0, -1]), X),
     "roll": (lambda x: [x.roll([1, -5], [0, 2]), x.roll(2)], X),
     "meshgrid": (paddle.meshgrid, feed(-3), feed(-5)),
@@ -158,6 +177,18 @@ SHAPING = {
     ),
     "channel_shuffle": (lambda x: [F.channel_shuffle(x, 2), F.channel_shuffle(x, 2, "NHWC")], EVEN),
     "unfold": (lambda x: F.unfold(x, [2, 3], [2, 1], [1, 0, 2, 1], [1, 2]), IMAGE),
+    "fold": (lambda x: F.fold(x, [4, 5], 2, paddings=1, dilations=[1, 2]), feed(2, 8, 25)),
+    "diag": (
+        lambda v, m: [paddle.diag(v, 1, 2), paddle.diag(v, -2), paddle.diag(m, 1), paddle.diag(m, -1)],
+        ROW,
+        UNIT,
+    ),
+    "temporal_shift": (lambda x: F.temporal_shift(x, 2), feed(-4, 8, 2, 3)),
+    "is_empty": (lambda x: [paddle.is_empty(x), paddle.is_empty(x[5:])], X),
+    "sequence_mask": (
+        lambda n: [F.sequence_mask(n, 6), F.sequence_mask(n, dtype="float32")],
+        given([1, 4, 0]),
+    ),
     "full": (lambda x: [paddle.full(paddle.shape(x), 2.5), x + paddle.full([4], -np.inf)], X),
     "full of a size": (lambda x: paddle.full([2], paddle.shape(x)[0], "float32"), X),
     "full_like": (lambda x: [paddle.zeros_like(x), paddle.full_like(x, 7, "int64")], X),
@@ -255,6 +286,7 @@ NETWORK = {
     "pool SAME": (lambda x: [F.avg_pool2d(x, 3, 2, "SAME"), F.max_pool2d(x, 3, 2, "SAME")], IMAGE),
     "pool NHWC": (lambda x: F.max_pool2d(x, 2, data_format="NHWC"), IMAGE_LAST),
     "pool1d and pool3d": (lambda x, v: [F.max_pool1d(x, 2), F.avg_pool3d(v, 2, 1, 1)], LINE, VOLUME),
+    "max pool and unpool": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), EVEN),
     "adaptive average pool": (lambda x: [F.adaptive_avg_pool2d(x, n) for n in (1, 3, (4, 9))], IMAGE),
     "adaptive pool of fixed sizes": (lambda x: [F.adaptive_avg_pool2d(x, n) for n in (2, 3, (4, 6))], EVEN),
     "adaptive max pool": (lambda x: [F.adaptive_max_pool2d(x, n) for n in (1, 3, (4, 2))], IMAGE),
@@ -361,7 +393,7 @@ def grown_array(x, count):
 
 
 def branches(x):
-    return paddle.static.nn.cond(x.sum() > 0, lambda: (x * 2, x.exp()), lambda: (x - 1, x))
+    return paddle.static.nn.cond(x.mean() > 0, lambda: (x * 2, paddle.exp(x)), lambda: (x - 1, x))
 
 
 def nested(x):
@@ -391,3 +423,21 @@ CONTROL = {
 }
 
 CASES = ELEMENTWISE | REDUCING | SHAPING | INDEXING | NETWORK | DETECTION | CONTROL
+
+# Paddle 3.3 cannot write these in the legacy format. `legacy_cases` has rows for their legacy ops.
+PIR_ONLY = {
+    *("gelu by tanh", "softplus past its threshold", "round to decimals", "logical ops on floats", "isclose"),
+    *("sum", "amax", "amin", "logsumexp", "var", "std", "all and any", "sum widens integers", "argmax"),
+    *(
+        "argmin",
+        "normalize",
+        "biased var",
+        "expand_as",
+        "roll",
+        "tril and triu",
+        "index_put",
+        "index_put by a mask",
+        "lerp",
+    ),
+    *("grid_sample", "grid_sample of a volume"),
+}

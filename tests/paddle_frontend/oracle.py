@@ -8,6 +8,10 @@ import numpy as np
 import paddle
 from paddle import inference
 
+from oarlock import frontends, ir, ops
+from oarlock.frontends.paddle import apply_op
+from tests.paddle_frontend.legacy_api import legacy_api
+
 FORMATS = ["legacy", "pir"]
 
 
@@ -32,9 +36,13 @@ def given(values, dtype=None):
     return Feed(array, list(array.shape))
 
 
+def saving_as(format):
+    return legacy_api() if format == "legacy" else nullcontext()
+
+
 @contextmanager
 def static_program(format):
-    with paddle.pir_utils.OldIrGuard() if format == "legacy" else nullcontext():
+    with saving_as(format):
         paddle.enable_static()
         try:
             main, startup = paddle.static.Program(), paddle.static.Program()
@@ -63,8 +71,11 @@ def save_function(function, feeds, format, prefix):
         return arrays, _run(main, arrays, outputs)
 
 
-def run_legacy_op(op_type, inputs, attrs, outputs):
-    """One op, by its slots and attributes. `outputs` lists slots, once for each tensor in them."""
+def run_legacy_op(op_type, inputs, attrs, outputs, cotangent=None, wrt=()):
+    """One op, by its slots and attributes. `outputs` lists slots, once for each tensor in them.
+
+    With the first output's `cotangent`, the gradients of the slots `wrt` follow the outputs.
+    """
     arrays = {}
 
     def declare(array):
@@ -81,13 +92,41 @@ def run_legacy_op(op_type, inputs, attrs, outputs):
             if not proto.dispensable:
                 written.setdefault(proto.name, [block.create_var(name=f"unused_{proto.name}")])
         if op_type == "batch_norm":
-            written.update(MeanOut=slots["Mean"], VarianceOut=slots["Variance"])
+            written.update(
+                MeanOut=slots["Mean"],
+                VarianceOut=slots["Variance"],
+                ReserveSpace=[block.create_var(name="reserve")],
+            )
+        for slot in wrt:
+            slots[slot][0].stop_gradient = False
         block.append_op(type=op_type, inputs=slots, outputs=written, attrs=dict(attrs))
+        if wrt:
+            results += paddle.static.gradients(
+                results[0], [slots[slot][0] for slot in wrt], [declare(cotangent)]
+            )
         return _run(main, arrays, results)
 
 
-def predictor(files):
+def single_op(op_type, inputs, attrs, outputs, constants=()):
+    """Our graph of what `run_legacy_op` runs, and the arrays for its inputs."""
+    parameters = {}
+
+    def declare(slot, array):
+        if slot in constants:
+            return ops.constant(array)
+        value = ops.parameter(f"x{len(parameters)}", array.dtype, array.shape)
+        parameters[value] = array
+        return value
+
+    slots = {s: [declare(s, a) for a in (v if isinstance(v, list) else [v])] for s, v in inputs.items()}
+    results = apply_op(op_type, slots, **attrs)
+    values = paddle.utils.flatten([results[slot] for slot in dict.fromkeys(outputs)])
+    return ir.Graph(list(parameters), values), list(parameters.values())
+
+
+def predictor(folder):
     """A function from inputs to outputs: Paddle Inference with its passes and oneDNN off."""
+    files = frontends.locate(folder)
     config = inference.Config(str(files.program), str(files.parameters))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(1)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from oarlock.frontends.files import ModelFiles, locate
 
@@ -12,10 +12,15 @@ if TYPE_CHECKING:
 
     from oarlock.ir import Graph
 
-__all__ = ["ModelFiles", "locate", "read"]
+__all__ = ["Lengths", "ModelFiles", "locate", "read"]
+
+#: For some inputs, the length of each axis that is to be fixed; None leaves an axis as the file has it.
+Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
-def read(files: ModelFiles, values: Mapping[str, np.ndarray] | None = None) -> Graph:
+def read(
+    files: ModelFiles, values: Mapping[str, np.ndarray] | None = None, lengths: Lengths | None = None
+) -> Graph:
     """The graph of a model, with the file's inputs and outputs in the file's order.
 
     `values` gives the contents of the inputs that an earlier attempt named in `NeedsValues`.
@@ -24,7 +29,7 @@ def read(files: ModelFiles, values: Mapping[str, np.ndarray] | None = None) -> G
     if files.format == "onnx":
         from oarlock.frontends import onnx
 
-        return onnx.read(files.program, values)
+        return onnx.read(files.program, values, lengths)
     from oarlock.frontends import paddle
 
-    return paddle.read(files, values)
+    return paddle.read(files, values, lengths)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from oarlock.frontends import Lengths
 from oarlock.frontends.files import ModelFiles, read_bytes
 from oarlock.frontends.mapping import located
 from oarlock.frontends.paddle import legacy, mappers, pir
@@ -26,12 +27,14 @@ __all__ = [
 ]
 
 
-def read(files: ModelFiles, values: Mapping[str, Array] | None = None) -> Graph:
+def read(
+    files: ModelFiles, values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
+) -> Graph:
     data = read_bytes(files.program)
     with located(lambda: str(files.program)):
         program = (pir if files.format == "pir" else legacy).parse(data, files.program.name)
         weights = read_parameters(program.parameters, files.parameters)
-        return to_graph(program, weights, values)
+        return to_graph(program, weights, values, lengths)
 
 
 def apply_op(op_type: str, inputs: Mapping[str, Value | Sequence[Value]], **attrs: Any) -> dict[str, Any]:

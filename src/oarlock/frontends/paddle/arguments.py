@@ -16,7 +16,7 @@ from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.mapping import Converters, contents_of
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.program import dtype_of
-from oarlock.ir import DType, Shape, Size, Value, is_integer, require
+from oarlock.ir import I64, DType, Shape, Size, Value, is_integer, require
 
 Tensors: TypeAlias = list[Value]
 Ints: TypeAlias = tuple[int, ...]
@@ -24,8 +24,8 @@ Floats: TypeAlias = tuple[float, ...]
 Elements: TypeAlias = Sequence[float]  # as the file has them, so that no int64 is rounded
 Scalar: TypeAlias = float | Value
 
-#: What a variable holds. A list is PIR's way to pass several tensors as one operand.
-Content: TypeAlias = Value | TensorArray | Tensors
+
+_SIZES = "_sizes"  # where a value remembers the symbols that stand for its elements
 
 
 def _flat(given: Any) -> list[Any]:
@@ -52,16 +52,28 @@ def _numbers(given: Any) -> list[Any]:
 
 
 def _sizes(given: Any) -> Shape:
-    """Looks through the ops that assemble a shape, so that one size from data does not hide the others."""
-    if not isinstance(given, Value):
-        return tuple(n for x in _flat(given) for n in (_sizes(x) if isinstance(x, Value) else [int(x)]))
-    op, operands = given.op, given.node.inputs
-    keeps_elements = isinstance(op, ops.Reshape) or (
-        isinstance(op, ops.Cast) and is_integer(operands[0].dtype) and given.dtype.itemsize >= 4
-    )
-    if keeps_elements or (isinstance(op, ops.Concat) and op.axis == 0):
-        return _sizes(operands)
-    return ops.sizes_of(given if is_integer(given.dtype) else ops.cast(given, "int64"))
+    return tuple(n for x in _flat(given) for n in (_elements(x) if isinstance(x, Value) else [int(x)]))
+
+
+def _elements(x: Value) -> Shape:
+    """Looks through the ops that assemble a shape or step an index, so that as little as possible is opaque.
+
+    One size from data then does not hide the others, and `i` and `i + 1` share a symbol.
+    """
+    if not is_integer(x.dtype):
+        return ops.sizes_of(ops.cast(x, I64))
+    operands = x.node.inputs
+    match x.op:
+        case ops.Reshape() | ops.Concat(axis=0):
+            return _sizes(operands)
+        case ops.Cast() if is_integer(operands[0].dtype) and x.dtype.itemsize >= 4:
+            return _sizes(operands)
+        case ops.Elementwise("add") if (step := ops.known(operands[1])) is not None and step.size == 1:
+            return tuple(size + step.item() for size in _elements(operands[0]))
+    if _SIZES not in vars(x):
+        vars(x)[_SIZES] = ops.sizes_of(x)
+    sizes: Shape = vars(x)[_SIZES]
+    return sizes
 
 
 def _scalar(given: Any) -> Any:
@@ -103,3 +115,8 @@ CONVERTERS: Converters = {
 def as_tensor(scalar: Scalar, dtype: DType) -> Value:
     """The scalar converted as C++ would: a fraction is truncated to an integer dtype."""
     return ops.cast(scalar if isinstance(scalar, Value) else ops.constant(np.asarray(scalar)), dtype)
+
+
+def is_from_data(size: Size) -> bool:
+    """Whether the size was read from a tensor's elements, and so may be any integer."""
+    return not isinstance(size, int) and any(symbol.interval[0] < 0 for symbol in size.symbols)

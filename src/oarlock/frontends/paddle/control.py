@@ -14,7 +14,7 @@ from oarlock.ir import Size, Symbol, Value, sizes
 Carried: TypeAlias = Value | TensorArray | None
 Variables: TypeAlias = Mapping[str, Carried]
 
-# What Paddle's tracer stores in a variable that has no value yet: float64[1], whatever it will hold later.
+# What Paddle's tracer stores in a variable that has no value yet: one float, whatever it will hold later.
 _NO_VALUE = 1.77113e27
 
 
@@ -96,21 +96,32 @@ def _refilled(like: Variables, tensors: Sequence[Value]) -> Variables:
     return {name: refilled(content) for name, content in like.items()}
 
 
+def _is_number(x: Value) -> bool:
+    return x.rank == 0 and ops.known(x) is not None
+
+
 def _says_more(a: Carried, b: Carried) -> bool:
+    """A tensor says more than a scalar constant of another type, which is how a tracer declares a variable."""
+    if isinstance(a, Value) and isinstance(b, Value):
+        return _is_number(b) and not _is_number(a) and (a.rank, a.dtype) != (0, b.dtype)
     return len(_parts(a)) > len(_parts(b))
 
 
 def _conformed(content: Carried, like: Carried, since: Symbol) -> Carried:
     """`content` in the form of `like`, which may know more: a region's results must have one type."""
-    if isinstance(content, Value) and isinstance(like, Value):
-        is_scalar = {content.shape, like.shape} == {(), (1,)}
-        return ops.reshape(content, like.shape) if is_scalar else content
     if not _says_more(like, content):
+        if (
+            isinstance(content, Value)
+            and isinstance(like, Value)
+            and {content.shape, like.shape} == {(), (1,)}
+        ):
+            return ops.reshape(content, like.shape)
         return content
     model = _parts(like)[0]
     shape = [size if _exists_before(size, since) else 0 for size in model.shape]
     if not isinstance(like, TensorArray):
-        return ops.full(shape, 0, model.dtype)
+        number = content if isinstance(content, Value) else ops.constant(0)
+        return ops.broadcast_to(ops.cast(number, model.dtype), shape)
     if not isinstance(content, TensorArray) or not content.stacked:
         content = TensorArray(stacked=ops.full([0, *shape[1:]], 0, model.dtype))
     return content.ragged() if like.lengths else content

@@ -11,6 +11,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import located
 from oarlock.frontends.paddle import control
 from oarlock.frontends.paddle.layouts import Layouts
@@ -23,13 +24,16 @@ Scope: TypeAlias = ChainMap[str, Any]
 
 
 def to_graph(
-    program: Program, weights: Mapping[str, Array] | None = None, values: Mapping[str, Array] | None = None
+    program: Program,
+    weights: Mapping[str, Array] | None = None,
+    values: Mapping[str, Array] | None = None,
+    lengths: Lengths | None = None,
 ) -> Graph:
-    """`weights` holds the parameters, and `values` the contents of inputs that count as constants."""
+    """`weights` holds the parameters, and the other two are as for `frontends.read`."""
     values = values or {}
     used = [listed_name(op.type) for op in program.block.walk() if op.type not in STRUCTURAL_OPS]
     OPS.require([(op_type, 0) for op_type in used], program.name)
-    inputs = {variable.name: _input(variable) for variable in program.inputs}
+    inputs = {x.name: _input(x, (lengths or {}).get(x.name, ())) for x in program.inputs}
     constants = {
         name: ops.constant(np.asarray(array)) for name, array in {**(weights or {}), **values}.items()
     }
@@ -37,9 +41,13 @@ def to_graph(
     try:
         _Importer(program).run(program.block, scope)
     except NeedsValues as error:
-        if set(error.names) <= set(inputs):
-            raise
-        raise Unsupported("an operand that shapes the graph changes in a loop", where=error.where) from None
+        if not set(error.names) <= set(inputs):
+            raise Unsupported(
+                "an operand that shapes the graph changes in a loop", where=error.where
+            ) from None
+        error.inputs = {name: x.type for name, x in inputs.items()}
+        error.outputs = {y.name: _input(y).type for y in program.declared_outputs}
+        raise
     with located(lambda: program.name):
         outputs = [_fetch(scope, variable) for _, variable in program.outputs]
         graph = Graph(
@@ -49,8 +57,12 @@ def to_graph(
         return graph.substitute(fixed) if fixed else graph
 
 
-def _input(variable: Variable) -> Value:
-    shape = [n if n >= 0 else Symbol(f"{variable.name}.{axis}") for axis, n in enumerate(variable.shape)]
+def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
+    fixed = {axis: n for axis, n in enumerate(lengths) if n is not None}
+    shape = [
+        n if n >= 0 else fixed.get(axis, Symbol(f"{variable.name}.{axis}"))
+        for axis, n in enumerate(variable.shape)
+    ]
     return ops.parameter(variable.name, variable.dtype, shape)
 
 
@@ -179,19 +191,20 @@ class _Importer:
         condition, *operands = op.inputs.get("Condition") or op.reads
         kept = [name for name in self.escaping(op, scope, repeats=True) if name != condition]
         names = [condition, *block.arguments] if block.results else []
+        results = dict(zip(block.arguments, op.writes))
+        unused = {name for name in results if not self.readers[name] and not self.readers[results[name]]}
 
         def body(before: control.Variables) -> tuple[Value, control.Variables]:
             after = dict(self.region(block, scope, before, names, [condition, *kept]))
             again = after.pop(condition)
             if not isinstance(again, Value):
                 raise ModelFileError("the loop's condition is not a tensor")
-            return again, after
+            return again, {name: after[name] for name in before}
 
         start = {name: scope.get(name) for name in kept}
         start.update(zip(block.arguments, (_read(scope, name) for name in operands), strict=True))
-        final = control.loop(_read(scope, condition), body, start)
-        scope.update({name: final[name] for name in kept})
-        scope.update(zip(op.writes, (final[name] for name in block.arguments)))
+        final = control.loop(_read(scope, condition), body, {n: start[n] for n in start if n not in unused})
+        scope.update({results.get(name, name): content for name, content in final.items()})
         if not block.results:
             scope[condition] = ops.full_like(scope[condition], False)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -18,6 +19,7 @@ from oarlock.frontends.paddle.program import (
 from oarlock.frontends.paddle.schema import ProgramDesc
 
 _DENSE_TENSOR, _TENSOR_ARRAY = 7, 13
+_PADDLE_3 = 3_000_000
 _DAMAGED_HINT = "the file is cut off, damaged or of another kind; download or export it again"
 
 # The field that holds an attribute's value, by the attribute's type code.
@@ -32,12 +34,15 @@ _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 
 def parse(data: bytes, name: str) -> Program:
     try:
-        blocks = ProgramDesc.FromString(data).blocks
+        message = ProgramDesc.FromString(data)
     except DecodeError as error:
         raise ModelFileError("it is not a whole Paddle program", hint=_DAMAGED_HINT) from error
-    if not blocks:
+    if not (blocks := message.blocks):
         raise ModelFileError("it holds no Paddle program", hint=_DAMAGED_HINT)
-    ops = _block(dict(enumerate(blocks)), 0, depth=0).ops
+    root = _block(dict(enumerate(blocks)), 0, depth=0)
+    if message.version.number < _PADDLE_3:
+        _open_backward_slices(root)
+    ops = root.ops
     feeds, fetches = _by_column(ops, "feed"), _by_column(ops, "fetch")
     if not fetches:
         raise ModelFileError(
@@ -57,16 +62,27 @@ def parse(data: bytes, name: str) -> Program:
         outputs=[(op.reads[0], op.reads[0]) for op in fetches],
         parameters=list(parameters.values()),
         name=name,
+        declared_outputs=[_variable(declared[op.reads[0]]) for op in fetches],
     )
 
 
-def _by_column(ops: Any, op_type: str) -> list[Operation]:
+def _open_backward_slices(root: Block) -> None:
+    """To Paddle 2, a backward slice that ends at -1 runs through element 0. Paddle 3 follows Python."""
+    for op in root.walk():
+        if op.type in ("strided_slice", "set_value"):
+            ends = op.attrs.get("ends", [])
+            for i, (end, step) in enumerate(zip(ends, op.attrs.get("strides") or op.attrs.get("steps", []))):
+                if end == -1 and step < 0:
+                    ends[i] = -(2**31)
+
+
+def _by_column(ops: Sequence[Operation], op_type: str) -> list[Operation]:
     return sorted((op for op in ops if op.type == op_type), key=lambda op: op.attrs.get("col", 0))
 
 
 def _variable(var: Any) -> Variable:
     if var.type.kind != _DENSE_TENSOR:
-        raise Unsupported(f"{var.name} is not a dense tensor")
+        raise Unsupported(f"{var.name} is not a dense tensor", hint="stack or concatenate it in the model")
     tensor = var.type.dense.tensor
     return Variable(_text(var.name), dtype_of(tensor.dtype), tuple(tensor.dims))
 

@@ -60,8 +60,10 @@ def parse(data: bytes, name: str) -> Program:
     block = reader.block(document["program"]["regions"][0], depth=0)
     if not reader.outputs:
         raise ModelFileError("the program has no fetch op, and so no outputs")
-    outputs = [(public, variable) for _, public, variable in sorted(reader.outputs)]
-    return Program(block, reader.inputs, outputs, list(reader.parameters.values()), name)
+    fetched = [reader.outputs[column] for column in sorted(reader.outputs)]
+    outputs = [(declared.name, variable) for declared, variable in fetched]
+    parameters = list(reader.parameters.values())
+    return Program(block, reader.inputs, outputs, parameters, name, [declared for declared, _ in fetched])
 
 
 class _Reader:
@@ -70,7 +72,7 @@ class _Reader:
     def __init__(self) -> None:
         self.inputs: list[Variable] = []
         self.parameters: dict[str, Variable] = {}
-        self.outputs: list[tuple[int, str, str]] = []
+        self.outputs: dict[int, tuple[Variable, str]] = {}
         self.names: dict[int, str] = {}
 
     def block(self, region: Any, depth: int) -> Block:
@@ -83,13 +85,19 @@ class _Reader:
         for entry in block["ops"]:
             if entry["#"] == "p":
                 parameter = self.declare(entry["A"][3], entry["O"])
-                self.parameters[parameter.name] = parameter
+                if entry.get("OA", [True])[0]:  # persistable
+                    self.parameters[parameter.name] = parameter
+                else:  # scratch space, such as a recurrent layer's dropout state
+                    ops.append(Operation("pd_op.empty", {}, {"0": [parameter.name]}, {"shape": [0]}))
                 continue
             op = self.operation(entry, depth)
             if op.type in ("pd_op.data", "pd_op.feed"):
                 self.inputs.append(self.declare(op.attrs["name"], entry["O"][0]))
             elif op.type == "pd_op.fetch":
-                self.outputs.append((int(op.attrs["col"]), str(op.attrs["name"]), op.reads[0]))
+                self.outputs[int(op.attrs["col"])] = (
+                    self.declare(op.attrs["name"], entry["O"][0]),
+                    op.reads[0],
+                )
             elif op.type == "cf.yield":
                 results = op.reads
             else:

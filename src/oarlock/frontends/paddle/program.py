@@ -99,6 +99,7 @@ class Program:
     outputs: Sequence[tuple[str, str]]
     parameters: Sequence[Variable] = ()
     name: str = "program"
+    declared_outputs: Sequence[Variable] = ()  # the file's own idea of the outputs
 
 
 def check_nesting(depth: int) -> None:

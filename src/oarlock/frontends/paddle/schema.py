@@ -11,7 +11,8 @@ _Field = descriptor_pb2.FieldDescriptorProto
 # message: {field number: "type name"}, where a star marks a repeated field. Enums are plain
 # integers, so that a code from a newer Paddle is seen and not dropped.
 _MESSAGES = {
-    "Program": {1: "Block* blocks"},
+    "Program": {1: "Block* blocks", 4: "Version version"},
+    "Version": {1: "int64 number"},
     "Block": {1: "int32 idx", 2: "int32 parent_idx", 3: "Var* vars", 4: "Op* ops"},
     "Op": {1: "Slot* inputs", 2: "Slot* outputs", 3: "string type", 4: "Attr* attrs"},
     "Slot": {1: "string name", 2: "string* variables"},

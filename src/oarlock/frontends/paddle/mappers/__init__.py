@@ -6,6 +6,8 @@ from oarlock.frontends.paddle.mappers import (  # noqa: F401
     creation,
     detection,
     elementwise,
+    gradients,
+    images,
     indexing,
     interpolation,
     normalization,
@@ -16,5 +18,6 @@ from oarlock.frontends.paddle.mappers import (  # noqa: F401
     reduction,
     sampling,
     shaping,
+    solvers,
     tensor_arrays,
 )

@@ -169,7 +169,7 @@ def convolution(
 
 
 maps(
-    "conv2d conv3d depthwise_conv2d depthwise_conv2d_bias depthwise_conv3d_bias fused_conv2d fused_conv3d",
+    "conv2d conv3d depthwise_conv2d fused_conv2d fused_conv3d",
     "conv2d conv3d depthwise_conv2d depthwise_conv2d_bias depthwise_conv3d_bias(Input, Filter, Bias)",
     out="Output",
 )(partial(convolution, False))

@@ -5,7 +5,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Elements, Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, is_float
+from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, is_float, require
 
 _SHAPE_TENSORS = "ShapeTensor ShapeTensorList"
 LISTED_VALUES = (
@@ -68,7 +68,7 @@ def shape32(Input: Value) -> Value:
     return ops.size_tensor(Input.shape, I32)
 
 
-@maps("shape64", "shape64(Input)")
+@maps("shape64", "shape64(Input)", out="out", Input="input")
 def shape64(Input: Value) -> Value:
     return ops.size_tensor(Input.shape)
 
@@ -76,6 +76,11 @@ def shape64(Input: Value) -> Value:
 @maps("size", "numel(Input)")
 def size(Input: Value) -> Value:
     return ops.size_tensor(Input.type.count)
+
+
+@maps("is_empty", "is_empty(X)")
+def is_empty(X: Value) -> Value:
+    return ops.equal(size(X), 0)
 
 
 @maps("range", "arange(Start, End, Step)")
@@ -123,3 +128,29 @@ def one_hot(X: Value, *, depth: Size, dtype: DType = F32) -> Value:
 @maps("one_hot")
 def one_hot_of_column(X: Value, *, depth: Size, dtype: DType = F32) -> Value:
     return one_hot(ops.squeeze(X, -1), depth=depth, dtype=dtype)
+
+
+@maps("sequence_mask", "sequence_mask(X, maxlen)", out="Y", maxlen="MaxLenTensor")
+def sequence_mask(X: Value, *, out_dtype: DType, maxlen: Size = -1) -> Value:
+    lengths = ops.cast(X, I64)
+    (longest,) = ops.sizes_of(ops.reduce_max(lengths)) if maxlen == -1 else (maxlen,)
+    return ops.cast(ops.iota(longest) < ops.expand_dims(lengths, -1), out_dtype)
+
+
+@maps("gaussian_random", "gaussian(shape)", shape=_SHAPE_TENSORS)
+def gaussian(*, shape: Shape, mean: float = 0, std: float = 1, seed: int = 0, dtype: DType = F32) -> Value:
+    """The random ops draw from Paddle's distributions, but not its numbers. A seed of 0 is no seed."""
+    return ops.random_normal(shape, dtype, seed or None) * std + mean
+
+
+@maps("uniform_random", "uniform(shape, min, max)", shape=_SHAPE_TENSORS)
+def uniform(
+    *, shape: Shape, min: float = -1, max: float = 1, seed: int = 0, diag_num: int = 0, dtype: DType = F32
+) -> Value:
+    require(not diag_num, f"diag_num={diag_num} is not supported")
+    return ops.random_uniform(shape, dtype, seed or None) * (max - min) + min
+
+
+@maps("randint", "randint(shape)", shape=_SHAPE_TENSORS)
+def randint(*, shape: Shape, low: int, high: int, seed: int = 0, dtype: DType = I64) -> Value:
+    return ops.cast(ops.floor(uniform(shape=shape, min=low, max=high, seed=seed, dtype=F64)), dtype)

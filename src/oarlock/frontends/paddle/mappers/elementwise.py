@@ -28,7 +28,7 @@ _REAL += " sigmoid sin sinh softsign sqrt tan tanh tanh_shrink"
 # attributes, which Paddle's kernels ignore.
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: _on_floats(getattr(ops, name)) for name in _REAL.split()},
-    **{name: _rounding(getattr(ops, name)) for name in ("ceil", "floor", "rint", "trunc")},
+    **{name: _rounding(getattr(ops, name)) for name in ("ceil", "floor", "trunc")},
     "abs": ops.absolute,
     "bitwise_not": ops.bitwise_not,
     "hard_swish/hardswish": ops.hard_swish,
@@ -161,6 +161,11 @@ def isclose(
     Input: Value, Other: Value, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Value:
     return ops.isclose(Input, Other, rtol, atol, equal_nan)
+
+
+@maps("lerp", "lerp(X, Y, Weight)")
+def lerp(X: Value, Y: Value, Weight: Value) -> Value:
+    return X + Weight * (Y - X)
 
 
 @maps("logit", "logit(X)")

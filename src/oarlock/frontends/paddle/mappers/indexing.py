@@ -3,7 +3,7 @@
 from typing import Literal
 
 from oarlock import ops
-from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors
+from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors, is_from_data
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
 from oarlock.frontends.paddle.registry import maps
@@ -48,7 +48,8 @@ def slice_(
         return Input.read(starts[0]) if decrease_axis else Input.sliced(starts[0], ends[0])
     x = Input
     for axis, start, end, step in zip(axes, starts, ends, strides or (1,) * len(axes), strict=True):
-        if axis in decrease_axis:
+        # x[i : i + 1] for an i from data must exist as x[i] must, or no later rank would be known.
+        if axis in decrease_axis or (end - start == step == 1 and is_from_data(start)):
             is_negative = sizes.minimum(sizes.maximum(-start, 0), 1)
             x = ops.narrow(x, axis, start + is_negative * x.shape[axis], 1)
         else:

@@ -6,7 +6,7 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Floats
 from oarlock.frontends.paddle.mappers.convolution import is_channels_last
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import Shape, Value, require
+from oarlock.ir import Shape, Value, require, sizes
 
 _FILTERS: dict[str, ops.Filter] = {
     "nearest": "nearest",
@@ -40,18 +40,20 @@ def interpolate(
 ) -> Value:
     """A scale places the samples even where OutSize sets their number; SizeTensor overrides both."""
     axes = range(1, X.rank - 1) if is_channels_last(data_layout) else range(2, X.rank)
-    scales = (
-        () if SizeTensor or max(scale, default=0) <= 0 else scale * len(axes) if len(scale) == 1 else scale
-    )
-    scaled = [ops.Stretch.by(factor, X.shape[axis]) for factor, axis in zip(scales, axes)]
+    factors = scale * len(axes) if len(scale) == 1 else scale
+    scaled = [ops.Stretch.by(s, X.shape[axis]) for s, axis in zip(factors, axes) if s > 0 and not SizeTensor]
     lengths = SizeTensor or OutSize or [s.length for s in scaled] or (out_d, out_h, out_w)[-len(axes) :]
     require(
         len(lengths) == len(axes) and all(n > 0 for n in lengths if isinstance(n, int)),
         f"{X.type} cannot be resized to {list(lengths)}",
     )
-    ratios = [s.scale for s in scaled] if scaled and not align_corners else [None] * len(axes)
-    stretches = {axis: ops.Stretch(n, ratio) for axis, n, ratio in zip(axes, lengths, ratios, strict=True)}
-    return ops.resize(X, stretches, _interpolation(filter, align_corners, align_mode))
+    how, stretches = _interpolation(filter, align_corners, align_mode), {}
+    for i, (axis, length) in enumerate(zip(axes, lengths)):
+        up, down = (scaled[i].scale if scaled else None) or (length, X.shape[axis])
+        if how.coordinates == "half_pixel":  # for a lone sample, Paddle's step through the input is 0
+            down *= sizes.minimum(sizes.maximum(length - 1, 0), 1)
+        stretches[axis] = ops.Stretch(length, (up, down))
+    return ops.resize(X, stretches, how)
 
 
 for _method, _filter in _FILTERS.items():

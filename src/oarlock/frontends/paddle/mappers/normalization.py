@@ -1,7 +1,7 @@
 """Normalisation layers, softmax, dropout, and the layout transfers that softmax can bring with it."""
 
 from oarlock import ops
-from oarlock.errors import Unsupported
+from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.paddle.mappers.convolution import is_channels_last
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
@@ -23,8 +23,8 @@ def channel_axis(data_format: str) -> int:
 )
 def batch_norm(
     X: Value,
-    Mean: Value,
-    Variance: Value,
+    Mean: Value | None = None,
+    Variance: Value | None = None,
     Scale: Value | None = None,
     Bias: Value | None = None,
     *,
@@ -34,9 +34,15 @@ def batch_norm(
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
 ) -> tuple[Value, ...]:
-    scale, bias = Scale or ops.full_like(Mean, 1), Bias or ops.full_like(Mean, 0)
+    """Outside inference, the statistics are the batch's own."""
     axis = ops.normalize_axis(channel_axis(data_layout), X.rank)
+    scale, bias = (
+        Scale or ops.full([X.shape[axis]], 1, X.dtype),
+        Bias or ops.full([X.shape[axis]], 0, X.dtype),
+    )
     if use_global_stats or (is_test and not trainable_statistics):
+        if not (Mean and Variance):
+            raise GraphError("the stored Mean and Variance are missing")
         return ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis), Mean, Variance
     y = ops.standardize(X, [other for other in range(X.rank) if other != axis], epsilon)
     return (affine_channel(y, scale, bias, data_layout=data_layout),)

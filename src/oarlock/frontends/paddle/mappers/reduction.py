@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from oarlock import ops
+from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import BOOL, I32, I64, DType, Size, Value, sizes
@@ -44,9 +45,13 @@ def _reduce(
 
 
 for (_legacy, _pir), _reducer in _REDUCTIONS.items():
-    maps(_legacy, f"{_pir}(X, dim)", dim="axis", keep_dim="keepdim", out_dtype="dtype")(
-        functools.partial(_reduce, _reducer)
-    )
+    maps(
+        _legacy,
+        f"{_pir}(X, dim)",
+        dim="AxisTensor AxisTensorList axis",
+        keep_dim="keepdim",
+        out_dtype="dtype",
+    )(functools.partial(_reduce, _reducer))
 
 
 @maps("mean", "mean_all(X)")
@@ -114,3 +119,31 @@ def argsort(X: Value, *, axis: int = -1, descending: bool = False) -> tuple[Valu
 @maps("top_k top_k_v2", "topk(X, k)", out="Out Indices", k="K")
 def top_k(X: Value, *, k: Size = 1, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     return ops.top_k(X, k, axis, largest)
+
+
+@maps("equal_all", "equal_all(X, Y)")
+def equal_all(X: Value, Y: Value) -> Value:
+    if X.rank != Y.rank:
+        return ops.constant(False)
+    x, y, common = X, Y, list(map(sizes.minimum, X.shape, Y.shape))
+    for axis, size in enumerate(common):
+        x, y = ops.narrow(x, axis, 0, size), ops.narrow(y, axis, 0, size)
+    return ops.reduce_all(ops.equal(x, y)) & ops.reduce_all(
+        ops.equal(*map(ops.size_tensor, (X.shape, Y.shape)))
+    )
+
+
+@maps("unique", "unique(X)", out="Out Indices Index Counts")
+def unique(X: Value, *, axis: Ints = (), dtype: DType = I64, is_sorted: bool = False) -> tuple[Value, ...]:
+    """The distinct elements in order, where each first occurs, which one each element is, and their counts."""
+    if not is_sorted or (axis and X.rank > 1):
+        raise Unsupported("only the sorted unique elements of a whole tensor are supported")
+    ordered, order = argsort(ops.flatten(X))
+    position = ops.iota(ordered.shape[0])
+    is_first = ops.not_equal(ordered, ops.take(ordered, position - 1)) | ops.equal(position, 0)
+    starts = ops.compress(position, is_first)
+    inverse = ops.take(ops.cumsum(ops.cast(is_first, I64), 0) - 1, ops.argsort(order))
+    counts = ops.slice_axis(ops.concat([starts, ops.size_tensor(position.shape)]), 0, 1, None) - starts
+    return ops.take(ordered, starts), *(
+        ops.cast(x, dtype) for x in (ops.take(order, starts), inverse, counts)
+    )

@@ -7,7 +7,7 @@ from oarlock.ir import I64, Shape, Size, Value, require
 
 
 def owners(counts: Value | None, total: Size) -> Value:
-    """The image that each of `total` rows belongs to, when the images have `counts` rows in turn."""
+    """For each of `total` rows, which of `counts` it is part of: 2, 1 gives 0, 0, 1."""
     if counts is None:
         return ops.full([total], 0, I64)
     ends = ops.cumsum(ops.cast(counts, I64), 0)

@@ -1,13 +1,13 @@
 """Ops that reshape, join, split and rearrange."""
 
+import itertools
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.frontends.paddle.arguments import Ints, Scalar, Tensors, as_tensor
+from oarlock.frontends.paddle.arguments import Ints, Tensors, as_tensor, is_from_data
 from oarlock.frontends.paddle.arrays import TensorArray
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last, window_pads
 from oarlock.frontends.paddle.mappers.elementwise import promoted
-from oarlock.frontends.paddle.mappers.normalization import channel_axis
+from oarlock.frontends.paddle.mappers.sampling import owners
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Size, Value, require, sizes
 
@@ -23,10 +23,8 @@ def assign(X: Value | TensorArray) -> Value | TensorArray:
 
 def _is(size: Size, number: int) -> Size:
     """1 where a size that was read from data equals `number`. One that comes from a shape never counts."""
-    if isinstance(size, int) or sizes.is_nonnegative(size):
+    if not is_from_data(size):
         return int(size == number)
-    if all(symbol.interval[0] >= 0 for symbol in size.symbols):
-        return 0
     return 1 - sizes.minimum(sizes.maximum(size - number, number - size), 1)
 
 
@@ -35,14 +33,14 @@ def _with_inferred(lengths: Sequence[Size], rest: Size) -> list[Size]:
     return [length + _is(length, -1) * (rest + 1) for length in lengths]
 
 
-@maps("reshape reshape2", "reshape legacy_reshape(X, shape)", shape="ShapeTensor Shape")
-def reshape(X: Value, *, shape: Shape) -> Value:
-    """A 0 copies the input's size on that axis."""
+@maps("reshape reshape2", "reshape legacy_reshape(X, shape)", out="Out XShape", shape="ShapeTensor Shape")
+def reshape(X: Value, *, shape: Shape) -> tuple[Value, Value]:
+    """A 0 copies the input's size on that axis. XShape keeps that shape for the gradient."""
     copied = [*(size + _is(size, 0) * old for size, old in zip(shape, X.shape)), *shape[X.rank :]]
-    if -1 in copied:
-        return ops.reshape(X, copied)
-    others = sizes.product(_with_inferred(copied, 1))
-    return ops.reshape(X, _with_inferred(copied, sizes.floor_div(X.type.count, others)))
+    if -1 not in copied:
+        others = sizes.product(_with_inferred(copied, 1))
+        copied = _with_inferred(copied, sizes.floor_div(X.type.count, others))
+    return ops.reshape(X, copied), ops.full([0, *X.shape], 0, X.dtype)
 
 
 @maps("flatten_contiguous_range", "flatten(X)")
@@ -137,8 +135,14 @@ def expand_as(X: Value, Y: Value | None = None, *, target_shape: Ints = ()) -> V
 
 @maps("broadcast_tensors", "broadcast_tensors(X)")
 def broadcast_tensors(X: Tensors) -> Tensors:
-    shape = sum(ops.full(x.shape, 0, "int32") for x in X).shape  # type: ignore[union-attr]
-    return [ops.broadcast_to(x, shape) for x in X]
+    first, *others = (ops.full(x.shape, 0, "int32") for x in X)
+    return [ops.broadcast_to(x, sum(others, first).shape) for x in X]
+
+
+@maps("", "shape_broadcast(X, Y)")
+def broadcast_shape(X: Shape, Y: Shape) -> Value:
+    pairs = itertools.zip_longest(X[::-1], Y[::-1], fillvalue=1)
+    return ops.size_tensor([sizes.maximum(a, b) * sizes.minimum(a * b, 1) for a, b in pairs][::-1])
 
 
 @maps(
@@ -151,9 +155,19 @@ def tile(X: Value, *, repeat_times: Shape) -> Value:
     return ops.tile(ops.reshape(X, (1,) * extra + X.shape), (1,) * -extra + repeat_times)
 
 
-@maps("repeat_interleave", "repeat_interleave(X)", Repeats="repeats", dim="axis")
-def repeat_interleave(X: Value, *, Repeats: int, dim: int = 0) -> Value:
-    return ops.repeat(X, ops.replaced((1,) * X.rank, ops.normalize_axis(dim, X.rank), Repeats))
+@maps(
+    "repeat_interleave",
+    "repeat_interleave repeat_interleave_with_tensor_index(X, RepeatsTensor)",
+    Repeats="repeats",
+    dim="axis",
+)
+def repeat_interleave(
+    X: Value, RepeatsTensor: Value | None = None, *, Repeats: int = 0, dim: int = 0
+) -> Value:
+    if RepeatsTensor is None:
+        return ops.repeat(X, ops.replaced((1,) * X.rank, ops.normalize_axis(dim, X.rank), Repeats))
+    counts = ops.broadcast_to(RepeatsTensor, [X.shape[dim]])
+    return ops.take(X, owners(counts, *ops.sizes_of(ops.reduce_sum(counts))), dim)
 
 
 @maps("flip reverse", "flip reverse(X, axis)")
@@ -184,57 +198,14 @@ def lower_triangle(X: Value, *, diagonal: int = 0) -> Value:
     return ops.tril(X, diagonal)
 
 
-@maps("pad", "pad(X, pad_value)")
-def pad(X: Value, *, paddings: Shape, pad_value: Scalar = 0) -> Value:
-    return ops.pad(X, list(zip(paddings[::2], paddings[1::2])), as_tensor(pad_value, X.dtype))
-
-
-@maps("pad3d", "pad3d(X, paddings)", paddings="Paddings", value="pad_value")
-def pad_spatial(
-    X: Value, *, paddings: Shape, mode: str = "constant", value: Scalar = 0, data_format: str = "NCDHW"
-) -> Value:
-    """`paddings` starts with the last spatial axis."""
-    spatial = list(zip(paddings[::2], paddings[1::2]))[::-1]
-    pads = [(0, 0), *spatial, (0, 0)] if is_channels_last(data_format) else [(0, 0), (0, 0), *spatial]
-    if mode == "constant":
-        return ops.pad(X, pads, as_tensor(value, X.dtype))
-    return ops.extend(X, pads, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
-
-
-@maps("pad2d", paddings="Paddings")
-def pad2d(
-    X: Value, *, paddings: Shape, mode: str = "constant", pad_value: Scalar = 0, data_format: str = "NCHW"
-) -> Value:
-    width_first = paddings[2:] + paddings[:2]
-    return pad_spatial(X, paddings=width_first, mode=mode, value=pad_value, data_format=data_format)
-
-
-@maps("pixel_shuffle", "pixel_shuffle(X)")
-def pixel_shuffle(X: Value, *, upscale_factor: int = 1, data_format: str = "NCHW") -> Value:
-    last = is_channels_last(data_format)
-    return ops.depth_to_space(X, upscale_factor, blocks_first=False, channels_last=last)
-
-
-@maps("pixel_unshuffle", "pixel_unshuffle(X)")
-def pixel_unshuffle(X: Value, *, downscale_factor: int = 1, data_format: str = "NCHW") -> Value:
-    last = is_channels_last(data_format)
-    return ops.space_to_depth(X, downscale_factor, blocks_first=False, channels_last=last)
-
-
-@maps("channel_shuffle shuffle_channel", "channel_shuffle shuffle_channel(X)", groups="group")
-def channel_shuffle(X: Value, *, groups: int = 1, data_format: str = "NCHW") -> Value:
-    return ops.shuffle_channels(X, groups, channel_axis(data_format))
-
-
-@maps("unfold", "unfold(X)", out="Y")
-def unfold(X: Value, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints) -> Value:
-    """Each window as a column. `paddings` is [top, left, bottom, right]."""
-    batch, channels, *spatial = X.shape
-    pads = window_pads(tuple(spatial), kernel_sizes, strides, paddings[::2] + paddings[1::2], "EXPLICIT")
-    x = ops.pad(X, [(0, 0), (0, 0), *pads])
-    for axis, k, stride, dilation in reversed(list(zip((2, 3), kernel_sizes, strides, dilations))):
-        count = (x.shape[axis] - dilation * (k - 1) - 1) // stride + 1
-        starts, taps = ops.iota(count) * stride, ops.iota(k) * dilation
-        x = ops.take(x, ops.expand_dims(taps, 1) + starts, axis)
-    columns = ops.transpose(x, [0, 1, 2, 4, 3, 5])  # [batch, channel, tap y, tap x, y, x]
-    return ops.reshape(columns, [batch, channels * sizes.product(kernel_sizes), x.shape[3] * x.shape[5]])
+@maps("diag_v2", "diag(X)")
+def diag(X: Value, *, offset: int = 0, padding_value: float = 0) -> Value:
+    """A vector becomes the diagonal of a matrix, and a matrix its diagonal."""
+    down, right = max(-offset, 0), max(offset, 0)
+    if X.rank == 2:
+        i = ops.iota(sizes.maximum(sizes.minimum(X.shape[0] - down, X.shape[1] - right), 0))
+        return ops.gather_nd(X, ops.stack([i + down, i + right], 1))
+    n = X.shape[0] + abs(offset)
+    return ops.where(
+        ops.eye(n, n, offset, bool), ops.pad(X, [(right, down)]), as_tensor(padding_value, X.dtype)
+    )
