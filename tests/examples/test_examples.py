@@ -57,7 +57,7 @@ def test_a_bad_picture_does_not_lose_the_ray_job(tmp_path, rng):
         Image.fromarray(rng.integers(0, 256, (side, 30, 3), np.uint8)).save(pictures / f"{side}.png")
     (pictures / "22.png").write_bytes((pictures / "22.png").read_bytes()[:100])
 
-    # Even with usage statistics off, Ray asks the clouds' metadata servers where it is, unless this file exists.
+    # Even with usage statistics off, Ray calls the clouds' metadata servers unless this file exists.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     on_loopback = dict(HOME=str(tmp_path), RAY_ADDRESS="local", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     printed = example("upscale_on_ray.py", pictures, results, **on_loopback)
