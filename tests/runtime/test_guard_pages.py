@@ -1,17 +1,20 @@
 """The guarded mode catches a kernel that strays, and real models pass under it."""
 
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
 import oarlock
+from benchmarks import zoo
 from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.backends.program import Program
 from oarlock.errors import InputError
 from oarlock.runtime.guarded import SIDES, GuardedCpu
-from tests.runtime.models import UPSCALER, graph_of, in_new_process, picture
+from tests.runtime.models import REPOSITORY, UPSCALER, graph_of, in_new_process, picture
 from tests.runtime.programs import launch, runner, vector
 
 
@@ -56,6 +59,27 @@ def test_a_real_model_stays_inside_its_buffers(isa, monkeypatch):
         for y, wanted in zip(map(oarlock.load(UPSCALER), pictures), expected):
             assert np.isfinite(y).all()
             np.testing.assert_array_equal(y, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", SIDES)
+def test_every_kernel_test_and_the_fuzzer_pass_under_guard_pages(side, monkeypatch):
+    monkeypatch.setenv("OARLOCK_GUARD_PAGES", side)
+    tests = ["tests/backend", "tests/dense", "tests/ops"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], cwd=REPOSITORY, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+@pytest.mark.parametrize(("name", "shape"), [("v4-det", (2, 3, 96, 160)), ("v4-rec", (3, 3, 48, 99))])
+def test_ocr_models_stay_inside_their_buffers(name, shape, isa, monkeypatch, rng):
+    monkeypatch.setenv("OARLOCK_ISA", isa.name)
+    x = rng.standard_normal(shape, "f")
+    expected = oarlock.load(zoo.path(name))(x)
+    assert np.isfinite(expected).all()
+    for side in SIDES:
+        monkeypatch.setenv("OARLOCK_GUARD_PAGES", side)
+        np.testing.assert_array_equal(oarlock.load(zoo.path(name))(x), expected)
 
 
 INDEXING = {

@@ -61,6 +61,13 @@ def test_a_small_result_does_not_hold_a_large_block():
     assert shelf.take(100)[0].size_bytes < 1000
 
 
+def test_a_growing_arena_leaves_no_smaller_one_behind():
+    shelf = Shelf(4, is_for_keeps=False)
+    for size_bytes in (1000, 2000, 4000):
+        shelf.take(size_bytes)
+    assert len(shelf.blocks) == 1
+
+
 def test_a_dropped_model_frees_its_memory_and_code_without_the_collector():
     model = oarlock.compile(
         graph_of(lambda x: ops.softmax(x @ np.ones((9, 77), "f"), 1) * 1.2345, x=[None, 9])

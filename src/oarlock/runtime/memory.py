@@ -144,6 +144,7 @@ class Shelf:
                 if is_snug or not self._is_for_keeps:
                     block.is_wanted |= is_snug
                     return block, memory
+            del memory  # or the block would look busy, and stay
         return self._add(size_bytes)
 
     def _add(self, size_bytes: int) -> tuple[Block, Array]:

@@ -20,6 +20,8 @@ from oarlock.runtime.options import Options
 from oarlock.runtime.sources import FileSource, Lengths, Source
 from oarlock.runtime.stages import steps_within
 
+# Any other OARLOCK_ variable may steer the compiler, and so is part of a model's key.
+_SETTLED_VARIABLES = {"OARLOCK_CACHE_DIR", "OARLOCK_GUARD_PAGES", "OARLOCK_ISA", "OARLOCK_ZOO_DIR"}
 _HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
 
 
@@ -76,7 +78,9 @@ def build(
 
 def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
     switches = sorted(
-        item for item in os.environ.items() if item[0].startswith("OARLOCK_") and "_DIR" not in item[0]
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith("OARLOCK_") and name not in _SETTLED_VARIABLES
     )
     contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
     choices = replace(options, threads=None, isa=isa_of(options))
