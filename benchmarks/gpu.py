@@ -162,7 +162,8 @@ def main() -> None:
         )
         for step in steps * arguments.profile:
             print(
-                f"{name} {step.seconds * 1e6:7.1f} µs {step.tasks:6} blocks  {step.work.algorithm}: {step.work.name}",
+                f"{name} {step.seconds * 1e6:7.1f} µs {step.tasks:6} blocks  {step.work.algorithm}:",
+                step.work.name,
                 *step.work.operands[:2],
             )
     console.print(table)

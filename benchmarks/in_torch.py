@@ -1,4 +1,4 @@
-"""An optimised Oarlock graph as a PyTorch module, so that the GPU race runs the same arithmetic on both sides.
+"""An optimised graph as a PyTorch module, so that both sides of the GPU race do the same arithmetic.
 
 PyTorch thereby gets our folded batch norms, scales and constants for free.
 """
@@ -92,6 +92,9 @@ def _apply(node: Node, x: Any, *others: Any) -> Any:
             return torch.cat([x, *others], op.axis)
         case ops.Repeat(factors=(1, height, width, 1)):
             return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=(height, width)).permute(0, 2, 3, 1)
+        case ops.Repeat():
+            spread = x.reshape([n for size in node.inputs[0].shape for n in (size, 1)])
+            return spread.expand([n for factor in op.factors for n in (-1, factor)]).reshape(shape)
         case ops.Reduce(combine="add"):
             return x.sum(op.axes, keepdim=True)
         case ops.Pool(pads=((0, 0), (0, 0)), combine="maximum"):

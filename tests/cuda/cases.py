@@ -137,6 +137,7 @@ LOOPS = {
 }
 FLOAT_LOOPS = {
     "softmax": Case(ops.softmax, [(5, 333)], "teams", exact=False),
+    "softmax of huge products": Case(lambda x: ops.softmax(x * 1.1e20 * 0.37), [(3, 40)], exact=False),
     "short softmax": Case(ops.softmax, [(70, 2)], exact=False),
     "softmax across rows": Case(lambda x: ops.softmax(x, 1), [(2, 40, 12)], "teams", exact=False),
     "layer norm": Case(lambda x: ops.standardize(x + 100, -1, 1e-5), [(2, 7, 120)], "teams", exact=False),

@@ -17,7 +17,7 @@ RANGES = [(0, 0, 1), (5, 2, 1), (3, 4, 1), (0, 10, 3), (-4, 4, 2), (9, -1, -2), 
 @pytest.mark.parametrize(("start", "stop", "step"), RANGES)
 def test_a_loop_visits_its_range(start, stop, step, known):
     def body(out, a, b):
-        at = register(out)
+        at = register(out + 1)
         with loop(*((start, stop) if known else (a, b)), step) as i:
             at.get()[0] = i
             at.set(at.get() + 1)
@@ -25,7 +25,7 @@ def test_a_loop_visits_its_range(start, stop, step, known):
 
     out = np.zeros(12, np.int64)
     run(body, host_isa(), out, start, stop)
-    expected = [*range(start, stop, step), 99]
+    expected = [0, *range(start, stop, step), 99]
     assert out.tolist() == expected + [0] * (12 - len(expected))
 
 

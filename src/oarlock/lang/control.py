@@ -33,7 +33,7 @@ class Register(Generic[T]):
     def __init__(self, initial: T) -> None:
         self._initial = initial
         self.depth = current().depth
-        current().scope.assigned[self] = initial
+        self.set(initial)
 
     def get(self) -> T:
         emitter = current()

@@ -25,12 +25,17 @@ from oarlock.backends.sites import Site
 from oarlock.ir import Node, Symbol, compute_dtype, sizes
 
 _THREADS = 128
-_UNROLLED_READS = 50  # more would not fit in registers; the outer taps then get a loop
+_UNROLLED_READS = 30  # more would not fit in registers; the outer taps then get a loop
 _BUSY_THREADS = 512  # for each processor
 
 
 def is_depthwise(node: Node) -> bool:
     return isinstance(node.op, ops.Conv) and node.inputs[1].shape[-2:] == (1, node.op.groups)
+
+
+def _run(vectors: int, gpu: Gpu) -> int:
+    """How many outputs a thread makes."""
+    return next((n for n in (4, 2) if vectors >= n * _BUSY_THREADS * gpu.processors), 1)
 
 
 def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
@@ -41,8 +46,7 @@ def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
     anywhere = [Symbol("i") for _ in x.shape[1:]]
     addresses = x.address((*anywhere, c)), w.address((*anywhere[1:], 0, c))
     lanes = min(vector_lanes(facts, c, [x.dtype]), 4, *(aligned_lanes(facts, at, c) for at in addresses))
-    vectors = facts.about(result.type.count) // lanes
-    run = next((n for n in (4, 2) if vectors >= n * _BUSY_THREADS * gpu.processors), 1)
+    run = _run(facts.about(result.type.count) // lanes, gpu)
     group, o = Symbol("group", limit=sizes.ceil_div(width, run)), Symbol("o", limit=width)
     loops = [*loops_of(lines), group, c]
     most = _UNROLLED_READS * 4 // max(x.dtype.itemsize, 4) // (run + 1)

@@ -39,8 +39,15 @@ class Gpu(lang.Target):
         )
 
     def kernel_header(self, threads: int) -> dict[str, str]:
-        """How a function is marked as a kernel for blocks of `threads`."""
-        return {"convention": "ptx_kernel", "attributes": f'"nvvm.reqntid"="{threads}"'}
+        """How a function is marked as a kernel for blocks of `threads`.
+
+        Asking for 512 resident threads gives each up to 128 registers. Left to itself, ptxas may spill.
+        """
+        blocks = min(max(512 // threads, 1), 16)
+        return {
+            "convention": "ptx_kernel",
+            "attributes": f'"nvvm.reqntid"="{threads}" "nvvm.minctasm"="{blocks}"',
+        }
 
     def thread(self) -> Val:
         """This thread's index in its block."""

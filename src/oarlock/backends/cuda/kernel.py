@@ -13,12 +13,13 @@ from oarlock import lang
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import GLOBAL, VECTOR_BYTES, Gpu
 from oarlock.backends.evaluation import Scope, slope
-from oarlock.backends.formulas import Load, Memory, Store
+from oarlock.backends.formulas import Apply, Formula, Load, Memory, Store
 from oarlock.backends.kernel import SYMBOL, BaseKernel
 from oarlock.backends.program import Buffer, Launch, Work
 from oarlock.ir import DType, Expr, Size, Symbol
 from oarlock.lang import Index, Ptr, Val, i32, i64, u32, u64
 from oarlock.lang.emitter import Name
+from oarlock.lang.floats import bits_of
 
 #: Where a kernel reports a bad input.
 ERROR_WORD = Buffer(i64, 1)
@@ -137,6 +138,14 @@ class ThreadScope(Scope):
         if self.lane is None or self.mask is not None or self._stride(access.address) != 1:
             return False
         return aligned_lanes(self.k.facts, access.address, self.lane) >= self.lanes
+
+    def _evaluate(self, part: Formula) -> Val:
+        if not (isinstance(part, Apply) and part.function == "settle"):
+            return super()._evaluate(part)
+        # ptxas fuses a product into a sum across LLVM's fence, but not across a zero that it cannot see.
+        value = self.value(part.operands[0])
+        bits = bits_of(value)
+        return lang.bitcast(bits ^ bits.like(self.k.argument(0)), value.dtype)
 
     def size(self, size: Size) -> Index:
         if isinstance(size, Expr) and size.symbols.isdisjoint(self.bindings):

@@ -57,7 +57,9 @@ class Driver:
             raise OarlockError(message, f"see whether nvidia-smi lists one, {_USE_THE_CPU}") from None
         device = self._check(cu.cuDeviceGet(0))
         major, minor, processors = (
-            self._check(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+            self._check(
+                cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+            )
             for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         if 10 * major + minor < OLDEST:
