@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from oarlock import ops
-from oarlock.ir import as_dtype
-from oarlock.testing.checks import Case, check_gradient, check_output
+from oarlock.ir import as_dtype, interpret
+from oarlock.testing.checks import Case, build_graph, check_gradient, check_output
 from tests.ops.rows import DTYPES, FLOATS, INF, NAN, differentiable, each, f32, i64, row
 
 
@@ -227,6 +227,11 @@ def test_edges(case):
 @each(EDGES, differentiable)
 def test_gradients_at_edges(case):
     case.check_gradient()
+
+
+def test_a_precise_run_sees_the_bits_of_the_declared_dtype():
+    graph = build_graph(lambda b, x: ops.bitcast(x + x, "int32"), [f32(0.5)])
+    assert interpret(graph, [f32(0.5)], precise=True)[0].tolist() == [0x3F800000]
 
 
 @pytest.mark.parametrize("source", ["bool", "int64", "float16", "float32"])

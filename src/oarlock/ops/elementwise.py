@@ -152,6 +152,7 @@ class Bitcast(Op):
 
     arithmetic = False
     dtype: DType
+    source: DType
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.dtype.itemsize == self.dtype.itemsize, f"{self.dtype} has another width")
@@ -159,7 +160,7 @@ class Bitcast(Op):
         return TensorType(self.dtype, x.shape)
 
     def reference(self, x: Array) -> Array:
-        return x.view(self.dtype)
+        return x.astype(self.source, copy=False).view(self.dtype)  # a precise run passes a float64
 
 
 POINTWISE = (Elementwise, Where, Cast, Bitcast)
@@ -193,7 +194,7 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
 
 
 def bitcast(x: Value, dtype: DTypeLike) -> Value:
-    return x if x.dtype == (dtype := as_dtype(dtype)) else Bitcast(dtype)(x)
+    return x if x.dtype == (dtype := as_dtype(dtype)) else Bitcast(dtype, x.dtype)(x)
 
 
 def widening(function: Callable[Parameters, Value]) -> Callable[Parameters, Value]:
