@@ -20,6 +20,7 @@ LAYERS = {  # input shape, output channels, kernel, attributes, the algorithm th
     "deep, in chunks": ((1, 5, 6, 400), 64, (3, 3), dict(strides=[2, 2], pads=same(3, 3)), "direct"),
     "cropping pads": ((1, 9, 9, 5), 8, (2, 2), dict(pads=[(-1, 2), (3, -2)]), "direct"),
     "groups": ((2, 6, 7, 16), 24, (3, 3), dict(groups=4, pads=same(3, 3)), "direct"),
+    "small groups": ((2, 6, 19, 22), 22, (3, 3), dict(groups=11, pads=same(3, 3)), "depthwise"),
     "3-D": ((1, 4, 5, 6, 8), 10, (3, 2, 3), dict(pads=same(3, 2, 3), strides=[1, 2, 1]), "direct"),
     "depthwise": ((2, 6, 27, 40), 40, (3, 3), dict(groups=40, pads=same(3, 3)), "depthwise"),
     "depthwise, strided": (

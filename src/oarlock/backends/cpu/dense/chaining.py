@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -13,13 +12,12 @@ from oarlock.backends.program import Buffer, View
 from oarlock.backends.sites import Site
 from oarlock.ir import Constant, Size, sizes
 
-_TYPICAL_SIDE = int(os.environ.get("OARLOCK_SIDE", 512))  # pixels, for a size that is known only at run time
-_MOST_STAGES = int(os.environ.get("OARLOCK_STAGES", 8))
+_TYPICAL_SIDE = 512  # pixels, for a size that is known only at run time
+_MOST_STAGES = 8
 _CYCLES_PER_BYTE = 1 / 6  # to write a tensor beyond L2 and read it back
 _LAUNCH_CYCLES = 4000
-_WARM_UPS = int(
-    os.environ.get("OARLOCK_WARM", 4)
-)  # for each image, by workers that begin in the middle of it
+_L2_SHARE = 0.5
+_WARM_UPS = 4  # for each image, by workers that begin in the middle of it
 _SHORTEST_SPAN = 16  # with fewer, too many register tiles are partly empty
 
 
@@ -101,7 +99,10 @@ def _fits(chain: Chain, isa: Isa) -> bool:
     rings = sum(rows * _row_bytes(stage) for stage, rows in zip(chain.stages, chain.ring_rows))
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
     spans = [stage.place.shape[-2] for stage in chain.stages if stage.op]
-    return all(_typical(span) >= _SHORTEST_SPAN for span in spans) and weights + rings <= isa.l2_bytes // 2
+    return (
+        all(_typical(span) >= _SHORTEST_SPAN for span in spans)
+        and weights + rings <= isa.l2_bytes * _L2_SHARE
+    )
 
 
 def _cycles_saved(chain: Chain, isa: Isa) -> float:

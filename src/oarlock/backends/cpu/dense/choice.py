@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import precomputed
-from oarlock.backends.cpu.dense.depthwise import LONGEST_ROW, DepthwiseConv
+from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
-from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.winograd import WinogradConv, patch_grid
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import (
@@ -33,6 +32,7 @@ CONTRACTIONS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 
 _MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
+_TAP_CYCLES = 2  # to find what one tap of one pixel reads
 _TYPICAL_LAYER = 1 << 24  # pixels x inputs x outputs: networks widen as they shrink the image
 _LEAST_BF16_DEPTH = 16
 _NARROW = 4  # output channels too few to fill a vector even when folded
@@ -163,9 +163,12 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
     g = Geometry.of(op, x, w, result.shape)
     pixels = x.shape[:-1] if isinstance(op, ops.ConvTranspose) else result.shape[:-1]
     flops = 2 * sizes.product(pixels) * w.type.count
-    if g.depth == 1 and g.groups > 1 and g.taps[-1] <= LONGEST_ROW:
-        x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
-        g = Geometry.of(op.replace(groups=g.groups * g.columns), x, w, result.shape)
+    if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels
+        x, g = (
+            ops.repeat(x, [*[1] * (x.rank - 1), g.columns]),
+            replace(g, groups=g.groups * g.columns, columns=1),
+        )
+    if DepthwiseConv.suits(isa, x.dtype, g):
         return DepthwiseConv.apply(g, result, flops, x, w, bias)
     options = [None, *WinogradConv.sizes_for(g)] if x.dtype == F32 and g.depth >= isa.lanes(F32) else [None]
     narrow = _operands(isa, g.depth, x, w)
@@ -176,24 +179,27 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
 
 
 def _typical_patches(g: Geometry, outputs: Sequence[int]) -> int:
-    """A guess for an image whose size is not yet known. The last patch on each axis is partly empty."""
+    """A guess for an image whose size is not yet known. The last patch on each axis is partly empty.
+
+    Sides tend to be multiples of powers of two, so patches of such sizes waste less.
+    """
     side = max(_TYPICAL_LAYER / (g.depth * g.columns), 64) ** (1 / len(outputs))
-    return round(math.prod((side + (m - 1) / 2) / m for m in outputs))
+    return round(math.prod((side + (m - 1) / (4 if m.bit_count() == 1 else 1)) / m for m in outputs))
 
 
 def _cycles(isa: Isa, g: Geometry, outputs: tuple[int, ...] | None, x: Value, w: Value) -> float:
     """An estimate for one branch: by Winograd with patches of `outputs`, or directly if that is None."""
-    tile: Tile
-    if outputs is None:
-        tile, rows = DirectConv.tile_for(isa, x, g), g.pixels
-        products, transforms = math.prod(axis.kernel / axis.phases for axis in g.axes), 0.0
-    else:
-        tile, rows = WinogradConv.tile_for(isa, x.dtype, g, outputs), sizes.product(patch_grid(g, outputs))
-        products = math.prod(m + r - 1 for m, r in zip(outputs, g.taps))
-        transforms = _TRANSFORM_CYCLES * (-(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2)
+    rows = sizes.product(patch_grid(g, outputs)) if outputs else g.pixels
     count = rows if isinstance(rows, int) else _typical_patches(g, outputs or [1])
-    arithmetic = products * (tile.cycles(count, g.depth, g.columns) + count * transforms)
-    memory = products * g.depth * g.columns * x.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
+    if outputs:
+        tile = WinogradConv.tile_for(isa, x.dtype, g, outputs)
+        terms: float = math.prod(m + r - 1 for m, r in zip(outputs, g.taps))
+        vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 1
+        arithmetic = terms * (tile.cycles(count, g.depth, g.columns) + count * vectors * _TRANSFORM_CYCLES)
+    else:
+        tile, terms = DirectConv.tile_for(isa, x, g), math.prod(axis.kernel / axis.phases for axis in g.axes)
+        arithmetic = tile.cycles(count, round(terms * g.depth), g.columns) + terms * count * _TAP_CYCLES
+    memory = terms * g.depth * g.columns * x.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
     if not isinstance(w.op, Constant):  # it is packed on every run
         return arithmetic + 2 * memory
     return max(arithmetic, memory) + min(arithmetic, memory) / 4

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -25,22 +24,32 @@ from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import Array, Size, TensorType, Value, ravel, sizes
+from oarlock.ir import Array, DType, Size, TensorType, Value, ravel, sizes
 from oarlock.lang import Index, Ptr, fma, loop, otherwise, register, select_pointer, when
 
-LONGEST_ROW = 32  # taps along the last axis, which are unrolled
-_RUN = int(os.environ.get("OARLOCK_RUN", 8))  # pixels: enough independent sums to keep two FMA units busy
+_MOST_UNROLLED = 32  # terms of one line of the filter
+_RUN = 8  # pixels: enough independent sums to keep two FMA units busy
 
 
 class DepthwiseConv(Dense):
-    """Every group is one channel. The operands are x, the filters [phases, taps, channels] and the bias."""
+    """Each group has as many outputs as inputs, and a vector holds whole groups: usually of one channel.
+
+    The operands are x, the filters [phases, taps * depth, channels] and the bias.
+    """
 
     geometry: Geometry
 
     @classmethod
     def apply(cls, g: Geometry, result: TensorType, flops: Size, x: Value, w: Value, bias: Value) -> Value:
-        filters = ops.reshape(g.filters(w), [math.prod(g.phases), g.groups, math.prod(g.taps)])
-        return cls(result, flops, g)(x, precomputed(ops.transpose(filters, [0, 2, 1]), w), bias)
+        phases, terms = math.prod(g.phases), math.prod(g.taps) * g.depth
+        filters = ops.transpose(ops.reshape(g.filters(w), [phases, g.groups, terms, g.columns]), [0, 2, 1, 3])
+        filters = ops.reshape(filters, [phases, terms, g.groups * g.columns])
+        return cls(result, flops, g)(x, precomputed(filters, w), bias)
+
+    @staticmethod
+    def suits(isa: Isa, dtype: DType, g: Geometry) -> bool:
+        fits = g.depth == g.columns and isa.lanes(dtype) % (2 * g.depth) == 0
+        return fits and g.groups > 1 and g.taps[-1] * g.depth <= _MOST_UNROLLED
 
     @property
     def algorithm(self) -> str:
@@ -52,8 +61,8 @@ class DepthwiseConv(Dense):
 
     def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
         g, lines = self.geometry, self.result.shape[:-2]
-        vectors = _RUN * g.phases[-1] * sizes.ceil_div(g.groups, isa.lanes(self.result.dtype))
-        tasks = Tasks(sizes.product(lines), self._runs, vectors * (math.prod(g.taps) + 8))
+        vectors = _RUN * g.phases[-1] * sizes.ceil_div(g.groups * g.depth, isa.lanes(self.result.dtype))
+        tasks = Tasks(sizes.product(lines), self._runs, vectors * (math.prod(g.taps) * g.depth + 8))
         with tasks.runs(k) as (line, begin, end):
             place = zip(lines, split_index(k, line, lines), strict=True)
             self._line(k, isa, site, {counter("line", size): at for size, at in place}, begin, end)
@@ -67,10 +76,10 @@ class DepthwiseConv(Dense):
         """Runs [begin, end) of the line of pixels whose other coordinates are `place`."""
         g, (x, w, bias) = self.geometry, site.operands
         (*outer, last), (image, *outputs) = g.axes, place
-        lanes = isa.lanes(x.dtype)
-        count = min(lanes, g.groups)
+        lanes, channels = isa.lanes(x.dtype), g.groups * g.depth
+        count = min(lanes, channels)
         position, phase = counter("position", last.positions), counter("phase", last.phases)
-        channel, line = counter("channel", g.groups), counter("line", math.prod(g.taps[:-1]))
+        channel, line = counter("channel", channels), counter("line", math.prod(g.taps[:-1]))
         pixel = last.output(position, phase)
         write = site.writer(k, (*place, pixel, channel), channel)
 
@@ -80,13 +89,15 @@ class DepthwiseConv(Dense):
         ]
         column_at = last.input(position, phase, 0)
         row_at = x.address([image, *coordinates, column_at, channel])
-        filter_at = w.address([ravel([*(p for _, p in located), phase], g.phases), line * last.taps, channel])
+        filter_at = w.address(
+            [ravel([*(p for _, p in located), phase], g.phases), line * last.taps * g.depth, channel]
+        )
         uses = defaultdict(list)  # which sums and taps each column of the input serves
         for i, tap in np.ndindex(_RUN, last.taps):
             uses[i * last.stride + tap * last.dilation].append((i, tap))
 
-        with loop(begin, end) as run, loop(last.phases) as p, loop(0, g.groups, lanes) as unaligned:
-            c = lang.minimum(unaligned, g.groups - count)  # the last vector overlaps the one before it
+        with loop(begin, end) as run, loop(last.phases) as p, loop(0, channels, lanes) as unaligned:
+            c = lang.minimum(unaligned, channels - count)  # the last vector overlaps the one before it
             at = {**place, position: run * _RUN, phase: p, channel: c}
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
             sums = [register(start) for _ in range(_RUN)]
@@ -99,12 +110,18 @@ class DepthwiseConv(Dense):
                     row = (k.pointer(x.buffer) + k.index(row_at, {**at, line: t})).pinned()
                     taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
                     weights = [
-                        taps.load(tap * k.size(w.strides[1]), lanes, count) for tap in range(last.taps)
+                        taps.load(term * k.size(w.strides[1]), lanes, count)
+                        for term in range(last.taps * g.depth)
                     ]
                     for column in sorted(uses):
                         seen = guarded(row + column * k.size(x.strides[-2]), column).load(0, lanes, count)
-                        for i, tap in uses[column]:
-                            sums[i].set(fma(seen, weights[tap], sums[i].get()))
+                        for member in range(
+                            g.depth
+                        ):  # each input of a group, in all the lanes of its outputs
+                            picks = [lane - lane % g.depth + member for lane in range(lanes)]
+                            factor = lang.shuffle(seen, None, picks) if g.depth > 1 else seen
+                            for i, tap in uses[column]:
+                                sums[i].set(fma(factor, weights[tap * g.depth + member], sums[i].get()))
             for i, total in enumerate(sums):
                 here = {**at, position: run * _RUN + i}
                 with when(

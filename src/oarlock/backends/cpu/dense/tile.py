@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -57,11 +58,6 @@ class Tile:
                 for height in range(min(_MOST_ROWS, spare // vectors), 0, -1):
                     yield from (cls(height, vectors, lanes, fold, dtype) for fold in folds)
 
-        import os
-
-        if t := os.environ.get("OARLOCK_TILE"):
-            a, b, f = map(int, t.split(","))
-            return cls(a, b, lanes, f, dtype)
         return min(candidates(), key=lambda tile: tile.cycles(rows, depth, columns))
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
@@ -70,7 +66,7 @@ class Tile:
         products, loads = self.rows * self.vectors, self.rows + self.vectors
         step = max(products / 2, loads / 2, _LATENCY[self.pair], self.step_bytes / _L2_BYTES_PER_CYCLE)
         step += loads / 16 + self.step_bytes / 256  # loads are not quite free, least of all those from L2
-        finish = products * self.fold.bit_length() + 2 * self.rows
+        finish = products * (1 + 1.5 * math.log2(self.fold)) + 2 * self.rows
         return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
 
     @property
