@@ -104,6 +104,12 @@ def test_long_chains_stay_small(chain, rng):
     check(function, [whole_numbers(rng, (6, 35))])
 
 
+def test_the_parts_of_a_stack_share_their_kernel():
+    steps = program_of(lambda x: ops.stack([row + 1 for row in ops.unstack(x)[::-1]]), [(40, 32)]).steps
+    assert len(steps) == 40
+    assert len({step.code for step in steps}) <= 3
+
+
 def test_large_work_is_cut_finely_and_small_work_is_not():
     def tasks(function, shape):
         return program_of(function, [shape]).steps[0].tasks

@@ -18,6 +18,7 @@ from oarlock.backends.formulas import (
     Literal,
     Load,
     Lookup,
+    Memory,
     Position,
     Store,
     is_guard,
@@ -153,36 +154,34 @@ class Scope:
             size, {**self.bindings, self.lane: lang.iota(self.lanes) + self.bindings[self.lane]}
         )
 
-    def _scattered(self, access: Load | Store, stride: Size | None) -> tuple[lang.Ptr, Val]:
+    def start(self, access: Memory) -> lang.Ptr:
+        """The address of the first lane's element."""
+        return self.k.pointer(access.buffer) + self.first(access.address)
+
+    def _scattered(self, access: Memory, stride: Size | None) -> tuple[lang.Ptr, Val]:
         """A base and each lane's offset from it, in 32 bits where they surely fit."""
-        pointer = self.k.pointer(access.buffer)
         if stride is None:
-            return pointer, lang.as_val(self.size(access.address), lanes=self.lanes)
+            return self.k.pointer(access.buffer), lang.as_val(self.size(access.address), lanes=self.lanes)
         is_short = isinstance(stride, int) and abs(stride) * self.lanes < 2**31
-        steps = lang.iota(self.lanes, lang.i32 if is_short else lang.i64)
-        return pointer + self.first(access.address), steps * self.first(stride)
+        return self.start(access), lang.iota(self.lanes, lang.i32 if is_short else lang.i64) * self.first(
+            stride
+        )
 
     def _load(self, load: Load) -> Val:
-        pointer, stride = self.k.pointer(load.buffer), self._stride(load.address)
+        stride, is_full = self._stride(load.address), self.mask is None and self.count is None
         if stride == 0:
-            is_needed = None if self.mask is None else lang.any_lane(self.mask)
-            return pointer.load(self.first(load.address), mask=is_needed)
+            return self.start(load).load(mask=None if self.mask is None else lang.any_lane(self.mask))
         if stride == 1:
-            return pointer.load(self.first(load.address), self.lanes, self.count, self.mask)
-        if (
-            isinstance(stride, int)
-            and self.mask is None
-            and self.count is None
-            and abs(stride) <= SHORT_STRIDE
-        ):
-            return _load_strided(pointer + self.first(load.address), stride, self.lanes)
+            return self.start(load).load(0, self.lanes, self.count, self.mask)
+        if is_full and isinstance(stride, int) and abs(stride) <= SHORT_STRIDE:
+            return _load_strided(self.start(load), stride, self.lanes)
         base, offsets = self._scattered(load, stride)
         return base.gather(offsets, self.count, self.mask)
 
     def store(self, store: Store) -> None:
         value, stride = lang.splat(self.value(store.operands[0]), self.lanes), self._stride(store.address)
         if stride == 1 or self.lanes == 1:
-            self.k.pointer(store.buffer).store(self.first(store.address), value, self.count)
+            self.start(store).store(0, value, self.count)
         else:
             base, offsets = self._scattered(store, stride)
             base.scatter(offsets, value, self.count)

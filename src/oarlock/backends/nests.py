@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from oarlock import ops
 from oarlock.backends import formulas
 from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Formula, Load, Memory, Store, is_fold, is_guard, walk
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
-from oarlock.ir import Expr, Shape, Size, Symbol, ravel, sizes
+from oarlock.ir import Shape, Size, Symbol, ravel, sizes
 from oarlock.ir.sizes import Binary, FloorDiv
 
 _TYPICAL_SIZE = 64
+_LARGE_SIZE = 1 << 20
+
+
+def _guess(size: Size, each_symbol: int) -> int:
+    return ops.numbers([sizes.substitute(size, dict.fromkeys(sizes.symbols_of([size]), each_symbol))])[0]
 
 
 def typical(size: Size) -> int:
     """A guess at a size, for choices that must be made before it is known."""
-    if not isinstance(size, Expr):
-        return size
-    guess = sizes.substitute(size, dict.fromkeys(size.symbols, _TYPICAL_SIZE))
-    assert isinstance(guess, int)
-    return max(guess, _TYPICAL_SIZE)
+    return size if isinstance(size, int) else max(_guess(size, _TYPICAL_SIZE), _TYPICAL_SIZE)
 
 
 def volume(loops: Collection[Symbol]) -> Size:
@@ -129,14 +131,24 @@ class Nest:
         chunks = sizes.ceil_div(symbol.limit, step)
         chunk = Symbol("chunk", limit=chunks)
         within = Symbol(symbol.name, limit=sizes.minimum(step, symbol.limit - chunk * step))
-        loops = (chunk, *(i for i in self.loops if i in fold.symbols))
+        piece = formulas.substitute(fold, {symbol: chunk * step + within}, {symbol: (within,)})
+        loops = _in_reading_order([*(i for i in self.loops if i in fold.symbols), chunk], piece)
         partial = Buffer(fold.dtype, volume(loops))
         address = ravel(loops, [i.limit for i in loops])
-        piece = formulas.substitute(fold, {symbol: chunk * step + within}, {symbol: (within,)})
         first = Store(fold.dtype, (piece,), (address,), buffer=partial)
         rest = replace(fold, operands=(Load(fold.dtype, sizes=(address,), buffer=partial),), over=(chunk,))
         second = formulas.rewrite(self.store, lambda old, new: rest if old is fold else new)
         return Nest(loops, first), Nest(self.loops, second)
+
+
+def _in_reading_order(loops: Sequence[Symbol], body: Formula) -> tuple[Symbol, ...]:
+    """The loops that take the longest steps through memory come first."""
+    addresses = [part.address for part in walk(body) if isinstance(part, Load)]
+
+    def longest_step(i: Symbol) -> int:
+        return max((abs(_guess(slope(address, i) or 0, _LARGE_SIZE)) for address in addresses), default=0)
+
+    return tuple(sorted(loops, key=longest_step, reverse=True))
 
 
 def _folds_in(root: Formula) -> list[Fold]:

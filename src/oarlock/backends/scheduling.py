@@ -87,13 +87,10 @@ class _Scheduler:
     ) -> Iterator[Site]:
         nodes, reads = self._cone(result, anchor)
         own = {x: self.views[x] for x in reads}
-        if anchor and isinstance(anchor.op, self.fusion.anchors.types):
-            for position, x in enumerate(anchor.inputs):
-                if not views.has_unit_stride(own[x]) and self.fusion.anchors.needs_unit_stride(
-                    anchor, position
-                ):
-                    own[x] = View.allocate(x.type)
-                    yield from self._site(copy_of(x), own[x])
+        for x in self.fusion.anchors.unit_strided(anchor) if anchor else ():
+            if not views.has_unit_stride(own[x]):
+                own[x] = View.allocate(x.type)
+                yield from self._site(copy_of(x), own[x])
         written = {x: self.fusion.places[x] for x in result.node.outputs if x is not result} | {result: place}
         self.views.update(written)
         if result.op.on_host or 0 not in result.shape:

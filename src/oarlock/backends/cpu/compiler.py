@@ -15,7 +15,7 @@ from oarlock.backends.sites import Site
 from oarlock.errors import Unsupported
 from oarlock.ir import Graph
 
-_KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
+KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
 
 
 def compile_graph(graph: Graph, isa: Isa, precision: str) -> Program:
@@ -25,9 +25,9 @@ def compile_graph(graph: Graph, isa: Isa, precision: str) -> Program:
         op = site.anchor.op
         if op.on_host:
             return [host_call(site, lambda region: compile_graph(region, isa, precision))]
-        if type(op) not in _KERNELS:
+        if type(op) not in KERNELS:
             raise Unsupported(f"there is no kernel for {site.anchor}", where=site.anchor.where)
-        return [*_KERNELS[type(op)](site, isa)]
+        return [*KERNELS[type(op)](site, isa)]
 
     graph = lower(graph, lambda graph: dense.choose_kernels(graph, isa, precision), dense.ANCHORS)
     plan = schedule(graph, Anchors(dense.ANCHORS, dense.needs_unit_stride))

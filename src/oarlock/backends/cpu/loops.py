@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from oarlock import lang
 from oarlock.backends.accesses import loop_index
@@ -28,15 +29,13 @@ _UNCACHED_BYTES = 32 << 20
 def launches(site: Site, isa: Isa) -> Iterator[Launch]:
     """One launch, after another for each long fold."""
     nest = Nest.of(site)
-    finished = 0
+    work = site.work(_algorithm(nest, isa))
     for position in range(len(nest.folds)):
         if stages := _split_fold(nest, nest.folds[position], isa):
-            yield launch(stages[0], isa, site.work("partial totals"))
-            nest, finished = stages[1], finished + 1
-    work = site.work(_algorithm(nest, isa))
-    if finished == len(nest.folds) > 0:
-        traffic = sum(access.buffer.size_bytes for access in nest.accesses)
-        work = Work(work.name, "totals", (), work.result, 0, traffic, work.where)
+            partial, nest = stages
+            yield launch(partial, isa, site.work("partial totals"))
+            traffic = sizes.total(access.buffer.size_bytes for access in nest.accesses)
+            work = replace(work, algorithm="totals", operands=(), traffic_bytes=traffic)
     yield launch(nest, isa, work)
 
 
@@ -131,7 +130,7 @@ def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:
         return
     n, lanes = len(copies), scope.lanes
     joined = lang.concat([lang.splat(copy.value(store.operands[0]), lanes) for copy in copies])
-    first = scope.k.pointer(store.buffer) + scope.k.index(store.address, copies[0].bindings)
+    first = copies[0].start(store)
     for start in range(0, n * lanes, lanes):
         piece = lang.shuffle(joined, None, [at % n * lanes + at // n for at in range(start, start + lanes)])
         first.store(start, piece, None if scope.count is None else scope.count * n - start)

@@ -15,8 +15,9 @@ from oarlock.lang import Index
 #: The range of each loop that does not run over all its values.
 Box = Mapping[Symbol, tuple[Index, Index]]
 
-#: Loads, stores and simple functions, counted for each element, that take about 10 microseconds.
-TASK_WORK = 1 << 17
+#: Loads, stores and simple functions, counted for each element, that take a microsecond or two. Workers
+#: claim tasks in runs, so small ones cost little, and let each keep the rows that it made in the last step.
+TASK_WORK = 1 << 15
 
 
 @dataclass(frozen=True)

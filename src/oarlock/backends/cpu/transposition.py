@@ -61,9 +61,8 @@ def emit_tiles(scope: VectorScope, store: Store, choice: Vectorization, box: Box
 
 def _turned_tile(corner: VectorScope, load: Load, lane: Symbol, columns: Index, rows: Index, n: int) -> Ptr:
     """tile[row, column] = the operand at (lane + column, across + row)."""
-    k, tile = corner.k, lang.stack_array(load.dtype, n * n)
-    first = k.pointer(load.buffer) + k.index(load.address, corner.bindings)
-    stride = k.index(slope(load.address, lane) or 0, corner.bindings)
+    tile = lang.stack_array(load.dtype, n * n)
+    first, stride = corner.start(load), corner.first(slope(load.address, lane) or 0)
 
     def turn(count: Index | None) -> None:
         lines = [first.load(lang.minimum(column, columns - 1) * stride, n, count) for column in range(n)]

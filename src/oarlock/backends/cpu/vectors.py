@@ -11,7 +11,7 @@ from oarlock import lang
 from oarlock.backends.cpu.costs import fold_lane
 from oarlock.backends.cpu.tasks import Box
 from oarlock.backends.evaluation import Scope, accumulate
-from oarlock.backends.formulas import Fold, Formula, Store
+from oarlock.backends.formulas import Fold, Formula, Memory, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.ir import Size, Symbol, sizes
 from oarlock.lang import Index, Val
@@ -113,10 +113,16 @@ class VectorScope(Scope):
             with lang.loop(begin, end) as value:
                 yield self.inner({i: value})
 
+    def start(self, access: Memory) -> lang.Ptr:
+        """A fixed offset is an argument, so that all the parts of a stack or a split share one kernel."""
+        offset = sizes.terms_of(access.address).get((), 0)
+        origin = self.k.pointer(access.buffer) + (offset and self.k.argument(offset))
+        return origin + self.first(access.address - offset)
+
     def store(self, store: Store) -> None:
         if self.streams and self.lanes == self.width and self.count is None:
             value = lang.splat(lang.cast(self.value(store.operands[0]), store.dtype), self.lanes)
-            self.k.pointer(store.buffer).stream(self.first(store.address), value)
+            self.start(store).stream(0, value)
         else:
             super().store(store)
 
