@@ -75,6 +75,11 @@ def test_folding_makes_views_and_does_not_fill_memory():
     assert remaining_ops(folded) == ["broadcast"]
 
 
+def test_a_huge_result_is_left_to_run_time_whatever_op_makes_it():
+    row = ops.constant(np.broadcast_to(np.int8(1), [1 << 27]))
+    assert remaining_ops(passes.optimize(Graph([], [ops.concat([row] * 1000)]))) == ["concat"]
+
+
 def test_regions_are_rewritten_and_a_fault_in_one_waits_until_it_runs():
     x, go = vector(), ops.parameter("go", "bool", [])
     branches = lambda: [x * 2 * 3], lambda: [ops.take(ops.constant([1.0]), ops.constant([0, 0, 0, 9]))]

@@ -365,6 +365,16 @@ def squeezes(m, axes, outputs, mean, **window):
     return y * (ops.mean(y, axes, keepdims=True) if mean else ops.reduce_sum(y, axes, keepdims=True) * 0.3)
 
 
+@scans(
+    "pool_before_conv", average=[True, True, False], border=[0, 1], bias=EITHER, k=[1, 1, 3], groups=[1, 2]
+)
+def pooled_convs(m, average, border, **window):
+    y = m.conv(m.input(2, 6, 9, 16), 32, **window)
+    return ops.pool(
+        y, [2, 3], average=average, strides=[2, 2], pads=[(border, border), (0, border)], channels_last=True
+    )
+
+
 ACTIVATIONS = {"gelu": ops.gelu, "leaky": lambda y: ops.leaky_relu(y, 0.1), "bounded": ops.tanh}
 
 

@@ -4,8 +4,8 @@ import math
 
 from oarlock import ops
 from oarlock.ir import Value
-from oarlock.ops import Conv, Convolution, ConvTranspose, Reduce
-from oarlock.passes.cost import NO_GAIN, conv_cost, elements
+from oarlock.ops import Conv, Convolution, ConvTranspose, Pool, Reduce, Windowed
+from oarlock.passes.cost import NO_GAIN, conv_cost, elements, traffic
 from oarlock.passes.idioms import averaged
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
@@ -16,8 +16,8 @@ def is_per_pixel(conv: Convolution, w: Value) -> bool:
     return {*w.shape[:-2], *conv.strides} == {1} and not is_padded(conv)
 
 
-def is_padded(conv: Convolution) -> bool:
-    return any(pair != (0, 0) for pair in conv.pads)
+def is_padded(window: Windowed) -> bool:
+    return any(pair != (0, 0) for pair in window.pads)
 
 
 @rule(P.second(P.first(P.x, P.v, P.a).named("between"), P.w, P.b), exact=False)
@@ -63,8 +63,21 @@ def average_before_conv(
     return conv(ops.mean(x, total.axes, keepdims=True), w, b)
 
 
+@rule(P.pool(P.conv(P.x, P.w, P.b).named("y")), exact=False)
+def pool_before_conv(pool: Pool, conv: Conv, x: Value, w: Value, b: Const, y: Value, site: Site) -> Outcome:
+    """sum_pool(conv1x1(x, w, b)) = conv1x1(sum_pool(x), w, b * the window's size)."""
+    if pool.combine != "add" or not is_per_pixel(conv, w):
+        return None
+    if is_padded(pool) and array_of(b).any():
+        return Decline("a window at the border sums fewer copies of the bias")
+    swapped = conv(pooled := pool(x), w, b * math.prod(pool.kernel))
+    gains = conv_cost(swapped) + traffic(x, pooled) < conv_cost(y) + traffic(y, site.node.output)
+    return swapped if gains else NO_GAIN
+
+
 RULES = (
     merge_convs,
     spread_one_pixel,
     average_before_conv,
+    pool_before_conv,
 )

@@ -9,6 +9,7 @@ from oarlock.passes.rules import Decline, Outcome, Site, rule
 _SPREADING = (*ops.POINTWISE, ops.Broadcast, ops.Repeat, ops.Pad, ops.Iota, ops.Gather, ops.MatMul)
 _ALWAYS_FOLDED = 1 << 16  # elements
 _MOST_GROWTH = 16
+_LARGEST = 1 << 28  # elements to which anything may grow, however gradually
 _MOST_SIZES = 64
 
 
@@ -18,10 +19,12 @@ def fold_constant(op: Op, operands: Values, site: Site) -> Outcome:
     arrays = [x.op.array for x in operands if isinstance(x.op, Constant)]
     if len(arrays) < len(operands) or op.symbols or regions(op) or isinstance(op, ops.Entropy):
         return None
+    given = [array.size for array in arrays]
+    most = max([_LARGEST, *given])
     if isinstance(op, _SPREADING):
-        (count,) = ops.numbers([site.node.output.type.count])
-        if count > max(_ALWAYS_FOLDED, _MOST_GROWTH * sum(array.size for array in arrays)):
-            return Decline(f"its {count} elements take far more memory than its operands")
+        most = min(most, max(_ALWAYS_FOLDED, _MOST_GROWTH * sum(given)))
+    if any(isinstance(count := y.type.count, int) and count > most for y in site.node.outputs):
+        return Decline("the result would take far more memory than the operands")
     bound: dict[Symbol, int] = {}
     try:
         results = run_node(site.node, arrays, bound)

@@ -8,6 +8,7 @@ from oarlock.passes.patterns import Const, Pointwise, array_of
 from oarlock.passes.rules import Decline
 
 _STEPS = frozenset({"floor", "ceil", "trunc", "rint", "sign", "floor_divide", "mod", "fmod"})
+_APPROXIMATED = frozenset({"sigmoid", "tanh", "erf"})
 _LARGEST_FACTOR = 2.0**20
 _LARGEST_ADDEND = 256.0  # a pixel's range
 
@@ -15,7 +16,7 @@ _LARGEST_ADDEND = 256.0  # a pixel's range
 def delicate_nodes(graph: Graph) -> set[Node]:
     """The nodes whose last bit a step function may magnify: floor(49 / 49) is 1, but floor(49 * (1/49)) is 0.
 
-    The search ends at sums of products, whose last bits depend on their order in any case.
+    The search ends at sums of products and at approximations, whose last bits no standard fixes.
     """
     delicate: set[Node] = set()
     for node in reversed(graph.nodes):
@@ -25,7 +26,8 @@ def delicate_nodes(graph: Graph) -> set[Node]:
 
 
 def _has_one_result(x: Value) -> bool:
-    return not isinstance(x.op, ops.Convolution | ops.MatMul)
+    is_sum = isinstance(x.op, ops.Convolution | ops.MatMul | ops.Softmax | ops.Standardize)
+    return not (is_sum or x.op.name in _APPROXIMATED)
 
 
 def _is_step(node: Node, graph: Graph) -> bool:

@@ -1,14 +1,18 @@
 """Rules that convolve a tensor before it is upsampled, where it has fewer pixels."""
 
+import math
+
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import Value
+from oarlock.ir import Size, Value
 from oarlock.ops import Concat, Conv, ConvTranspose, Repeat
 from oarlock.passes.algebra import is_per_pixel
 from oarlock.passes.cost import NO_GAIN, conv_cost, traffic
 from oarlock.passes.patterns import Const, P, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
+
+_LARGEST_FILTER = 1 << 24  # elements
 
 
 @rule(P.conv(P.repeat(P.x).named("large"), P.w, P.b), exact=False, shared=True)
@@ -16,8 +20,8 @@ def convolve_before_repeat(
     conv: Conv, repeat: Repeat, large: Value, w: Const, b: Value, site: Site
 ) -> Outcome:
     """conv(repeat(x), w) = conv_transpose(x, w'), where w' sums the taps that see copies of one pixel."""
-    if not _is_upsampled(large, conv):
-        return Decline("it needs stride 1, and a spatial repeat that is no shorter than the dilation")
+    if not _is_upsampled(large, conv, w):
+        return Decline("it needs stride 1, and a spatial repeat that is modest but no less than the dilation")
     y, cost = _conv_of_repeat(conv, large, w, b)
     return y if cost < conv_cost(site.node.output) + traffic(large) else NO_GAIN
 
@@ -27,7 +31,7 @@ def split_conv_of_concat(
     conv: Conv, concat: Concat, parts: Values, w: Const, b: Value, site: Site
 ) -> Outcome:
     """conv(concat(a, b), w) = conv(a, w[:n]) + conv(b, w[n:]), which pays where a part is upsampled."""
-    upsampled = [x for x in parts if _is_upsampled(x, conv)]
+    upsampled = [x for x in parts if _is_upsampled(x, conv, w)]
     if not upsampled or conv.groups > 1 or concat.axis != w.rank - 1:
         return None
     if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in parts):
@@ -47,13 +51,21 @@ def split_conv_of_concat(
     return total
 
 
-def _is_upsampled(large: Value, conv: Conv) -> bool:
+def _is_upsampled(large: Value, conv: Conv, w: Value) -> bool:
     """Whether `large` is a repeat that `_conv_of_repeat` can take apart."""
     if not isinstance(large.op, Repeat) or 0 in large.shape:
         return False
     batch, *factors, channels = large.op.factors
     has_gaps = any(dilation > factor for dilation, factor in zip(conv.dilations, factors, strict=True))
-    return {batch, channels, *conv.strides} == {1} and not has_gaps
+    reaches = _reaches(conv, w)
+    taps = math.prod(np.add(list(map(_distinct_phases, factors, reaches, conv.pads)), reaches).tolist())
+    fits = is_per_pixel(conv, w) or taps * math.prod(ops.numbers(w.shape[-2:])) <= _LARGEST_FILTER
+    return {batch, channels, *conv.strides} == {1} and fits and not has_gaps
+
+
+def _reaches(conv: Conv, w: Value) -> list[int]:
+    """The distance from the first tap to the last on each axis."""
+    return [extent - 1 for extent in ops.numbers(conv.extents(w.shape[:-2]))]
 
 
 def _conv_of_repeat(conv: Conv, large: Value, w: Const, b: Value) -> tuple[Value, float]:
@@ -66,7 +78,7 @@ def _conv_of_repeat(conv: Conv, large: Value, w: Const, b: Value) -> tuple[Value
     if is_per_pixel(conv, w):
         return repeat(y := conv(x, w, b)), conv_cost(y)
     taps, wanted = array_of(w), repeat.factors[1:-1]
-    reaches = [extent - 1 for extent in ops.numbers(conv.extents(w.shape[:-2]))]
+    reaches = _reaches(conv, w)
     factors = tuple(map(_distinct_phases, wanted, reaches, conv.pads))
     summed = np.zeros([*np.add(factors, reaches), *taps.shape[-2:]], taps.dtype)
     for tap in np.ndindex(taps.shape[:-2]):
@@ -81,7 +93,7 @@ def _conv_of_repeat(conv: Conv, large: Value, w: Const, b: Value) -> tuple[Value
     return y, cost
 
 
-def _distinct_phases(factor: int, reach: int, pads: tuple[object, object]) -> int:
+def _distinct_phases(factor: int, reach: int, pads: tuple[Size, Size]) -> int:
     """A centred window of three sees a neighbour from a pixel's first and last copies only."""
     return min(factor, 3) if (reach, pads) == (2, (1, 1)) else factor
 
