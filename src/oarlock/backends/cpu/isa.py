@@ -21,6 +21,7 @@ class Isa(Target):
     name: str
     vector_bytes: int
     registers: int
+    has_spare_adders: bool = False  # two vector adders that work beside its two FMA units
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -86,8 +87,9 @@ def host_isas() -> tuple[Isa, ...]:
     if triple.startswith(("aarch64", "arm64")):
         return (replace(NEON, triple=triple),)
     present = binding.get_host_cpu_features()
+    is_zen = binding.get_host_cpu_name() in ("znver3", "znver4", "znver5", "znver6")
     found = [
-        replace(isa, triple=triple)
+        replace(isa, triple=triple, has_spare_adders=is_zen and isa.has_fma)
         for isa in (AVX512, AVX2, SSE42)
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]
