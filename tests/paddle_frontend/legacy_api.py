@@ -1,4 +1,4 @@
-"""Paddle 3.3 has lost the legacy form of some of its Python functions. These append the ops that Paddle 2 did."""
+"""Paddle 3.3 has lost the legacy form of some functions. These append the ops that Paddle 2 did."""
 
 from contextlib import ExitStack, contextmanager
 from unittest import mock
@@ -6,6 +6,7 @@ from unittest import mock
 import paddle
 import paddle.nn.functional as F
 from paddle.base.layer_helper import LayerHelper
+from paddle.nn.layer import transformer
 
 
 def legacy_op(op_type, inputs, attrs, dtype, slot="Out"):
@@ -47,6 +48,6 @@ FUNCTIONAL = {name: plain(name) for name in ("gelu", "sigmoid", "softplus", "tan
 def legacy_api():
     with ExitStack() as stack:
         stack.enter_context(paddle.pir_utils.OldIrGuard())
-        for module, functions in (paddle, PADDLE), (paddle.tensor, PADDLE), (F, FUNCTIONAL):
+        for module, functions in (paddle, PADDLE), (transformer.tensor, PADDLE), (F, FUNCTIONAL):
             stack.enter_context(mock.patch.multiple(module, create=True, **functions))
         yield

@@ -147,7 +147,8 @@ CHANNELS = dict(Scale=floats(4), Bias=floats(4, high=3), Mean=floats(4, high=4),
 TRANSPOSED = dict(Input=IMAGE, Filter=floats(4, 2, 3, 3))
 ACTIVATIONS = dict(
     relu=(0, 0), leaky_relu=(0.1, 0), relu6=(0, 6), clip=(-1, 2), swish=(1.5, 0), hard_sigmoid=(0.2, 0.5),
-    hard_swish=(1 / 6, 0.5), sigmoid=(0, 0), tanh=(0, 0), abs=(0, 0), mish=(0, 0), gelu_tanh=(0, 0), gelu_erf=(0, 0),
+    hard_swish=(1 / 6, 0.5), sigmoid=(0, 0), tanh=(0, 0), abs=(0, 0), mish=(0, 0),
+    gelu_tanh=(0, 0), gelu_erf=(0, 0),
 )  # fmt: skip
 
 NETWORK = {

@@ -87,11 +87,12 @@ class Decoder(nn.Layer):
         certainty, scores = paddle.zeros([1]), []
         for _ in range(steps):
             attention = F.softmax(paddle.matmul(self.query(hidden).unsqueeze(1), memory, transpose_y=True))
-            context = paddle.matmul(attention, memory).squeeze(1)
+            context = paddle.squeeze(paddle.matmul(attention, memory), 1)
             hidden = paddle.tanh(self.cell(paddle.concat([hidden, context, F.one_hot(token, 6)], 1)))
-            scores.append(F.softmax(self.head(hidden)))
-            token = paddle.argmax(self.head(hidden), 1)
-            certainty = certainty + F.softmax(self.head(hidden)).max(1).mean()
+            score = F.softmax(self.head(hidden))
+            scores.append(score)
+            token = paddle.argmax(score, 1)
+            certainty = certainty + paddle.mean(paddle.max(score, 1))
             if certainty > 2:
                 break
         return paddle.stack(scores, 1), token

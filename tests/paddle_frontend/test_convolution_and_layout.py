@@ -1,4 +1,4 @@
-"""conv2d, conv2d_transpose and transfer_layout on generated code, in every form that Paddle's own tests use."""
+"""conv2d, conv2d_transpose and transfer_layout on generated code, in all their forms."""
 
 from itertools import product
 

@@ -13,10 +13,12 @@ from tests.paddle_frontend import networks
 from tests.paddle_frontend.oracle import FORMATS, assert_same, feed, predictor, relative_error, saving_as
 
 
-def export(network, inputs, format, folder):
+def export(make, inputs, format, folder):
     specs = [paddle.static.InputSpec(shape, dtype, f"x{i}") for i, (shape, dtype) in enumerate(inputs)]
-    network.eval()
     with saving_as(format):
+        paddle.seed(0)
+        network = make()
+        network.eval()
         paddle.jit.save(paddle.jit.to_static(network, specs, full_graph=True), str(folder / "inference"))
     assert frontends.locate(folder).format == format
 
@@ -44,8 +46,7 @@ RUNS = {
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", RUNS, ids=lambda kind: kind.__name__)
 def test_a_network(kind, format, tmp_path):
-    paddle.seed(0)
-    export(kind(), kind.inputs, format, tmp_path)
+    export(kind, kind.inputs, format, tmp_path)
     ours, paddles = oarlock.load(tmp_path), predictor(tmp_path)
     for arrays in RUNS[kind]:
         feeds = {f"x{i}": array for i, array in enumerate(arrays)}
@@ -55,7 +56,7 @@ def test_a_network(kind, format, tmp_path):
 
 
 ARCHITECTURES = [name for name, _ in inspect.getmembers(paddle.vision.models, inspect.isfunction)] + ["LeNet"]
-QUICK = [("squeezenet1_1", "legacy"), ("shufflenet_v2_x0_25", "pir")]
+QUICK = [("squeezenet1_1", "legacy"), ("resnet18", "pir")]
 # The sizes to run at, for the architectures that cannot take any small picture.
 SIDES = {"LeNet": [(28, 28), (29, 30)], "alexnet": [(224, 224), (230, 227)], "googlenet": [(224, 224)] * 2}
 SIDES["inception_v3"] = [(107, 107), (128, 111)]
@@ -75,7 +76,11 @@ def test_a_vision_architecture(name, format, tmp_path, rng):
     network, channels = getattr(paddle.vision.models, name)(num_classes=10), 1 if name == "LeNet" else 3
     first, second = SIDES.get(name, [(64, 64), (71, 96)])
     calibrate(network, rng.standard_normal((4, channels, *first), "float32"))
-    export(network, [([None, channels, None, None], "float32")], format, tmp_path)
+    if name.startswith("shufflenet"):  # Paddle cannot export its channel shuffle with a dynamic image size
+        second, declared = first, [None, channels, *first]
+    else:
+        declared = [None, channels, None, None]
+    export(lambda: network, [(declared, "float32")], format, tmp_path)
     ours, paddles = oarlock.load(tmp_path), predictor(tmp_path)
     for shape in (1, channels, *first), (2, channels, *second):
         x = rng.standard_normal(shape, "float32")

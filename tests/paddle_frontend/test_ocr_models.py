@@ -26,7 +26,7 @@ def test_the_detector(batch, height, width):
     assert checked("v4-det", text.page_batch(batch, height, width)).max() > 0.9
 
 
-@pytest.mark.parametrize(("batch", "width"), [(1, 320), (4, 200), (2, 517)])
+@pytest.mark.parametrize(("batch", "width"), [(1, 320), (4, 200), (2, 451)])
 def test_the_recogniser_reads_the_words(batch, width):
     x, phrases = text.line_batch(batch, width)
     alphabet = zoo.v4_alphabet().read_text(encoding="utf-8").splitlines()

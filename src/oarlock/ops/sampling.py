@@ -149,7 +149,7 @@ def deformable_conv(
     groups: int = 1,
     offset_groups: int = 1,
 ) -> Value:
-    """A convolution whose taps move by offsets[batch, offset group * tap * axis, *result] and fade by `mask`."""
+    """Each tap moves by offsets[batch, offset group * tap * axis, *result] and fades by `mask`."""
     (batch, channels, *spatial), (outputs, _, *kernel), result = x.shape, w.shape, offsets.shape[2:]
     rank, dtype = len(spatial), compute_dtype(x.dtype)
     images, depth, window = batch * offset_groups, channels // offset_groups, sizes.product(kernel)

@@ -101,7 +101,7 @@ def _is_number(x: Value) -> bool:
 
 
 def _says_more(a: Carried, b: Carried) -> bool:
-    """A tensor says more than a scalar constant of another type, which is how a tracer declares a variable."""
+    """A tensor says more than a scalar constant of another type, a tracer's way to declare a variable."""
     if isinstance(a, Value) and isinstance(b, Value):
         return _is_number(b) and not _is_number(a) and (a.rank, a.dtype) != (0, b.dtype)
     return len(_parts(a)) > len(_parts(b))

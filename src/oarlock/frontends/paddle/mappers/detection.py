@@ -33,7 +33,7 @@ def _reordered(order: Value, *columns: Value) -> list[Value]:
 
 
 def _detections(rows: Value, scores: Value, index: Value, boxes: Value, batch: Size) -> tuple[Value, ...]:
-    """Paddle's three results: rows of (class, score, box), each box's flat `index`, and each image's count."""
+    """The results: rows of (class, score, box), each box's flat `index`, and each image's count."""
     image, label, _ = ops.unstack(rows, 1)
     table = [
         ops.stack([ops.cast(label, scores.dtype), scores], 1),

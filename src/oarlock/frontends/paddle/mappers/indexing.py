@@ -59,7 +59,8 @@ def slice_(
 
 @maps(
     "set_value",
-    "set_value(Input, starts, ends, strides); set_value_with_tensor(Input, ValueTensor, starts, ends, strides)",
+    "set_value(Input, starts, ends, strides);"
+    "set_value_with_tensor(Input, ValueTensor, starts, ends, strides)",
     starts=_STARTS,
     ends=_ENDS,
     strides=_STRIDES,

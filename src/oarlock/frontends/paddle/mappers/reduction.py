@@ -135,7 +135,7 @@ def equal_all(X: Value, Y: Value) -> Value:
 
 @maps("unique", "unique(X)", out="Out Indices Index Counts")
 def unique(X: Value, *, axis: Ints = (), dtype: DType = I64, is_sorted: bool = False) -> tuple[Value, ...]:
-    """The distinct elements in order, where each first occurs, which one each element is, and their counts."""
+    """The distinct elements, where each first occurs, which one each element is, and their counts."""
     if not is_sorted or (axis and X.rank > 1):
         raise Unsupported("only the sorted unique elements of a whole tensor are supported")
     ordered, order = argsort(ops.flatten(X))
