@@ -40,14 +40,24 @@ def test_a_size_of_one_broadcasts_in_a_variant_that_serves_every_length(builds):
         a = np.arange(n, dtype="f")
         np.testing.assert_array_equal(model(a, a), a + a)
         np.testing.assert_array_equal(model(a, a[1:2]), a + 1)
-    assert builds == [{}, {"b": (1,)}]
+    assert builds == [{}, {"a": (None,), "b": (1,)}]
 
 
-def test_sizes_that_cannot_fit_are_refused_without_compiling(builds):
-    model = oarlock.compile(graph_of(lambda a, b: a + b, a=[None], b=[None]))
-    with pytest.raises(InputError, match="cannot take a \\[2\\], b \\[3\\].*broadcast"):
-        model(np.ones(2, "f"), np.ones(3, "f"))
-    assert builds == [{}]
+def test_sizes_that_cannot_fit_are_refused_without_compiling_and_remembered(builds, monkeypatch):
+    model = oarlock.compile(graph_of(lambda a, b: a + b, a=["n", None], b=["n", None]))
+    monkeypatch.delattr(pipeline, "lower")
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"cannot take a .*: add\(f32\[1, 2\], f32\[1, 3\]\).*broadcast"):
+            model(np.ones((1, 2), "f"), np.ones((1, 3), "f"))
+    assert builds == [{}, {"a": (None, 2), "b": (None, 3)}, {"a": (1, 2), "b": (1, 3)}]
+
+
+def test_a_file_is_read_again_so_that_later_ops_see_the_broadcast_size(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+        mean (float[N] a, float[M] b) => (float[1] y) { sum = Add(a, b) y = ReduceMean(sum) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "mean.onnx")
+    model = oarlock.load(tmp_path)
+    assert model([1], [2, 4, 6, 8]) == model([2, 4, 6, 8], [1]) == 6
 
 
 def test_a_size_of_one_that_cannot_broadcast_gets_the_ops_own_error():

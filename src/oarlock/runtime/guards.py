@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from oarlock.errors import InputError
+from oarlock.errors import GraphError, InputError
 from oarlock.ir import Guard, Symbol
 from oarlock.runtime.size_code import SizeCode
 
@@ -12,11 +12,7 @@ from oarlock.runtime.size_code import SizeCode
 class GuardFailed(InputError):
     """The program does not hold for these sizes. One that is specialised for them still might."""
 
-    @classmethod
-    def of(cls, guard: Guard) -> GuardFailed:
-        """The error for a guard whose sides are numbers."""
-        relation = "is not" if guard.equal else "is less than"
-        return cls(f"{guard.message}: {guard.left} {relation} {guard.right}", where=guard.where)
+    symbols: frozenset[Symbol] = frozenset()  # those that the false guards mention
 
 
 class Guards:
@@ -30,11 +26,16 @@ class Guards:
         )
         self.symbols = tuple(code.parameters)
 
-    def failing(self, sizes: Mapping[Symbol, int]) -> Sequence[Guard]:
-        """The guards that are false, with numbers for their symbols."""
+    def failing(self, sizes: Mapping[Symbol, int]) -> list[Guard]:
         (verdicts,) = self._verdicts(*[sizes[symbol] for symbol in self.symbols])
-        return [guard.substitute(sizes) for guard, holds in zip(self._guards, verdicts) if not holds]
+        return [guard for guard, holds in zip(self._guards, verdicts) if not holds]
 
     def check(self, sizes: Mapping[Symbol, int]) -> None:
-        if failing := self.failing(sizes):
-            raise GuardFailed.of(failing[0])
+        if not (false := self.failing(sizes)):
+            return
+        try:
+            false[0].substitute(sizes).check()
+        except GraphError as error:
+            failure = GuardFailed(error.message, where=error.where)
+            failure.symbols = failure.symbols.union(*(guard.symbols for guard in false))
+            raise failure from None

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.backends.program import HostCall, Launch, Program
-from oarlock.ir import Array, Constant, Graph, Guard
-from oarlock.ir.sizes import symbols_of
+from oarlock.frontends import Lengths
+from oarlock.ir import Array, Constant, Graph
 from oarlock.runtime import archive, disk_cache, linking
 from oarlock.runtime.linking import Progress
 from oarlock.runtime.memory import join, release_garbage
 from oarlock.runtime.options import Options
-from oarlock.runtime.sources import FileSource, Lengths, Source
+from oarlock.runtime.sources import FileSource, Source
 from oarlock.runtime.stages import steps_within
 
 # Any other OARLOCK_ variable may steer the compiler, and so is part of a model's key.
@@ -34,7 +34,6 @@ class Compiled:
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     metadata: dict[str, str]
-    demands: tuple[Guard, ...]  # on the inputs' sizes, made by the graph as it was read
 
 
 def lower(graph: Graph, options: Options) -> Program:
@@ -99,8 +98,6 @@ def _compile(
     from oarlock import passes
 
     graph = source.read(values, lengths)
-    known = symbols_of(size for x in graph.inputs for size in x.shape)
-    demands = tuple(guard for guard in graph.guards if guard.symbols <= known)
     interface = graph.input_names, graph.output_names, graph.metadata
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
@@ -108,13 +105,11 @@ def _compile(
     _tidy(weight_bytes // 8)  # only a large model peaks this early
     program = lower(graph, options)
     if options.target == "cuda":
-        return Compiled(program, {}, *interface, demands)
+        return Compiled(program, {}, *interface)
     texts = dict.fromkeys(step.code for step in steps_within(program) if isinstance(step, Launch))
     objects = linking.compile_kernels(texts, isa_of(options), progress)
     names = {text: f"kernel {index}" for index, text in enumerate(texts)}
-    return Compiled(
-        _renamed(program, names), {names[text]: objects[text] for text in texts}, *interface, demands
-    )
+    return Compiled(_renamed(program, names), {names[text]: objects[text] for text in texts}, *interface)
 
 
 def _tidy(weight_bytes: int) -> None:

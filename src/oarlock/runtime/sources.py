@@ -11,12 +11,9 @@ import numpy as np
 
 from oarlock import frontends
 from oarlock.errors import ModelFileError
-from oarlock.frontends import ModelFiles
+from oarlock.frontends import Lengths, ModelFiles
 from oarlock.ir import Array, Graph, Symbol
 from oarlock.runtime import archive, disk_cache
-
-#: For some inputs, the length to compile each axis for, or None to leave it as it is.
-Lengths: TypeAlias = Mapping[str, tuple[int | None, ...]]
 
 
 @dataclass(frozen=True)
@@ -32,12 +29,12 @@ class FileSource:
         return cls(replace(files, program=files.program.absolute(), parameters=parameters), _digest(files))
 
     def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
-        graph = frontends.read(self.files, values or None)
+        graph = frontends.read(self.files, values, lengths)
         if _digest(self.files) != self.digest:
             raise ModelFileError(
                 f"{self.files.program} has changed since it was loaded", hint="load it again"
             )
-        return _fixed(graph, lengths)
+        return graph
 
 
 def _digest(files: ModelFiles) -> str:
@@ -52,16 +49,13 @@ class GraphSource:
     graph: Graph
 
     def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
-        return _fixed(self.graph, lengths)
+        graph = self.graph
+        axes = (zip(x.shape, lengths.get(name, ())) for name, x in zip(graph.input_names, graph.inputs))
+        sizes = {size: n for size, n in chain(*axes) if isinstance(size, Symbol) and n is not None}
+        return graph.substitute(sizes) if sizes else graph
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpack_graph, (b"".join(archive.pack(self.graph)),)
-
-
-def _fixed(graph: Graph, lengths: Lengths) -> Graph:
-    axes = (zip(x.shape, lengths.get(name, ())) for name, x in zip(graph.input_names, graph.inputs))
-    sizes = {size: n for size, n in chain(*axes) if isinstance(size, Symbol) and n is not None}
-    return graph.substitute(sizes) if sizes else graph
 
 
 def _unpack_graph(contents: bytes) -> GraphSource:

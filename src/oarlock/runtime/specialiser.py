@@ -5,23 +5,30 @@ Those are inputs whose contents decide the graph's structure, such as axes, and 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.errors import GraphError, InputError, NeedsValues, OarlockError
-from oarlock.ir import Array, Symbol
+from oarlock.errors import GraphError, InputError, NeedsValues
+from oarlock.frontends import Lengths
+from oarlock.ir import Array
 from oarlock.runtime import pipeline
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.options import Options
-from oarlock.runtime.sources import Lengths, Source
+from oarlock.runtime.sources import Source
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant
 
+Axis: TypeAlias = tuple[str, int]  # of an input, by name
+
 _MOST_VARIANTS = 8  # each has its own copy of the weights
+_MOST_REFUSALS = 256
+
+
+class Refused(InputError):
+    """An op objects to the contents or the lengths that a variant was to be compiled for."""
 
 
 class Specialiser:
@@ -33,6 +40,7 @@ class Specialiser:
         self._names = names
         self._valued = set(valued)  # the inputs whose contents the graph's structure depends on
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
+        self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
 
     def variant(self, arrays: Sequence[Array], lengths: Lengths) -> Variant:
         """The variant for the contents of these inputs, with `lengths` in place of symbols."""
@@ -41,43 +49,52 @@ class Specialiser:
             key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
             if variant := self._variants.get(key):
                 return variant
+            if refusal := self._refusals.get(key):
+                raise Refused(*refusal)
             try:
                 compiled = pipeline.build(self._source, self._options, values, lengths)
                 return self._variants.remember(key, Variant(compiled, self._options))
+            except GraphError as error:
+                self._refusals.remember(key, (error.message, error.hint, error.where))
             except NeedsValues as need:
                 if values.keys() >= set(need.names):
                     raise
                 self._valued.update(need.names)
 
     def retry(
-        self, general: Variant, failure: OarlockError, arrays: Sequence[Array], timings: list[Timing] | None
+        self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
     ) -> list[Array]:
-        """Runs inputs that failed a guard of `general`, or says why nothing can."""
-        shapes = [array.shape for array in arrays]
-        refusal = general.refusal(shapes)
-        for lengths in () if refusal else self._narrowings(general, shapes):
+        """Runs inputs that failed a guard of `variant`, or says why nothing can."""
+        shapes = {name: array.shape for name, array in zip(self._names, arrays)}
+        cause: InputError = failure
+        fixed: set[Axis] = set()
+        axes = _axes_to_fix(variant, failure, shapes)
+        while not axes <= fixed:
+            fixed |= axes
+            lengths = {
+                name: tuple(n if (name, axis) in fixed else None for axis, n in enumerate(shape))
+                for name, shape in shapes.items()
+            }
             if timings:
                 timings.clear()
             try:
-                return self.variant(arrays, lengths).run(arrays, timings)
+                variant = self.variant(arrays, lengths)
+                return variant.run(arrays, timings)
             except GuardFailed as error:
-                failure = error
-            except GraphError as error:
-                failure = error
-                break
-        cause = refusal or failure
-        given = ", ".join(f"{name} {list(shape)}" for name, shape in zip(self._names, shapes))
-        raise InputError(f"the model cannot take {given}: {cause.message}", cause.hint, cause.where) from None
+                cause, axes = error, _axes_to_fix(variant, error, shapes)
+            except Refused as error:  # once more with no symbols, for a message with numbers
+                cause, axes = error, {(name, axis) for name in shapes for axis in range(len(shapes[name]))}
+        given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        message = f"the model cannot take {given}: {cause.message}"
+        raise InputError(message, cause.hint, cause.where) from None
 
-    def _narrowings(self, general: Variant, shapes: Sequence[tuple[int, ...]]) -> Iterator[Lengths]:
-        """Fixing only the lengths of 0 and 1 gives a variant that serves many shapes, so that goes first."""
-        tried: Lengths = {}
-        for most in (1, math.inf):
-            lengths = {}
-            for name, view, shape in zip(self._names, general.compiled.program.inputs, shapes):
-                axes = tuple(
-                    n if isinstance(s, Symbol) and n <= most else None for s, n in zip(view.shape, shape)
-                )
-                lengths |= {name: axes} if any(n is not None for n in axes) else {}
-            if lengths != tried:
-                yield (tried := lengths)
+
+def _axes_to_fix(variant: Variant, failure: GuardFailed, shapes: Mapping[str, tuple[int, ...]]) -> set[Axis]:
+    """The axes that are to blame. Fixing just those of length 1 gives a variant that serves many shapes."""
+    suspects = {
+        (name, axis)
+        for name, view in zip(shapes, variant.compiled.program.inputs)
+        for axis, size in enumerate(view.shape)
+        if size in failure.symbols
+    }
+    return {(name, axis) for name, axis in suspects if shapes[name][axis] == 1} or suspects

@@ -9,7 +9,6 @@ from oarlock.ir import Array
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Device, Executor, Sizes
-from oarlock.runtime.guards import GuardFailed, Guards
 from oarlock.runtime.options import Options
 from oarlock.runtime.pipeline import Compiled
 from oarlock.runtime.ports import Shapes, bind_sizes
@@ -42,18 +41,8 @@ class Variant:
         shapes = tuple([array.shape for array in arrays])
         sizes = self._sizes.get(shapes)
         if sizes is None:
-            sizes = self._sizes.remember(shapes, self._bind(shapes))
+            sizes = self._sizes.remember(
+                shapes, bind_sizes(self.compiled.input_names, self._declared, shapes)
+            )
         device = self._device
         return device.deliver(self._executor.run([*map(device.borrow, arrays)], sizes, timings), arrays)
-
-    def _bind(self, shapes: Shapes) -> Sizes:
-        return bind_sizes(self.compiled.input_names, self._declared, shapes)
-
-    def refusal(self, shapes: Shapes) -> GuardFailed | None:
-        """Why the graph cannot take these shapes, if that is clear without specialising it.
-
-        The one thing that specialising can put right is a guard that took a size of 1 for a longer one.
-        """
-        failing = Guards(self.compiled.demands).failing(self._bind(shapes))
-        may_broadcast = any(guard.equal and 1 in (guard.left, guard.right) for guard in failing)
-        return GuardFailed.of(failing[0]) if failing and not may_broadcast else None
