@@ -49,6 +49,12 @@ class Contraction:
     b: Factor
     index: Shape
 
+    @classmethod
+    def of(cls, axes: Sequence[Sequence[Size]], a: Factor, b: Factor, index: Shape) -> Contraction:
+        """From the indices of its batch, rows, columns and depth. An axis of length 1 needs no loop."""
+        batch, rows, columns, depth = (loops_of(tuple(group)) for group in axes)
+        return cls(batch, rows, columns, depth, a, b, index)
+
 
 def finish(site: Site, index: Shape, total: Formula) -> Store:
     """Adds any bias to the anchor's sum at `index`, applies the epilogue and stores."""
@@ -81,7 +87,7 @@ def _matrix_product(a: View, b: View, shape: Shape) -> Contraction:
     )
     batch = [s for s in loops_of(tuple(leading)) if s in sizes.symbols_of([right.address])]
     rows = [s for s in loops_of((*leading, i)) if s not in batch]
-    return Contraction(batch, rows, loops_of((j,)), loops_of((k,)), left, right, (*leading, i, j))
+    return Contraction.of([batch, rows, [j], [k]], left, right, (*leading, i, j))
 
 
 def seen_by(op: ops.Conv | ops.ConvFilterGradient, positions: Sequence[Size], taps: Sequence[Size]) -> Shape:
@@ -101,18 +107,14 @@ def _convolution(op: ops.Conv, x: View, w: View, shape: Shape) -> Contraction:
     pixel, taps = loop_index(shape[:-1]), loop_index(w.shape[:-2])
     g, i, o, source, channel = _channels(op.groups, w.shape)
     a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(w, (*taps, i, channel))
-    return Contraction(
-        loops_of((g,)), loops_of(pixel), loops_of((o,)), loops_of((*taps, i)), a, b, (*pixel, channel)
-    )
+    return Contraction.of([[g], pixel, [o], [*taps, i]], a, b, (*pixel, channel))
 
 
 def _filter_gradient(op: ops.ConvFilterGradient, x: View, dy: View, shape: Shape) -> Contraction:
     pixel, taps = loop_index(dy.shape[:-1]), loop_index(shape[:-2])
     g, i, o, source, channel = _channels(op.groups, shape)
     a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(dy, (*pixel, channel))
-    return Contraction(
-        loops_of((g,)), loops_of((*taps, i)), loops_of((o,)), loops_of(pixel), a, b, (*taps, i, channel)
-    )
+    return Contraction.of([[g], [*taps, i], [o], pixel], a, b, (*taps, i, channel))
 
 
 def _transposed_convolution(op: ops.ConvTranspose, x: View, w: View, shape: Shape) -> Contraction:
@@ -146,5 +148,4 @@ def _transposed_convolution(op: ops.ConvTranspose, x: View, w: View, shape: Shap
         outputs.append((first + q) * stride + phase * dilation + gap - pad)
         unreached.append(-gap)
     a, b = Factor.of(x, (n, *inputs, source), *unreached), Factor.of(w, (*taps, i, channel), *unreached)
-    loops = (loops_of(tuple(axes)) for axes in (batch, rows, [*columns, o], [*depth, i]))
-    return Contraction(*loops, a=a, b=b, index=(n, *outputs, channel))  # type: ignore[misc]
+    return Contraction.of([batch, rows, [*columns, o], [*depth, i]], a, b, (n, *outputs, channel))

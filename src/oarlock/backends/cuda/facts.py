@@ -33,7 +33,7 @@ class Facts:
 
     def __init__(self, values: Mapping[Symbol, int]) -> None:
         self._values = values
-        self._known: dict[Atom, Any] = {**values}
+        self._known: dict[Atom, Any] = dict(values.items())
         self.answers: Answers = {}
 
     def value(self, size: Size) -> int:

@@ -108,8 +108,8 @@ def _reduction(
     reads = [part.address for fold in folds for part in walk(fold) if isinstance(part, Load)]
     along_terms = not outer or any(slope(address, over[-1]) == 1 for address in reads)
     lanes = _lanes(nest, (over if along_terms else outer)[-1], facts)
-    terms, results = facts.about(volume(over)), max(facts.about(volume(outer)), 1)
-    terms, results = (terms / lanes, results) if along_terms else (terms, results / lanes)
+    terms = facts.about(volume(over)) / (lanes if along_terms else 1)  # both count vectors
+    results = max(facts.about(volume(outer)), 1) / (1 if along_terms else lanes)
 
     busy = _BUSY_THREADS * gpu.processors
     wanted = max(busy / results, min(terms / 4, 32 * along_terms), terms / 1024)

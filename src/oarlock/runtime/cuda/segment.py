@@ -87,7 +87,8 @@ class Segment:
         sites = [[launch for launch in site if facts.value(launch.tasks) > 0] for site in written]
         offsets, arena_bytes = self._offsets(sites, sizes, facts)
         cuda.load(itertools.chain(*sites))
-        arena_address, blanks = cuda.arena(arena_bytes), []
+        arena_address = cuda.arena(arena_bytes)
+        blanks: list[tuple[Call, int, Buffer]] = []
 
         def word(argument: Any) -> int:
             if not isinstance(argument, Buffer):
