@@ -5,7 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from oarlock.testing import OpConfig, ProgramConfig, TensorConfig, check_passes, scan
+import oarlock
+from oarlock import passes
+from oarlock.ir import interpret
+from oarlock.testing import OpConfig, ProgramConfig, TensorConfig, check_passes, remaining_ops, scan
 
 SPACE = dict(
     data_format=["NCHW", "NHWC"],
@@ -44,17 +47,37 @@ def fused(data_format, **_):
     return FUSED[data_format]
 
 
-def test_a_sample_of_the_space_fuses():
-    scan(biased, SPACE, ["fold_addend_after_conv"], remaining=fused, tolerance=1e-5, examples=25)
+def points(**narrowed):
+    space = {**SPACE, **narrowed}
+    return [dict(zip(space, values)) for values in itertools.product(*space.values())]
+
+
+def test_every_point_of_the_space_fuses():
+    for point in points(batch=[1], side=[8]):  # the batch is a run-time size
+        assert remaining_ops(passes.optimize(biased(**point).build()[0])) == fused(**point), point
+
+
+def test_a_compiled_sample_of_the_space_is_right():
+    scan(
+        biased,
+        SPACE,
+        ["fold_addend_after_conv"],
+        remaining=fused,
+        tolerance=1e-5,
+        examples=12,
+        least_valid=12,
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("data_format", SPACE["data_format"])
 @pytest.mark.parametrize("groups", SPACE["groups"])
-def test_the_whole_space_fuses(data_format, groups):
-    space = {**SPACE, "data_format": [data_format], "groups": [groups]}
-    for values in itertools.product(*space.values()):
-        check_passes(biased(**dict(zip(space, values))), remaining=FUSED[data_format], tolerance=1e-5)
+def test_the_whole_compiled_space_is_right_in_every_element(data_format, groups):
+    for point in points(data_format=[data_format], groups=[groups], batch=[4]):
+        graph, (x,) = biased(**point).build()
+        model, (expected,) = oarlock.compile(graph), interpret(graph, [x], precise=True)
+        for batch in SPACE["batch"]:
+            np.testing.assert_allclose(model(x[:batch]), expected[:batch], 1e-5, 1e-5, err_msg=str(point))
 
 
 ADDENDS = {  # every axis but the batch has 16 elements, so each addend fits wherever it is put

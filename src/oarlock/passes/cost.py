@@ -4,7 +4,6 @@ The unit is the time of one multiply-add in a dense kernel.
 """
 
 import math
-from functools import lru_cache
 
 from oarlock import ops
 from oarlock.ir import Shape, Value, sizes
@@ -18,7 +17,6 @@ _TRAFFIC = 24  # of reading or writing one element of a tensor that does not sta
 _WINOGRAD_SHARE = 1 / 3  # of the direct cost, for a 3x3 filter at stride 1
 
 
-@lru_cache(maxsize=1024)
 def _nominal_count(shape: Shape) -> int:
     nominal = dict.fromkeys(sizes.symbols_of(shape), _NOMINAL_SIZE)
     count = sizes.product(sizes.substitute(size, nominal) for size in shape)

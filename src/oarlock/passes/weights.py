@@ -89,18 +89,15 @@ def fold_factor_after_matmul(matmul: MatMul, x: Value, w: Const, y: Value, s: Co
 @rule(P.matmul(P.x * P.s, P.w), exact=False)
 def fold_factor_before_matmul(matmul: MatMul, x: Value, s: Const, w: Const) -> Outcome:
     """(x * s) @ w = x @ (s * w), for one s per row of w."""
-    return (
-        _off_channels(s, x) or wild_factor(s) or (x @ (w * ops.reshape(s, [-1, 1])) if x.rank > 1 else None)
-    )
+    return _off_channels(s, x) or wild_factor(s) or matmul(x, w * ops.reshape(s, [-1, 1]))
 
 
 @rule(P.matmul(P.x + P.a, P.w) + P.b, exact=False)
 def fold_addend_before_matmul(matmul: MatMul, x: Value, a: Const, w: Const, b: Const) -> Outcome:
     """(x + a) @ w + b = x @ w + (a @ w + b), for one a per row of w."""
-    if x.rank < 2 or w.rank > 2:
-        return None
-    row = _off_channels(a, x) or wild_addend(a) or ops.broadcast_to(_vector(a), w.shape[:1])
-    return row if isinstance(row, Decline) else x @ w + (row @ w + b)
+    if objection := _off_channels(a, x) or wild_addend(a):
+        return objection
+    return matmul(x, w) + (ops.reduce_sum(w * ops.reshape(a, [-1, 1]), -2, keepdims=True) + b)
 
 
 @rule(P.matmul(P.reshape(P.x), P.w), shared=True)
