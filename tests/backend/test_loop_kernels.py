@@ -46,6 +46,10 @@ EXACT = {  # a function, and the shapes of its operands
     "max pool": (lambda x: ops.pool(x, [3, 3], strides=[2, 2], pads=SAME, channels_last=True), (2, 9, 8, 20)),
     "max pool, channels first": (lambda x: ops.pool(x, [3, 3], pads=SAME), (1, 2, 6, 21)),
     "a wide pool": (lambda x: ops.pool(x, [5, 3], dilations=[2, 1], channels_last=True), (1, 11, 6, 17)),
+    "a pool taken axis by axis": (
+        lambda x: ops.pool(x, [5, 7], pads=[(2, 1), (3, 3)], channels_last=True),
+        (2, 9, 6, 17),
+    ),
     "running sums of rows": (lambda x: ops.cumsum(x, 1), (5, 21)),
     "running maxima of columns": (lambda x: ops.scan("maximum", x, 0, reverse=True), (5, 21)),
 }

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from oarlock import ops
 from oarlock.ir import Graph, Node, Op, Value, compute_dtype
 
+_CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
+
 
 def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple[type[Op], ...]) -> Graph:
     """Composite ops give way to their definitions, but the target first picks out what it does better."""
-    graph = _expanded(
-        choose_kernels(graph), lambda n: None if isinstance(n.op, anchors) else n.op.lower(*n.inputs)
-    )
-    if any(
-        isinstance(node.op, ops.MatMul | ops.Convolution | ops.ConvFilterGradient) for node in graph.nodes
-    ):
-        graph = choose_kernels(graph)
-    return _expanded(graph, _widened_scatter)
+
+    def definition(node: Node) -> Value | None:
+        if isinstance(node.op, anchors):
+            return None
+        return node.op.lower(*node.inputs) or _widened_scatter(node) or _separated_pool(node)
+
+    graph = _expanded(choose_kernels(graph), definition)
+    if any(isinstance(node.op, _CONTRACTIONS) for node in graph.nodes):  # out of a definition
+        graph = _expanded(choose_kernels(graph), definition)
+    return graph
 
 
 def _expanded(graph: Graph, definition: Callable[[Node], Value | None]) -> Graph:
@@ -38,3 +43,21 @@ def _widened_scatter(node: Node) -> Value | None:
     if (wide := compute_dtype(x.dtype)) == x.dtype:
         return None
     return ops.cast(node.op(ops.cast(x, wide), ops.cast(updates, wide), *indices), x.dtype)
+
+
+def _separated_pool(node: Node) -> Value | None:
+    """Wide windows that overlap are combined one axis at a time: k + k taps in place of k * k."""
+    op = node.op
+    if not isinstance(op, ops.Pool) or compute_dtype(node.output.dtype) != node.output.dtype:
+        return None
+    (x,), rank = node.inputs, len(op.kernel)
+    taps_in_turn = sum(k * math.prod(op.strides[axis + 1 :]) for axis, k in enumerate(op.kernel))
+    if math.prod(op.kernel) <= 2 * taps_in_turn:
+        return None
+    for axis in range(rank):
+        stride, pads, dilation, k = (
+            ops.replaced([neutral] * rank, axis, values[axis])
+            for neutral, values in [(1, op.strides), ((0, 0), op.pads), (1, op.dilations), (1, op.kernel)]
+        )
+        x = ops.Pool(stride, pads, dilation, k, op.combine)(x)
+    return x

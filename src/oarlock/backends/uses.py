@@ -139,12 +139,17 @@ class Uses:
 
     def is_scrambled(self, value: Value) -> bool:
         """Whether its vectors would be gathered lane by lane, which costs more than another pass."""
-        match value.op:
-            case ops.Transpose(axes) if axes[-1] != value.rank - 1 and value.node.inputs[0].shape[-1] != 1:
-                return any(_has_lasting_division(use.index[-1]) for use in self._uses[value])
-            case ops.Pad() | ops.Concat() if value.rank:
-                return any(_has_lasting_division(use.index[-1]) for use in self._uses[value])
-        return False
+        return _breaks_rows(value) and any(_has_lasting_division(use.index[-1]) for use in self._uses[value])
+
+
+def _breaks_rows(value: Value) -> bool:
+    """Whether one row of a value does not run on into the next in its operand's memory."""
+    match value.op:
+        case ops.Transpose(axes):
+            return value.rank > 0 and axes[-1] != value.rank - 1 and value.node.inputs[0].shape[-1] != 1
+        case ops.Slice():
+            return value.shape[-1:] != value.node.inputs[0].shape[-1:]
+    return isinstance(value.op, ops.Pad | ops.Concat) and value.rank > 0
 
 
 def _is_hoistable(use: Use, path: Path) -> bool:
