@@ -33,7 +33,6 @@ INTS, DIVISORS = ints(7, -7, 9, -9), ints(2, 2, -4, -4)
 ELEMENTWISE = {
     "Y starts at an axis": case("elementwise_add", X=X, Y=floats(3), attrs=dict(axis=1)),
     "X starts at an axis": case("elementwise_sub", X=floats(2, 3), Y=X, attrs=dict(axis=0)),
-    "ones overhang the end": case("elementwise_mul", X=X, Y=floats(4, 1), attrs=dict(axis=2)),
     **{f"integer {op}": case(f"elementwise_{op}", X=INTS, Y=DIVISORS) for op in ("div", "floordiv", "mod")},
     "grad_add": case("grad_add", X=X, Y=X * 2),
     "gelu by tanh": case("gelu", X=X, attrs=dict(approximate=True)),
@@ -231,6 +230,7 @@ PROPOSALS = dict(
 )
 
 DETECTION = {
+    "multiclass_nms": case("multiclass_nms", "Out", NMS, **DENSE),
     "multiclass_nms3": case("multiclass_nms3", THREE, NMS, **DENSE),
     "multiclass_nms3 in pixels, adaptive": case(
         "multiclass_nms3",

@@ -30,6 +30,7 @@ class Recogniser(nn.Layer):
         super().__init__()
         self.features = nn.Sequential(nn.Conv2D(3, 16, 3, 2, 1), nn.ReLU(), nn.MaxPool2D((4, 2)))
         self.sequence, self.head = nn.LSTM(16, 12, 2, "bidirect"), nn.Linear(24, 20)
+        self.sequence._dropout_state = paddle.zeros([1], "uint8")  # unset, it stops a legacy export
 
     def forward(self, x):
         columns = self.features(x).squeeze(2).transpose([0, 2, 1])

@@ -16,6 +16,7 @@ from tests.paddle_frontend.oracle import FORMATS, assert_same, feed, predictor, 
 def export(make, inputs, format, folder):
     specs = [paddle.static.InputSpec(shape, dtype, f"x{i}") for i, (shape, dtype) in enumerate(inputs)]
     with saving_as(format):
+        paddle.disable_static()
         paddle.seed(0)
         network = make()
         network.eval()

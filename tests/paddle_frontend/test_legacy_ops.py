@@ -115,6 +115,14 @@ def test_a_bad_op_is_refused_with_its_name_and_the_value(message):
     assert op[0] in caught.value.where
 
 
+def test_trailing_ones_of_an_operand_may_overhang_the_end():
+    """Against NumPy: Paddle accepts this, but corrupts its heap."""
+    y = floats(4, 1)
+    assert_same(
+        ir.interpret(*single_op(*case("elementwise_mul", X=X, Y=y, attrs=dict(axis=2)))), [X * y[:, 0]]
+    )
+
+
 def test_attributes_that_steer_only_paddles_kernels_are_skipped():
     x = ops.parameter("x", "float32", [2])
     y = apply_op("relu", {"X": x}, use_cudnn=True, op_role=0, x_data_format="", fuse_activation="")["Out"]

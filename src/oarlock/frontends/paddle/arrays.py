@@ -42,13 +42,16 @@ class TensorArray:
 
     def read(self, index: Size) -> Value:
         if self.items and isinstance(index, int):
-            require(-self.length <= index < len(self.items), f"an array of {self.length} has no item {index}")
+            count = len(self.items)
+            require(-count <= index < count, f"an array of {count} has no item {index}")
             return self.items[index]
         array, row = self.packed(), ops.size_tensor(index)
         if not array.stacked:
             raise Unsupported("a tensor array is read before anything is known of its items")
         item = ops.take(array.stacked, row)
-        return ops.narrow(item, 0, 0, *ops.sizes_of(ops.take(array.lengths, row))) if array.lengths else item
+        if not array.lengths:
+            return item
+        return ops.narrow(item, 0, 0, ops.sizes_of(ops.take(array.lengths, row))[0])
 
     def write(self, index: Size, item: Value) -> TensorArray:
         """With `item` in place of the one at `index`, or after the last."""

@@ -30,21 +30,16 @@ def to_graph(
     lengths: Lengths | None = None,
 ) -> Graph:
     """`weights` holds the parameters, and the other two are as for `frontends.read`."""
-    values = values or {}
     used = [listed_name(op.type) for op in program.block.walk() if op.type not in STRUCTURAL_OPS]
     OPS.require([(op_type, 0) for op_type in used], program.name)
     inputs = {x.name: _input(x, (lengths or {}).get(x.name, ())) for x in program.inputs}
-    constants = {
-        name: ops.constant(np.asarray(array)) for name, array in {**(weights or {}), **values}.items()
-    }
-    scope = ChainMap({**inputs, **constants})
+    arrays = {**(weights or {}), **(values or {})}
+    scope = ChainMap(inputs | {name: ops.constant(np.asarray(array)) for name, array in arrays.items()})
     try:
         _Importer(program).run(program.block, scope)
     except NeedsValues as error:
         if not set(error.names) <= set(inputs):
-            raise Unsupported(
-                "an operand that shapes the graph changes in a loop", where=error.where
-            ) from None
+            raise Unsupported("an axis or the like changes in a loop", where=error.where) from None
         error.inputs = {name: x.type for name, x in inputs.items()}
         error.outputs = {y.name: _input(y).type for y in program.declared_outputs}
         raise
@@ -121,6 +116,7 @@ class _Importer:
         self.name = program.name
         self.numbers = {id(op): number for number, op in enumerate(program.block.walk())}
         self.readers = Counter([*_reads(program.block), *(variable for _, variable in program.outputs)])
+        self.vectors = program.vectors
         self.layouts = Layouts()
 
     def run(self, block: Block, scope: Scope) -> None:
@@ -136,6 +132,8 @@ class _Importer:
         slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
         for slot, result in self.layouts.apply(op, slots).items():
             names = op.outputs.get(slot, ())
+            if isinstance(result, Value) and not result.rank and not self.vectors.isdisjoint(names):
+                result = ops.reshape(result, [1])
             is_spread = isinstance(result, list) and not slot.isdigit() and names
             scope.update(zip(names, result, strict=True) if is_spread else dict.fromkeys(names, result))
 
@@ -151,10 +149,10 @@ class _Importer:
     def skip(self, op: Operation, scope: Scope) -> None:
         """For ops without an effect on any result."""
 
-    def escaping(self, op: Operation, scope: Scope, repeats: bool) -> list[str]:
+    def escaping(self, op: Operation, scope: Scope) -> list[str]:
         """The outer variables that the op's blocks assign to, and that something may read afterwards."""
         inside = Counter(name for block in op.blocks for name in _reads(block))
-        again = _read_before_written(op.blocks[0]) if repeats else set()
+        again = set().union(*map(_read_before_written, op.blocks))  # by the next turn of a loop
         written = (name for block in op.blocks for inner in block.walk() for name in inner.writes)
         outer = [name for name in dict.fromkeys(written) if name in scope or name in op.writes]
         return [name for name in outer if name in again or self.readers[name] > inside[name]]
@@ -174,7 +172,7 @@ class _Importer:
         (condition,) = op.inputs.get("Cond") or op.inputs["0"]
         if not op.attrs.get("is_scalar_condition", "Cond" not in op.inputs):
             raise Unsupported("is_scalar_condition=False, which tests for empty tensors, is not supported")
-        names, kept = op.writes if then.results else [], self.escaping(op, scope, repeats=False)
+        names, kept = op.writes if then.results else [], self.escaping(op, scope)
         branches = (partial(self.region, block, scope, {}, names, kept) for block in (then, otherwise))
         scope.update(control.branch(_read(scope, condition), *branches))
 
@@ -189,7 +187,7 @@ class _Importer:
         """PIR's block takes the loop's variables and yields the condition first; a legacy one assigns."""
         (block,) = op.blocks
         condition, *operands = op.inputs.get("Condition") or op.reads
-        kept = [name for name in self.escaping(op, scope, repeats=True) if name != condition]
+        kept = [name for name in self.escaping(op, scope) if name != condition]
         names = [condition, *block.arguments] if block.results else []
         results = dict(zip(block.arguments, op.writes))
         unused = {name for name in results if not self.readers[name] and not self.readers[results[name]]}
@@ -215,6 +213,8 @@ STRUCTURAL_OPS: dict[str, Callable[[_Importer, Operation, Scope], None]] = {
     "builtin.split": _Importer.split,
     "builtin.slice": _Importer.pick,
     "builtin.shadow_output": _Importer.skip,
+    "assert": _Importer.skip,
+    "pd_op.assert": _Importer.skip,
     "conditional_block": _Importer.if_,
     "conditional_block_infer": _Importer.if_,
     "select_input": _Importer.select_input,

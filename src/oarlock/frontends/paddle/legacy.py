@@ -50,18 +50,15 @@ def parse(data: bytes, name: str) -> Program:
             hint="save it with paddle.jit.save or paddle.static.save_inference_model",
         )
     declared = {var.name: var for var in blocks[0].vars}
-    parameters = {
-        var.name: _variable(var)
-        for block in blocks
-        for var in block.vars
-        if var.persistable and var.type.kind == _DENSE_TENSOR
-    }
+    variables = [var for block in blocks for var in block.vars]
+    parameters = {v.name: _variable(v) for v in variables if v.persistable and v.type.kind == _DENSE_TENSOR}
     return Program(
         Block([op for op in ops if op.type not in ("feed", "fetch")]),
         inputs=[_variable(declared[op.writes[0]]) for op in feeds],
         outputs=[(op.reads[0], op.reads[0]) for op in fetches],
         parameters=list(parameters.values()),
         name=name,
+        vectors=frozenset(var.name for var in variables if var.type.dense.tensor.dims == [1]),
         declared_outputs=[_variable(declared[op.reads[0]]) for op in fetches],
     )
 

@@ -100,6 +100,7 @@ class Program:
     parameters: Sequence[Variable] = ()
     name: str = "program"
     declared_outputs: Sequence[Variable] = ()  # the file's own idea of the outputs
+    vectors: frozenset[str] = frozenset()  # declared as [1], which is how scalars were before Paddle 2.5
 
 
 def check_nesting(depth: int) -> None:

@@ -16,7 +16,7 @@ OPS = Registry("Paddle", CONVERTERS)
 # Files carry many attributes that only steer Paddle's kernels, and Paddle skips those that an op does not
 # declare. So do we, except for these, with which its optimiser writes more maths into an op.
 _FUSIONS = ("fuse_activation", "fuse_relu", "fuse_with_relu", "fuse_residual", "fused_", "fuse_squeeze")
-_NEUTRAL = (False, "", [], "identity")
+_NEUTRAL: tuple[Any, ...] = (False, "", [], "identity")
 
 
 @dataclass(frozen=True)

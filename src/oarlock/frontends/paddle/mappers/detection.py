@@ -43,7 +43,9 @@ def _detections(rows: Value, scores: Value, index: Value, boxes: Value, batch: S
 
 
 @maps(
-    "multiclass_nms2 multiclass_nms3", "multiclass_nms3(BBoxes, Scores, RoisNum)", out="Out Index NmsRoisNum"
+    "multiclass_nms multiclass_nms2 multiclass_nms3",
+    "multiclass_nms3(BBoxes, Scores, RoisNum)",
+    out="Out Index NmsRoisNum",
 )
 def multiclass_nms(
     BBoxes: Value,

@@ -1,11 +1,20 @@
 """Ops that pad images or rearrange their pixels, windows and channels."""
 
+from typing import Literal
+
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.mappers.convolution import is_channels_last
 from oarlock.frontends.paddle.mappers.normalization import channel_axis
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import Shape, Value, sizes
+from oarlock.ir import Shape, Value, require, sizes
+
+_MODES: dict[str, Literal["reflect", "edge", "wrap"]] = {
+    "reflect": "reflect",
+    "edge": "edge",
+    "replicate": "edge",
+    "circular": "wrap",
+}
 
 
 @maps("pad", "pad(X, pad_value)")
@@ -22,7 +31,8 @@ def pad_spatial(
     pads = [(0, 0), *spatial, (0, 0)] if is_channels_last(data_format) else [(0, 0), (0, 0), *spatial]
     if mode == "constant":
         return ops.pad(X, pads, as_tensor(value, X.dtype))
-    return ops.extend(X, pads, {"replicate": "edge", "circular": "wrap"}.get(mode, mode))
+    require(mode in _MODES, f"the padding mode {mode!r} is unknown")
+    return ops.extend(X, pads, _MODES[mode])
 
 
 @maps("pad2d", paddings="Paddings")

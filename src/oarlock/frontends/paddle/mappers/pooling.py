@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import ml_dtypes
+
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.mappers.convolution import is_channels_last, spatial_shape, window_pads
@@ -32,7 +34,7 @@ def pool(
         return ops.adaptive_pool(X, ksize, average=average, channels_last=channels_last)
     spatial, strides = spatial_shape(X, data_format), strides or (1,) * len(ksize)
     pads = window_pads(spatial, ksize, strides, paddings, padding_algorithm)
-    return ops.pool(
+    y = ops.pool(
         X,
         ops.numbers(ksize),
         average=average,
@@ -42,6 +44,10 @@ def pool(
         counted_pads=None if exclusive else [(before, before) for before, _ in pads],
         channels_last=channels_last,
     )
+    may_miss = not all(sizes.is_nonnegative(k - after - s) for k, (_, after), s in zip(ksize, pads, strides))
+    if ceil_mode and may_miss and not average:  # a window of nothing but padding gives the least finite float
+        return ops.maximum(y, float(ml_dtypes.finfo(y.dtype).min))
+    return y
 
 
 def _with_overhang(
