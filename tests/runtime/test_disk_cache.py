@@ -149,11 +149,11 @@ def test_a_pickle_never_becomes_another_model(cache, file):
 def test_the_entries_unused_for_longest_make_room(cache, monkeypatch):
     monkeypatch.setattr(disk_cache, "CAPACITY_BYTES", 3500)
     (cache / "not ours").write_bytes(bytes(9000))
+    monkeypatch.setattr(disk_cache, "_bytes_until_trim", 0)
     for age, name in enumerate("abcde"):
         disk_cache.store(name, bytes(1000))
         os.utime(cache / f"{name}.oarlock", (age, age))
-    disk_cache.load("a")
-    disk_cache.trim()
+        disk_cache.load("a")
     assert sorted(path.stem for path in cache.iterdir()) == ["a", "d", "e", "not ours"]
 
 

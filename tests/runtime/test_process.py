@@ -101,6 +101,20 @@ def test_the_interpreter_exits_while_a_thread_is_in_an_endless_loop():
     in_new_process(leave_a_loop_running)
 
 
+def compile_late():
+    import threading
+
+    def serve():
+        threading.main_thread().join()
+        print(oarlock.compile(network_graph())(picture(5, 5)).shape)
+
+    threading.Thread(target=serve).start()
+
+
+def test_a_thread_can_compile_after_the_main_one_has_ended(tmp_path):
+    assert in_new_process(compile_late, OARLOCK_CACHE_DIR=str(tmp_path)) == "(1, 2, 5, 5)"
+
+
 def count_workers(cores):
     import time
 

@@ -22,7 +22,8 @@ _TYPICAL_LENGTH = 256
 
 def lay_out(lives: Mapping[Buffer, tuple[int, int]], code: SizeCode) -> tuple[dict[Buffer, str], str]:
     """Each buffer's offset and the arena's size, given the first and the last step that use each."""
-    offsets, end = {}, "0"
+    offsets: dict[Buffer, str] = {}
+    end = "0"
     for slot in _slots(lives):
         halves = {buffer: _half(buffer, code) for buffer in slot}
         reach = code.let(f"max(0, {', '.join(dict.fromkeys(halves.values()))})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterable
@@ -25,6 +26,8 @@ CAPACITY_BYTES = 2 << 30
 _CHECKSUM_BYTES = 4
 _ENTRIES = "*.oarlock*"  # with the half-written ones that a killed process left
 
+_bytes_until_trim = 0  # trimming reads the whole folder, so it follows the first store and then few
+
 
 def key(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="backslashreplace")).hexdigest()
@@ -42,7 +45,7 @@ def digest_of_files(paths: Iterable[Path]) -> str:
 @cache
 def source_fingerprint() -> str:
     """Changes with any edit to Oarlock, and with the libraries that shape its output."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py")) or [Path(sys.executable)]  # a frozen program
     return key(digest_of_files(sources), llvmlite.__version__, np.__version__)
 
 
@@ -89,7 +92,9 @@ def load(name: str) -> Array | None:
 
 def store(name: str, *parts: Any) -> None:
     """Writes the parts, each a buffer of bytes, as one entry. Readers see all of it or none."""
-    if sum(map(len, parts)) > CAPACITY_BYTES // 2:
+    global _bytes_until_trim
+    size_bytes = sum(map(len, parts))
+    if size_bytes > CAPACITY_BYTES // 2:
         return
     with suppress(OSError):
         path = folder() / f"{name}.oarlock"
@@ -100,9 +105,13 @@ def store(name: str, *parts: Any) -> None:
             Path(draft).replace(path)
         finally:
             Path(draft).unlink(missing_ok=True)
+    _bytes_until_trim -= size_bytes
+    if _bytes_until_trim < 0:
+        _bytes_until_trim = CAPACITY_BYTES // 256
+        _trim()
 
 
-def trim() -> None:
+def _trim() -> None:
     """Removes the entries that have gone unused for longest, until the rest fit the capacity."""
     entries = []
     with suppress(OSError):

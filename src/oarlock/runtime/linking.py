@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeAlias
 
 import llvmlite
@@ -18,28 +21,64 @@ from oarlock.runtime import disk_cache, limits
 #: Hears (kernels compiled, kernels to compile).
 Progress: TypeAlias = Callable[[int, int], None]
 
+_MOST_THREADS = 8  # each takes memory, and by then the longest kernel sets the pace
+
 _linked: weakref.WeakValueDictionary[bytes, llvm.Library] = weakref.WeakValueDictionary()
 
 
 def compile_kernels(texts: Iterable[str], isa: Isa, progress: Progress | None = None) -> dict[str, Array]:
     """The object code of each text: from the disk cache, or else compiled on all usable cores."""
-    from concurrent.futures import ThreadPoolExecutor
-
     keys = {text: disk_cache.key(text, repr(isa), llvmlite.__version__) for text in set(texts)}
-    found = {text: disk_cache.load(key) for text, key in keys.items()}
-    objects = {text: code for text, code in found.items() if code is not None}
-    missing = sorted(keys.keys() - objects.keys(), key=len, reverse=True)
-    threads = ThreadPoolExecutor(limits.usable_cores())
-    try:
-        compiled = threads.map(lambda text: llvm.compile_object(text, isa), missing)
-        for done, (text, code) in enumerate(zip(missing, compiled, strict=True), 1):
-            objects[text] = np.frombuffer(code, np.uint8)
-            disk_cache.store(keys[text], code)
-            if progress:
-                progress(done, len(missing))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    objects = {text: code for text, key in keys.items() if (code := disk_cache.load(key)) is not None}
+    missing, cached = sorted(keys.keys() - objects.keys(), key=len, reverse=True), len(objects)
+
+    def compile_one(text: str) -> None:
+        objects[text] = np.frombuffer(llvm.compile_object(text, isa), np.uint8)
+        disk_cache.store(keys[text], objects[text])
+
+    def report() -> None:
+        if progress and missing:
+            progress(len(objects) - cached, len(missing))
+
+    _share_out(compile_one, missing, report)
     return objects
+
+
+def _share_out(work: Callable[[str], None], items: list[str], report: Callable[[], None]) -> None:
+    """Does the work on this thread and some helpers, and reports on this one.
+
+    `concurrent.futures` will not do: it refuses work once the main thread has ended.
+    """
+    pending, failed = deque(items), []
+
+    def taken() -> Iterator[str]:
+        with suppress(IndexError):
+            while True:
+                yield pending.popleft()
+
+    def assist() -> None:
+        for item in taken():
+            try:
+                work(item)
+            except Exception:
+                failed.append(item)
+
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # the system has no more threads to give
+            for _ in range(min(limits.usable_cores(), _MOST_THREADS, len(items)) - 1):
+                (helper := threading.Thread(target=assist)).start()
+                helpers.append(helper)
+        for item in taken():
+            work(item)
+            report()
+    finally:
+        pending.clear()
+        for helper in helpers:
+            helper.join()
+    for item in failed:  # again here, where the error can be raised
+        work(item)
+    report()
 
 
 def link(code: bytes) -> llvm.Library:

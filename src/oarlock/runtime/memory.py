@@ -58,6 +58,7 @@ class Block:
     __slots__ = ("address", "is_wanted", "memory", "size_bytes", "start")
 
     def __init__(self, size_bytes: int, is_hot: bool = False) -> None:
+        require_room(size_bytes)
         self.size_bytes = size_bytes
         self.is_wanted = True
         if is_hot and size_bytes >= HUGE_PAGE_BYTES // 8:

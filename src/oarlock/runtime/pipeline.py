@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.backends.program import HostCall, Launch, Program
+from oarlock.errors import Unsupported
 from oarlock.frontends import Lengths
 from oarlock.ir import Array, Constant, Graph
 from oarlock.runtime import archive, disk_cache, linking
@@ -64,10 +65,12 @@ def build(
     key = _cache_key(source, options, values, lengths) if isinstance(source, FileSource) else None
     contents = disk_cache.load(key) if key else None
     if contents is None:
-        buffers = archive.pack(_compile(source, options, values, lengths, progress))
+        try:
+            buffers = archive.pack(_compile(source, options, values, lengths, progress))
+        except MemoryError:
+            raise Unsupported("compiling this model needs more memory than the process may have") from None
         if key:
             disk_cache.store(key, *buffers)
-        disk_cache.trim()
         _tidy(sum(map(len, buffers)))
         contents = join(buffers)
         _tidy(len(contents))

@@ -13,6 +13,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from llvmlite.binding import get_host_cpu_features
+
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.runtime import disk_cache, limits
@@ -38,7 +40,7 @@ def _held_lock() -> int:
 
 def _scheduler_library() -> llvm.Library:
     isa = host_isas()[-1]
-    if isa.arch == "x86":  # every 64-bit processor takes prefetchw, if only as a no-op
+    if isa.arch == "x86" and get_host_cpu_features().get("prfchw"):
         isa = replace(isa, features=f"{isa.features},+prfchw")
     key = disk_cache.key("scheduler", disk_cache.source_fingerprint(), repr(isa))
     if (cached := disk_cache.load(key)) is not None:

@@ -118,7 +118,7 @@ def _denormals_flushed() -> Iterator[None]:
 
 
 class _Step(NamedTuple):
-    index: Index
+    row: Index
     serial: Index
     start: Index  # what DONE is when it begins
     tasks: Index
@@ -129,6 +129,8 @@ def _share(bench: Ptr, seat: Val, seats: Val, step: _Step) -> None:
     """Does whatever is left of a step, beginning with the seat's own share."""
     has_begun = register(False)
     with loop(seats) as turn:
+        with when(turn > 1), when(_read(bench, Bench.DONE) >= step.start + step.tasks):
+            lang.ret()
         owner = lang.where(seat + turn < seats, seat + turn, seat + turn - seats)
         low, high = (lang.ceil_div(step.tasks * s, seats) for s in (owner, owner + 1))
         finished = register(0)
@@ -137,10 +139,10 @@ def _share(bench: Ptr, seat: Val, seats: Val, step: _Step) -> None:
             with when(~has_begun.get()):
                 _reset_scratch(job, seat)
             has_begun.set(True)
-            _run_tasks(job, step.index, seat, low + begin, low + end)
+            _run_tasks(job, step.row, seat, low + begin, low + end)
             finished.set(finished.get() + end - begin)
         with when(finished.get() > 0):
-            _stamp(_follow(bench, Bench.JOB), step.index + 1)
+            _stamp(_follow(bench, Bench.JOB), step.row + 1)
             # A thief may have pulled the seat's line away. It comes back while DONE's line does.
             _seat(bench, seat).prefetch(write=True)
             before = (bench + Bench.DONE).atomic_add(finished.get())
