@@ -113,7 +113,30 @@ def one_node(node, shape="[2, 3]"):
     return f"g (float{shape} x) => (float y) {{ {node} }}"
 
 
+def chain(start, step, end, length=200):
+    steps = (step.format(before=f"t{i}", after=f"t{i + 1}") for i in range(length))
+    return one_node(" ".join([start, *steps, f"y = {end} (t{length})"]), "[n]")
+
+
+def ones(count):
+    return f"n = Constant <value_ints = [{count}]> ()  s = ConstantOfShape <value = int64[1] {{1}}> (n) "
+
+
 REFUSED = {
+    "a size squared 200 times": (
+        chain("t0 = Shape (x)", "{after} = Mul ({before}, {before})", "ConstantOfShape"),
+        "too involved",
+    ),
+    "sizes nested 200 deep": (
+        chain(
+            "a = Constant <value_ints = [1]> ()  b = Neg (a)  t0 = Neg (x)",
+            "{after} = Slice ({before}, a, b)",
+            "Neg",
+        ),
+        "too involved",
+    ),
+    "a hundred axes": (one_node(ones(100) + "y = ConstantOfShape (s)"), "more than 32 axes"),
+    "billions of axes": (one_node(ones(2**33) + "y = ConstantOfShape (s)"), "at most 4096"),
     "a billion calls": (doubling_functions(30), "over 1000000 nodes"),
     "a function that calls itself": (
         one_node("y = local.F (x)")

@@ -16,11 +16,16 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any, ClassVar, TypeAlias
 
+from oarlock.errors import Unsupported
+
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
 LARGEST_SIZE = 2**48  # no axis is longer than the address space
 _PROOF_DEPTH = 5
+# A few nodes of a file can square a size again and again, or nest it past Python's stack.
+_MOST_FACTORS, _MOST_TERMS, _MOST_NESTING = 64, 1 << 14, 100
+_TOO_INVOLVED = "a size depends on the open sizes in too involved a way", "export the model with fixed shapes"
 _serials = itertools.count()
 
 
@@ -45,6 +50,8 @@ class Expr:
         for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(left + right, key=_serial)) if left and right else left or right
             product[monomial] = product.get(monomial, 0) + a * b
+            if len(monomial) > _MOST_FACTORS or len(product) > _MOST_TERMS:
+                raise Unsupported(*_TOO_INVOLVED)
         return from_terms(product)
 
     __radd__ = __add__
@@ -112,6 +119,8 @@ Shape: TypeAlias = tuple[Size, ...]
 class Atom(Expr):
     """A factor of a monomial. Equal atoms are one object."""
 
+    nesting = 0
+
     def __init__(self) -> None:
         self.serial = next(_serials)
         #: What is known of the expressions whose newest atom this is. Kept here, it is freed with them.
@@ -151,6 +160,10 @@ class Binary(Atom):
         self.left = left
         self.right = right
         self.symbols = symbols_of((left, right))
+        inner = itertools.chain(*terms_of(left), *terms_of(right))
+        self.nesting = 1 + max((atom.nesting for atom in inner), default=0)
+        if self.nesting > _MOST_NESTING:
+            raise Unsupported(*_TOO_INVOLVED)
 
     @classmethod
     def of(cls, left: Size, right: Size) -> Binary:

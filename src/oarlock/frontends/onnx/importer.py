@@ -18,7 +18,7 @@ from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.registry import model_inputs
-from oarlock.frontends.onnx.signature import Lengths, declare_input, declared_type, merge_namesakes
+from oarlock.frontends.onnx.signature import MOST_AXES, Lengths, declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
 
@@ -94,6 +94,8 @@ class Importer:
                 results = self._node(node, replace(scope, place=where))
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")
+                if any(isinstance(y, Value) and y.rank > MOST_AXES for y in results):
+                    raise Unsupported(f"its result has more than {MOST_AXES} axes")
             scope.values.update(zip(node.output, results, strict=False))
 
     def _node(self, node: NodeProto, scope: Scope) -> Sequence[Any]:

@@ -22,6 +22,7 @@ Floats: TypeAlias = tuple[float, ...]
 #: A graph attribute: applying it to values translates its nodes.
 Subgraph: TypeAlias = Callable[..., list[Value]]
 
+MOST_SIZES = 1 << 12
 _MOST_SPECIALISED_ELEMENTS = 64
 
 #: The inputs of the model that is being read.
@@ -63,6 +64,10 @@ def shape(argument: Any) -> Shape:
     One size that the caller passes in, such as a position, tends to change with every call. A whole list,
     such as a shape, tends not to, and is worth a graph of its own.
     """
+    if isinstance(argument, Value) and argument.type.count not in range(MOST_SIZES + 1):
+        raise Unsupported(
+            f"a list of sizes must have a fixed length of at most {MOST_SIZES}, unlike {argument.type}"
+        )
     if not isinstance(argument, Value) or (is_specialisable(argument) and argument.type.count != 1):
         return ints(argument)
     if argument.rank == 1 and isinstance(argument.op, ops.Concat):  # so that known parts stay known

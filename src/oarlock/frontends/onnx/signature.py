@@ -14,7 +14,7 @@ from oarlock.ir import Graph, Size, Symbol, TensorType, Value, sizes
 #: For some inputs, the number that replaces each open size, or None where it stays open.
 Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
 
-_MOST_AXES = 32
+MOST_AXES = 32
 
 
 def declared_type(info: onnx.ValueInfoProto) -> TensorType:
@@ -30,7 +30,7 @@ def declare_input(info: onnx.ValueInfoProto, lengths: Lengths) -> Value:
     if not info.type.tensor_type.HasField("shape"):
         raise Unsupported(f"the input {info.name!r} has no rank", hint="declare its axes in the file")
     fixed = [n for n in declared.shape if isinstance(n, int)]
-    if declared.rank > _MOST_AXES or math.prod(fixed) >= sizes.LARGEST_SIZE:
+    if declared.rank > MOST_AXES or math.prod(fixed) >= sizes.LARGEST_SIZE:
         raise ModelFileError(f"the input {info.name!r} declares a shape that no memory can hold")
     axes = zip(declared.shape, lengths.get(info.name, [None] * declared.rank), strict=True)
     return ops.parameter(info.name, declared.dtype, [size if n is None else n for size, n in axes])

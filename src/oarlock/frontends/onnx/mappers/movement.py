@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock import ops
-from oarlock.frontends.onnx.registry import Ints, choose, ints, maps, pairs, shape
+from oarlock.frontends.onnx.registry import MOST_SIZES, Ints, choose, ints, maps, pairs, shape
 from oarlock.ir import Expr, Shape, Size, Symbol, Value, require, sizes
-
-_MOST_PARTS = 1 << 12
 
 
 @maps("Identity")
@@ -94,7 +92,7 @@ def slice_(
 
 
 def _chunks(n: Size, length: Size, count: int) -> list[Size]:
-    require(0 < count <= _MOST_PARTS, f"a tensor cannot be split into {count} parts")
+    require(0 < count <= MOST_SIZES, f"a tensor cannot be split into {count} parts")
     return [*[length] * (count - 1), n - length * (count - 1)]
 
 
