@@ -15,8 +15,8 @@ from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import (
     I64,
-    Constant,
     Graph,
+    Input,
     Op,
     Shape,
     Size,
@@ -36,6 +36,7 @@ Bindings: TypeAlias = Mapping[Symbol, Index]
 Bound: TypeAlias = tuple[Size, Size]
 
 CACHE_LINE_BYTES = 64
+_MOST_PACKING_OPS = 64
 TASK_CYCLES = 8192  # less work than this is not worth handing to another core
 
 
@@ -72,9 +73,20 @@ def digits(position: Size, shape: Sequence[Size]) -> Shape:
     return tuple(0 if size == 1 else next(moving) for size in shape)
 
 
-def precomputed(packed: Value, source: Value) -> Value:
-    """`packed`, a function of `source` alone: worked out now if that is a constant, else on every run."""
-    return constant(interpret(Graph([], [packed]), [])[0]) if isinstance(source.op, Constant) else packed
+def precomputed(x: Value) -> Value:
+    """Worked out now if it follows from constants alone. Otherwise it is worked out on every run."""
+    pending, seen = [x], 0
+    while pending:
+        node = pending.pop().node
+        if (
+            isinstance(node.op, Input | Dense)
+            or node.op.on_host
+            or node.op.symbols
+            or seen > _MOST_PACKING_OPS
+        ):
+            return x
+        pending, seen = [*pending, *node.inputs], seen + 1
+    return constant(interpret(Graph([], [x]), [])[0]) if seen > 1 else x
 
 
 def memo(k: Kernel) -> Ptr:

@@ -50,7 +50,8 @@ def _chains_from(
 ) -> Iterator[Chain]:
     """The chains that fit in L2, and whose intermediate results nothing else uses."""
     for head in Stage.options(sites[first]):
-        stages, links, last_user = [head], {}, first
+        stages, last_user = [head], first
+        links: dict[tuple[int, int], Sequence[Reach]] = {}
         for position in range(first + 1, min(first + _MOST_STAGES, len(sites))):
             sharers = users[stages[-1].place.buffer]
             if stages[-1].row_axis != stages[-1].image_rank or min(sharers) < position - 1:

@@ -8,11 +8,14 @@ from dataclasses import replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import precomputed
+from oarlock.backends.cpu.dense.costs import Algorithm
 from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
-from oarlock.backends.cpu.dense.winograd import WinogradConv, patch_grid
+from oarlock.backends.cpu.dense.patches import Patches
+from oarlock.backends.cpu.dense.weights import may_pair
+from oarlock.backends.cpu.dense.winograd import WinogradConv
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import (
     BF16,
@@ -30,10 +33,6 @@ from oarlock.ir import (
 
 CONTRACTIONS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 
-_MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
-_TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
-_TAP_CYCLES = 2  # to find what one tap of one pixel reads
-_TYPICAL_LAYER = 1 << 24  # pixels x inputs x outputs: networks widen as they shrink the image
 _LEAST_BF16_DEPTH = 16
 _NARROW = 4  # output channels too few to fill a vector even when folded
 
@@ -45,7 +44,7 @@ def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
         if not isinstance(node.op, CONTRACTIONS):
             return None
         dtype = node.output.dtype
-        operands = [precomputed(ops.cast(x, compute_dtype(dtype)), x) for x in node.inputs]
+        operands = [precomputed(ops.cast(x, compute_dtype(dtype))) for x in node.inputs]
         wants_bf16 = dtype == BF16 or (dtype == F32 and precision == "bf16")
         chooser = replace(isa, has_bf16_dot=isa.has_bf16_dot and wants_bf16)
         return [ops.cast(_choose(chooser, node.op(*operands).node), dtype)]
@@ -76,7 +75,7 @@ def _operands(isa: Isa, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:
     """In bf16, if that is allowed and the depth comes in enough pairs to pay for the rounding."""
     if not (isa.has_bf16_dot and isinstance(depth, int) and depth % 2 == 0 and depth >= _LEAST_BF16_DEPTH):
         return x, w
-    return _narrowed(x), precomputed(ops.cast(w, BF16), w)
+    return _narrowed(x), precomputed(ops.cast(w, BF16))
 
 
 def _narrowed(x: Value) -> Value:
@@ -109,15 +108,15 @@ def _transposed(
         reach = [extent - 1 for extent in op.extents(w.shape[:-2])]
         pads = tuple((n - before, n - after) for n, (before, after) in zip(reach, op.pads, strict=True))
         plain = ops.Conv(op.strides, pads, op.dilations, op.groups)
-        return _convolution(isa, plain, result, x, precomputed(ops.flip(w, spatial), w), bias)
+        return _convolution(isa, plain, result, x, precomputed(ops.flip(w, spatial)), bias)
     # On an axis with one phase the taps run backwards, as in a convolution with the complementary padding.
-    w = precomputed(_spread(w, [*op.dilations, 1, 1]), w)
+    w = precomputed(_spread(w, [*op.dilations, 1, 1]))
     single = [axis for axis in spatial if op.strides[axis] == 1]
     pads = tuple(
         (w.shape[axis] - 1 - before, after) if axis in single else (before, after)
         for axis, (before, after) in enumerate(op.pads)
     )
-    op, w = op.replace(pads=pads, dilations=(1,) * len(spatial)), precomputed(ops.flip(w, single), w)
+    op, w = op.replace(pads=pads, dilations=(1,) * len(spatial)), precomputed(ops.flip(w, single))
     g = Geometry.of(op, x, w, result.shape)
     if g.groups == 1 and g.columns <= _NARROW:
         return _phases_as_channels(isa, g, x, w, bias)
@@ -138,7 +137,7 @@ def _phases_as_channels(isa: Isa, g: Geometry, x: Value, w: Value, bias: Value) 
         for axis, count, before in zip(g.axes, counts, befores)
     )
     conv = ops.Conv((1,) * n, pads, (1,) * n, 1)
-    y = _choose(isa, conv(x, precomputed(filters, w), precomputed(ops.tile(bias, [g.branches]), bias)).node)
+    y = _choose(isa, conv(x, precomputed(filters), precomputed(ops.tile(bias, [g.branches]))).node)
     y = ops.reshape(y, [g.batch, *counts, *g.phases, g.columns])
     y = ops.transpose(y, [0, *(1 + axis + part for axis in range(n) for part in (0, n)), 2 * n + 1])
     y = ops.reshape(y, [g.batch, *(count * axis.phases for axis, count in zip(g.axes, counts)), g.columns])
@@ -161,45 +160,17 @@ def _spread(x: Value, steps: Sequence[int]) -> Value:
 
 def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
     g = Geometry.of(op, x, w, result.shape)
-    pixels = x.shape[:-1] if isinstance(op, ops.ConvTranspose) else result.shape[:-1]
-    flops = 2 * sizes.product(pixels) * w.type.count
     if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels
-        x, g = (
-            ops.repeat(x, [*[1] * (x.rank - 1), g.columns]),
-            replace(g, groups=g.groups * g.columns, columns=1),
-        )
+        x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
+        g = replace(g, groups=g.groups * g.columns, columns=1)
     if DepthwiseConv.suits(isa, x.dtype, g):
-        return DepthwiseConv.apply(g, result, flops, x, w, bias)
-    options = [None, *WinogradConv.sizes_for(g)] if x.dtype == F32 and g.depth >= isa.lanes(F32) else [None]
-    narrow = _operands(isa, g.depth, x, w)
-    outputs = min(options, key=lambda outputs: _cycles(isa, g, outputs, *((x, w) if outputs else narrow)))
-    if outputs is None:
-        return DirectConv.apply(isa, g, result, flops, *narrow, bias)
-    return WinogradConv.apply(isa, g, outputs, result, flops, x, w, bias)
-
-
-def _typical_patches(g: Geometry, outputs: Sequence[int]) -> int:
-    """A guess for an image whose size is not yet known. The last patch on each axis is partly empty.
-
-    Sides tend to be multiples of powers of two, so patches of such sizes waste less.
-    """
-    side = max(_TYPICAL_LAYER / (g.depth * g.columns), 64) ** (1 / len(outputs))
-    return round(math.prod((side + (m - 1) / (4 if m.bit_count() == 1 else 1)) / m for m in outputs))
-
-
-def _cycles(isa: Isa, g: Geometry, outputs: tuple[int, ...] | None, x: Value, w: Value) -> float:
-    """An estimate for one branch: by Winograd with patches of `outputs`, or directly if that is None."""
-    rows = sizes.product(patch_grid(g, outputs)) if outputs else g.pixels
-    count = rows if isinstance(rows, int) else _typical_patches(g, outputs or [1])
-    if outputs:
-        tile = WinogradConv.tile_for(isa, x.dtype, g, outputs)
-        terms: float = math.prod(m + r - 1 for m, r in zip(outputs, g.taps))
-        vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 1
-        arithmetic = terms * (tile.cycles(count, g.depth, g.columns) + count * vectors * _TRANSFORM_CYCLES)
-    else:
-        tile, terms = DirectConv.tile_for(isa, x, g), math.prod(axis.kernel / axis.phases for axis in g.axes)
-        arithmetic = tile.cycles(count, round(terms * g.depth), g.columns) + terms * count * _TAP_CYCLES
-    memory = terms * g.depth * g.columns * x.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
-    if not isinstance(w.op, Constant):  # it is packed on every run
-        return arithmetic + 2 * memory
-    return max(arithmetic, memory) + min(arithmetic, memory) / 4
+        return DepthwiseConv.apply(g, result, x, w, bias)
+    narrow_x, narrow_w = _operands(isa, g.depth, x, w)
+    paired = may_pair(isa, w)
+    options = [Algorithm(g, DirectConv.tile_for(isa, narrow_x.dtype, g, paired and narrow_w is w))]
+    if x.dtype == F32 and g.depth >= isa.lanes(F32):
+        options += [Algorithm(g, WinogradConv.tile_for(isa, p, paired), p) for p in Patches.accurate(g)]
+    best = min(options, key=lambda option: option.cycles(is_packed=isinstance(w.op, Constant)))
+    if best.patches:
+        return WinogradConv.apply(best.patches, best.tile, result, x, w, bias)
+    return DirectConv.apply(g, best.tile, result, narrow_x, narrow_w, bias)

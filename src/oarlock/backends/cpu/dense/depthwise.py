@@ -40,11 +40,11 @@ class DepthwiseConv(Dense):
     geometry: Geometry
 
     @classmethod
-    def apply(cls, g: Geometry, result: TensorType, flops: Size, x: Value, w: Value, bias: Value) -> Value:
+    def apply(cls, g: Geometry, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
         phases, terms = math.prod(g.phases), math.prod(g.taps) * g.depth
         filters = ops.transpose(ops.reshape(g.filters(w), [phases, g.groups, terms, g.columns]), [0, 2, 1, 3])
         filters = ops.reshape(filters, [phases, terms, g.groups * g.columns])
-        return cls(result, flops, g)(x, precomputed(filters, w), bias)
+        return cls(result, g.flops, g)(x, precomputed(filters), bias)
 
     @staticmethod
     def suits(isa: Isa, dtype: DType, g: Geometry) -> bool:

@@ -6,16 +6,19 @@ import math
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits, epilogue, precomputed
+from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits, epilogue
 from oarlock.backends.cpu.dense.geometry import Geometry
-from oarlock.backends.cpu.dense.product import Contraction, Product, Reading
+from oarlock.backends.cpu.dense.paired_product import product
+from oarlock.backends.cpu.dense.pairing import PairedTile
+from oarlock.backends.cpu.dense.product import Contraction, Reading
 from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.formulas import walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import View
 from oarlock.backends.sites import Site
-from oarlock.ir import Shape, Size, Symbol, TensorType, Value, ravel, sizes
+from oarlock.ir import DType, Shape, Size, Symbol, TensorType, Value, ravel, sizes
 
 _MOST_PLANAR_CHANNELS = 4  # a picture is read as it is, in any layout
 # FMAs a pixel below which it costs as much to check a tap's bounds, or to find the pixel by division.
@@ -23,23 +26,23 @@ _CHEAP_TAP, _CHEAP_PIXEL = 48, 256
 
 
 class DirectConv(Dense):
-    """The operands are x, the packed filters [branches, panels, taps * depth * width] and the packed bias."""
+    """The operands are x and the packed weights, a matrix [taps * depth, columns] for each branch."""
 
     geometry: Geometry
     tile: Tile
 
     @staticmethod
-    def tile_for(isa: Isa, x: Value, g: Geometry) -> Tile:
-        return Tile.choose(isa, x.dtype, g.pixels, g.depth, g.columns, may_fold=not _may_be_planar(g))
+    def tile_for(isa: Isa, dtype: DType, g: Geometry, paired: bool) -> Tile:
+        has_even_phases = all(axis.kernel % axis.phases == 0 for axis in g.axes)
+        paired = paired and has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dtype)
+        run = 1 if _may_be_planar(g) else g.depth
+        return best_tile(isa, dtype, g.pixels, math.prod(g.taps) * g.depth, g.columns, run=run, paired=paired)
 
     @classmethod
-    def apply(
-        cls, isa: Isa, g: Geometry, result: TensorType, flops: Size, x: Value, w: Value, bias: Value
-    ) -> Value:
-        tile = cls.tile_for(isa, x, g)
-        filters = tile.pack(ops.reshape(g.filters(w), [g.branches, math.prod(g.taps) * g.depth, g.columns]))
-        biases = tile.pack_bias(ops.reshape(bias, [g.groups, g.columns]))
-        return cls(result, flops, g, tile)(x, precomputed(filters, w), precomputed(biases, bias))
+    def apply(cls, g: Geometry, tile: Tile, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
+        filters = ops.reshape(g.filters(w), [g.branches, math.prod(g.taps) * g.depth, g.columns])
+        biases = ops.reshape(ops.tile(bias, [math.prod(g.phases)]), [g.branches, g.columns])
+        return cls(result, g.flops, g, tile)(x, *pack(tile, filters, biases))
 
     @property
     def algorithm(self) -> str:
@@ -54,18 +57,18 @@ class DirectConv(Dense):
             lines = self.result.shape[:-2]
             line = counter("line", sizes.product(lines))
             c = self._contraction(site, line, digits(line, lines))
-        return Product(k, isa, site, c).emit_tasks()
+        return product(k, isa, site, c).emit_tasks()
 
     def emit_row(self, k: Kernel, isa: Isa, site: Site, place: Bindings) -> None:
         """One row of one image: `place` binds the result's first two coordinates."""
-        Product(k, isa, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
+        product(k, isa, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
 
     def _is_cheaper(self, taps: int, fmas: int) -> bool:
         return taps * self.geometry.depth * self.tile.vectors < fmas * self.tile.stride
 
     def _contraction(self, site: Site, batch: Symbol, fixed: Shape) -> Contraction:
         """The part of the result whose leading coordinates are `fixed`: none, or the image and more."""
-        g, (x, w, bias) = self.geometry, site.operands
+        g, (x, *weights) = self.geometry, site.operands
         located = [axis.locate(at) for axis, at in zip(g.axes, fixed[1:])]
         free = g.axes[len(located) :]
         grid = [1 if fixed else g.batch, *(axis.positions for axis in free)]
@@ -78,8 +81,12 @@ class DirectConv(Dense):
         outputs = [axis.output(*place) for axis, *place in zip(free, positions, phases)]
         image = fixed[0] if fixed else image
         positions, phases = [at for at, _ in located] + positions, [phase for _, phase in located] + phases
-        window = _Window(g, self.tile, x, w, image, positions, phases, group)
-        has_interior = math.prod(g.taps) > 1 and self._is_cheaper(1, _CHEAP_TAP)
+        window = _Window(g, self.tile, x, image, positions, phases, group)
+        has_interior = (
+            not isinstance(self.tile, PairedTile)
+            and math.prod(g.taps) > 1
+            and self._is_cheaper(1, _CHEAP_TAP)
+        )
         return Contraction(
             self.tile,
             batch,
@@ -87,16 +94,14 @@ class DirectConv(Dense):
             row,
             column,
             a=x.buffer,
-            b=w.buffer,
-            panel_stride=w.strides[1],
+            weights=weights,
+            matrix=(g.branch(phases, group),),
             reading=window.anywhere(),
             interior=window.interior() if has_interior else None,
             index=(image, *fixed[1:], *outputs, group * g.columns + column),
             index_bounds=[
                 (at, axis.outputs) for at, axis in zip(outputs, free) if axis.outputs % axis.phases != 0
             ],
-            bias=bias.buffer,
-            bias_at=bias.address([group, 0, 0]),
         )
 
 
@@ -108,35 +113,30 @@ class _Window:
         g: Geometry,
         tile: Tile,
         x: View,
-        w: View,
         image: Size,
         positions: Sequence[Size],
         phases: Sequence[Size],
         group: Size,
     ) -> None:
-        self.g, self.tile, self.x, self.w = g, tile, x, w
+        self.g, self.tile, self.x = g, tile, x
         self.image, self.positions, self.phases, self.group = image, positions, phases, group
         self.skipped = [axis.first_tap(phase) for axis, phase in zip(g.axes, phases)]
         self.counts = [taps - first for taps, first in zip(g.taps, self.skipped)]
 
     def _at(self, offsets: Sequence[Size]) -> tuple[Shape, Size, Size]:
-        """A tap's coordinates in x, and its addresses in x and in the packed filters."""
+        """A tap's coordinates in x, its address there, and its first row in the filters."""
         g, taps = self.g, [first + offset for first, offset in zip(self.skipped, offsets)]
         coordinates = tuple(
             axis.input(*place) for axis, *place in zip(g.axes, self.positions, self.phases, taps)
         )
-        in_panel = ravel(taps, g.taps) * g.depth * self.tile.width
-        return (
-            coordinates,
-            self.x.address([self.image, *coordinates, self.group * g.depth]),
-            self.w.address([g.branch(self.phases, self.group), 0, in_panel]),
-        )
+        in_x = self.x.address([self.image, *coordinates, self.group * g.depth])
+        return coordinates, in_x, ravel(taps, g.taps) * g.depth
 
     def anywhere(self) -> Reading:
         g, tap = self.g, counter("tap", math.prod(self.g.taps))
-        coordinates, a_at, b_at = self._at(digits(tap, self.counts))
+        coordinates, a_at, b_row = self._at(digits(tap, self.counts))
         loops = {tap: sizes.product(self.counts)}
-        return Reading(loops, a_at, b_at, g.depth, g.depth, self.x.strides[-1], g.input_bounds(coordinates))
+        return Reading(loops, a_at, b_row, g.depth, g.depth, self.x.strides[-1], g.input_bounds(coordinates))
 
     def interior(self) -> Reading:
         """For a tile that lies in one line and clear of the padding: it needs no checks, and one pointer."""
@@ -152,13 +152,13 @@ class _Window:
         ):  # a line's taps lie side by side
             del loops[taps[-1]]
             offsets[-1], depth = 0, last.taps * g.depth
-        _, a_at, b_at = self._at(offsets)
+        _, a_at, b_row = self._at(offsets)
         firsts, _, _ = self._at([0] * len(taps))
         *lasts, end = self._at([count - 1 for count in self.counts])[0]
         further = self.tile.rows - 1
         bounds = [*g.input_bounds(firsts), *g.input_bounds([*lasts, end + further * last.stride])]
         bounds.append((self.positions[-1] + further, last.positions))
-        return Reading(loops, a_at, b_at, depth, depth, x.strides[-1], bounds, last.stride * x.strides[-2])
+        return Reading(loops, a_at, b_row, depth, depth, x.strides[-1], bounds, last.stride * x.strides[-2])
 
 
 def _may_be_planar(g: Geometry) -> bool:

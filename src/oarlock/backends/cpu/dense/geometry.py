@@ -80,12 +80,10 @@ class Geometry:
     def of(cls, op: ops.Convolution, x: Value, w: Value, y: Shape) -> Geometry:
         *kernel, depth, outputs = ops.numbers(w.shape)
         transposed = isinstance(op, ops.ConvTranspose)
-        axes = tuple(
-            Axis(n, size, k, 1 if transposed else stride, dilation, *pads, stride if transposed else 1)
-            for n, size, k, stride, dilation, pads in zip(
-                x.shape[1:], y[1:], kernel, op.strides, op.dilations, op.pads
-            )
-        )
+        ones = (1,) * len(kernel)
+        strides, phases = (ones, op.strides) if transposed else (op.strides, ones)
+        befores, afters = zip(*op.pads)
+        axes = tuple(map(Axis, x.shape[1:], y[1:], kernel, strides, op.dilations, befores, afters, phases))
         return cls(y[0], axes, op.groups, depth, outputs // op.groups)
 
     @property
@@ -104,6 +102,14 @@ class Geometry:
     def pixels(self) -> Size:
         """The outputs of one branch."""
         return self.batch * sizes.product(axis.positions for axis in self.axes)
+
+    @property
+    def flops(self) -> Size:
+        """By the textbook's algorithm."""
+        products = sizes.product(
+            axis.kernel * (axis.outputs if axis.phases == 1 else axis.inputs) for axis in self.axes
+        )
+        return 2 * self.batch * products * self.groups * self.depth * self.columns
 
     @property
     def branches(self) -> Size:

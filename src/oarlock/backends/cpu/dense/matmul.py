@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits, precomputed
+from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits
+from oarlock.backends.cpu.dense.paired_product import product
 from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
 from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.dense.weights import best_tile, may_pair, pack
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
@@ -14,7 +16,7 @@ from oarlock.lang import Index
 
 
 class PackedMatMul(Dense):
-    """The operands are the packed b[..., panels, depth * width] and a[..., rows, depth].
+    """The operands are the packed weights b and a[..., rows, depth].
 
     In that order b is made first, so that a's producer runs just before the product and may share its strips.
     """
@@ -25,9 +27,9 @@ class PackedMatMul(Dense):
     def apply(cls, isa: Isa, result: TensorType, a: Value, b: Value) -> Value:
         depth, columns = b.shape[-2:]
         rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
-        tile = Tile.choose(isa, a.dtype, rows, depth, columns)
+        tile = best_tile(isa, a.dtype, rows, depth, columns, run=depth, paired=may_pair(isa, b))
         a = ops.reshape(a, [*a.shape[:-1], depth])
-        return cls(result, 2 * result.count * depth, tile)(precomputed(tile.pack(b), b), a)
+        return cls(result, 2 * result.count * depth, tile)(*pack(tile, b), a)
 
     @property
     def name(self) -> str:
@@ -42,17 +44,17 @@ class PackedMatMul(Dense):
         batch = counter("batch", sizes.product(leading[:split]))
         row = counter("row", sizes.product(leading[split:]))
         index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
-        return Product(k, isa, site, self._contraction(isa, site, batch, row, index)).emit_tasks()
+        return product(k, isa, site, self._contraction(isa, site, batch, row, index)).emit_tasks()
 
     def emit_rows(self, k: Kernel, isa: Isa, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
         """Rows [begin, end) of the one matrix whose leading coordinates are bound."""
         first, count = counter("first", self.result.shape[-2]), counter("count", self.result.shape[-2] + 1)
         row = counter("row", count)
         contraction = self._contraction(isa, site, counter("batch", 1), row, (*matrix, first + row))
-        Product(k, isa, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
+        product(k, isa, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
 
     def _contraction(self, isa: Isa, site: Site, batch: Symbol, row: Symbol, index: Shape) -> Contraction:
-        tile, (b, a) = self.tile, site.operands
+        tile, (*weights, a) = self.tile, site.operands
         depth = a.shape[-1]
         pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, tile)), 1)
         piece = sizes.ceil_div(depth // tile.stride, pieces) * tile.stride
@@ -60,13 +62,13 @@ class PackedMatMul(Dense):
         reading = Reading(
             {segment: pieces},
             a_at=a.address([*ops.broadcast_index(index, a.shape[:-1]), segment * piece]),
-            b_at=b.address([*ops.broadcast_index(index[:-1], b.shape[:-2]), 0, segment * piece * tile.width]),
+            b_row=segment * piece,
             depth=piece if piece * pieces == depth else sizes.minimum(piece, depth - segment * piece),
             longest_depth=piece,
         )
-        branch = counter("branch", 1)
+        branch, matrix = counter("branch", 1), ops.broadcast_index(index[:-1], weights[0].shape[:-2])
         return Contraction(
-            tile, batch, branch, row, column, a.buffer, b.buffer, b.strides[-2], reading, (*index, column)
+            tile, batch, branch, row, column, a.buffer, weights, matrix, reading, (*index, column)
         )
 
 
@@ -89,8 +91,8 @@ class FilterGradient(Dense):
     @classmethod
     def apply(cls, isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
         pixels, columns = dy.shape[:-1], dy.shape[-1] // op.groups
-        tile = Tile.choose(
-            isa, x.dtype, sizes.product(result.shape[:-1]), pixels[-1], columns, may_fold=False
+        tile = best_tile(
+            isa, x.dtype, sizes.product(result.shape[:-1]), sizes.product(pixels), columns, run=1
         )
         grouped = ops.transpose(ops.reshape(dy, [sizes.product(pixels), op.groups, columns]), [1, 0, 2])
         flops = 2 * result.count * sizes.product(pixels)
@@ -115,13 +117,13 @@ class FilterGradient(Dense):
         reading = Reading(
             {line: line.limit},
             a_at=x.address([image, *coordinates, group * rows[-1] + channel]),
-            b_at=dy.address([group, 0, line * length * self.tile.width]),
+            b_row=line * length,
             depth=length,
             longest_depth=length,
             step=x.strides[-2] * op.strides[-1],
         )
         index, branch = (*taps, channel, group * column.limit + column), counter("branch", 1)
         contraction = Contraction(
-            self.tile, group, branch, row, column, x.buffer, dy.buffer, dy.strides[1], reading, index
+            self.tile, group, branch, row, column, x.buffer, [dy], (group,), reading, index
         )
         return Product(k, isa, site, contraction).emit_tasks()

@@ -22,10 +22,10 @@ from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.formulas import Load, is_guard, walk
 from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Buffer
+from oarlock.backends.program import Buffer, View
 from oarlock.backends.sites import Site
 from oarlock.ir import Shape, Size, Symbol, sizes
-from oarlock.lang import Index, Ptr, loop, otherwise, select_pointer, when
+from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
 _LEAST_BLOCK_TILES = 8
 _LEAST_BLOCK_CYCLES = 4096
@@ -34,7 +34,7 @@ _LEAST_PREFETCHED_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class Reading:
-    """The sum over segments, and over k < depth, of a[a_at + k * step] * b[b_at + k * panel width + column].
+    """The sum over segments, and over k < depth, of a[a_at + k * step] * b[b_row + k, column].
 
     A segment is a run of k over which the addresses are linear, such as one tap of a filter.
     """
@@ -42,7 +42,7 @@ class Reading:
     #: The counters that name a segment, and how far each runs. That may be short of its limit.
     loops: Mapping[Symbol, Size]
     a_at: Size
-    b_at: Size  # in the branch's first panel
+    b_row: Size
     depth: Size
     longest_depth: Size
     step: Size = 1
@@ -63,16 +63,15 @@ class Contraction:
     row: Symbol
     column: Symbol
     a: Buffer
-    b: Buffer
-    panel_stride: Size
+    #: Packed for the tile, as in `weights.Packed`, and which of their matrices is b.
+    weights: Sequence[View]
+    matrix: Shape
     #: It has one counter, and `a` counts as zero outside its bounds.
     reading: Reading
     index: Shape
     index_bounds: Sequence[Bound] = ()  # outside these, nothing is stored
     #: A quicker reading with rows `row_stride` apart, for the tiles whose first row is inside its bounds.
     interior: Reading | None = None
-    bias: Buffer | None = None
-    bias_at: Size = 0
 
 
 def panel_depth(isa: Isa, tile: Tile) -> int:
@@ -86,7 +85,7 @@ class Product:
     A panel too deep for L2 passes in chunks of segments, and the block's sums wait in scratch memory.
     """
 
-    def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction) -> None:
+    def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction, row_size: int = 0) -> None:
         self.k, self.c, self.tile = k, c, c.tile
         self.write = site.writer(k, c.index, c.column)
         loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
@@ -101,12 +100,15 @@ class Product:
         self.chunk_segments = sizes.ceil_div(segments, self.chunks)
         self.tile_cycles = (segments * depth // c.tile.stride + 4) * c.tile.rows * c.tile.vectors // 2
 
-        weight_bytes = sizes.interval(c.branch.limit * self.panels * c.panel_stride * c.b.dtype.itemsize)[1]
-        self.prefetches = weight_bytes >= _LEAST_PREFETCHED_BYTES and c.b.data is not None
+        b = c.weights[0]
+        weight_bytes = sizes.interval(c.branch.limit * sizes.product(b.shape[-2:]) * b.dtype.itemsize)[1]
+        self.prefetches = weight_bytes >= _LEAST_PREFETCHED_BYTES and b.buffer.data is not None
         if weight_bytes > isa.l2_bytes // 4:
             # The weights stream past, so they should serve as many rows as L2 holds. But cores share out the
             # blocks before the panels, and that moves less memory once the rows outweigh the weights.
-            fitting = isa.l2_bytes // 2 // (sizes.maximum(depth, c.tile.span) * c.a.dtype.itemsize)
+            fitting = (
+                isa.l2_bytes // 2 // (sizes.maximum(row_size or depth, c.tile.span) * c.a.dtype.itemsize)
+            )
             outweighing = segments * depth * c.column.limit // (depth + c.column.limit)
             most_tiles = sizes.minimum(fitting, outweighing) // c.tile.rows
         else:
@@ -134,7 +136,9 @@ class Product:
             )
             end = lang.minimum(end, last - first)
             with when(begin < end):
-                self._panel({c.batch: batch, c.branch: branch}, panel, first + begin, end - begin)
+                bindings = {c.batch: batch, c.branch: branch}
+                self._prepare(bindings, first, last - first, key=run - panel + 1)
+                self._panel(bindings, panel, first + begin, end - begin)
         return tasks.count
 
     def emit_all(self, bindings: Bindings) -> None:
@@ -142,22 +146,24 @@ class Product:
         k, c = self.k, self.c
         most, tiles = k.size(self.most_tiles), k.index(self.tiles, bindings)
         with loop(0, tiles, most) as first, loop(k.size(c.branch.limit)) as branch:
+            here, count = {**bindings, c.branch: branch}, lang.minimum(most, tiles - first)
+            self._prepare(here, first, count)
             with loop(k.size(self.panels)) as panel:
-                self._panel({**bindings, c.branch: branch}, panel, first, lang.minimum(most, tiles - first))
+                self._panel(here, panel, first, count)
 
     def _panel(self, bindings: Bindings, panel: Index, first_tile: Index, tiles: Index) -> None:
         k, c, tile = self.k, self.c, self.tile
-        b = k.pointer(c.b) + panel * k.size(c.panel_stride)
-        bias = c.bias and k.pointer(c.bias) + (k.index(c.bias_at, bindings) + panel * tile.span)
+        b = self._weights(0, bindings, panel)
+        bias = self._weights(1, bindings, panel) if len(c.weights) > 1 else None
         chunks, length = k.size(self.chunks), k.size(self.chunk_segments)
         with loop(chunks) as chunk:
             begin = chunk * length
             end = lang.minimum(begin + length, k.index(c.reading.loops[self.segment], bindings))
             ahead = []
             if self.prefetches:
-                this = b + k.index(c.reading.b_at, {**bindings, self.segment: begin})
+                this = b + tile.width * k.index(c.reading.b_row, {**bindings, self.segment: begin})
                 following = this + k.size(self.chunk_segments * c.reading.longest_depth * tile.width)
-                ahead = [Lookahead(following, lang.ceil_div(tile.step_bytes, tiles))]
+                ahead = [Lookahead(following, lang.ceil_div(tile.loop_bytes, tiles))]
             with loop(tiles) as t:
                 at = {**bindings, c.row: (first_tile + t) * tile.rows}
                 rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
@@ -173,6 +179,18 @@ class Product:
                     tile.spill(sums, spilled)
                 with when(chunk == chunks - 1):
                     self._finish(at, panel, rows, spilled)
+
+    def _weights(self, which: int, bindings: Bindings, panel: Index) -> Ptr:
+        k, view = self.k, self.c.weights[which]
+        first = k.index(view.address([*self.c.matrix, 0, 0]), bindings)
+        return k.pointer(view.buffer) + (first + panel * k.size(view.strides[-2]))
+
+    def _prepare(self, bindings: Bindings, first_tile: Index, tiles: Index, key: Index | None = None) -> None:
+        """What a block of rows needs before its first panel. Blocks with the same `key` are the same."""
+
+    def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
+        """The results in one spilled row."""
+        return self.tile.unfold(self.tile.load_row(spilled))
 
     def _prefetch_residuals(self, at: Bindings, panel: Index, rows: Index) -> None:
         """What the epilogue reads arrives while the tile is multiplied."""
@@ -215,7 +233,11 @@ class Product:
         last = k.index(c.row.limit, at) - 1
         each = [at, *({**at, c.row: lang.minimum(at[c.row] + i, last)} for i in range(1, len(sums)))]
         a = [k.pointer(c.a) + k.index(r.a_at, bindings) for bindings in each]
-        panel, depth, step = (b + k.index(r.b_at, at)).pinned(), k.index(r.depth, at), k.size(r.step)
+        panel, depth, step = (
+            (b + self.tile.width * k.index(r.b_row, at)).pinned(),
+            k.index(r.depth, at),
+            k.size(r.step),
+        )
         if not r.bounds:
             self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
             return
@@ -236,7 +258,9 @@ class Product:
             }
             first = (k.pointer(self.c.a) + k.index(r.a_at, at)).pinned()
             a = [first + i * k.size(r.row_stride) for i in range(len(sums))]
-            self.tile.multiply(sums, a, k.size(r.step), b + k.index(r.b_at, at), k.size(r.depth))
+            self.tile.multiply(
+                sums, a, k.size(r.step), b + self.tile.width * k.index(r.b_row, at), k.size(r.depth)
+            )
 
     def _finish(self, at: Bindings, panel: Index, rows: Index, spilled: Ptr) -> None:
         """The epilogue. It is a loop over the spilled rows, so that its code is written only once."""
@@ -245,7 +269,7 @@ class Product:
             with loop(rows) as i:
                 here = {**at, c.row: at[c.row] + i}
                 with when(is_inside(self.k, c.index_bounds, here)):
-                    for j, vector in enumerate(tile.unfold(tile.load_row(spilled + i * tile.span))):
+                    for j, vector in enumerate(self._totals(here, panel, spilled + i * tile.span)):
                         count = lang.minimum(columns - j * tile.lanes, tile.lanes)
                         with when(count > 0):
                             self.write({**here, c.column: panel * tile.width + j * tile.lanes}, vector, count)

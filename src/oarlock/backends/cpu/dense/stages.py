@@ -101,7 +101,11 @@ class Stage:
         for position, operand in enumerate(site.anchor.inputs if site.anchor and op else ()):
             if operand is not x:
                 continue
-            if isinstance(op, PackedMatMul) and position == 1 and x.shape[:-1] == op.result.shape[:-1]:
+            if (
+                isinstance(op, PackedMatMul)
+                and position == len(site.operands) - 1
+                and x.shape[:-1] == op.result.shape[:-1]
+            ):
                 found.append(Reach(ROW, ROW))
             elif isinstance(op, DirectConv | DepthwiseConv) and position == 0:
                 found.append(Reach(*op.geometry.axes[0].reach(ROW)))

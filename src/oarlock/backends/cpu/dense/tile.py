@@ -36,38 +36,30 @@ class Tile:
     operand: DType  # bf16 operands go in pairs to a lane, and add up in fp32
 
     @classmethod
-    def choose(
-        cls,
-        isa: Isa,
-        dtype: DType,
-        rows: Size,
-        depth: Size,
-        columns: Size,
-        may_fold: bool = True,
-        most_vectors: int = 7,
-    ) -> Tile:
-        """The tile that takes the fewest cycles."""
+    def all(cls, isa: Isa, dtype: DType, depth: Size) -> Iterator[Tile]:
+        """Those that fit the registers, and whose steps divide `depth`."""
         lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
-        folds = [
-            f for f in (1, 2, 4, 8, 16) if f == 1 or (may_fold and f <= lanes and depth % (f * pair) == 0)
-        ]
-
-        def candidates() -> Iterator[Tile]:
-            for vectors in range(1, most_vectors + 1):
-                spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
-                for height in range(min(_MOST_ROWS, spare // vectors), 0, -1):
-                    yield from (cls(height, vectors, lanes, fold, dtype) for fold in folds)
-
-        return min(candidates(), key=lambda tile: tile.cycles(rows, depth, columns))
+        folds = [fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and depth % (fold * pair) == 0]
+        for vectors in range(1, 8):
+            spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
+            for rows in range(min(_MOST_ROWS, spare // vectors), 0, -1):
+                yield from (cls(rows, vectors, lanes, fold, dtype) for fold in folds)
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
         """An estimate for a whole product, on a core with two FMA units and two load ports."""
-        depth = depth if isinstance(depth, int) else _TYPICAL_SIZE
-        products, loads = self.rows * self.vectors, self.rows + self.vectors
-        step = max(products / 2, loads / 2, _LATENCY[self.pair], self.step_bytes / _L2_BYTES_PER_CYCLE)
+        depth, products, loads = self.typical(depth), self.rows * self.vectors, self.rows + self.vectors
+        step = max(self.cycles_per_step, self.step_bytes / _L2_BYTES_PER_CYCLE)
         step += loads / 16 + self.step_bytes / 256  # loads are not quite free, least of all those from L2
         finish = products * (1 + 1.5 * math.log2(self.fold)) + 2 * self.rows
         return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
+
+    @property
+    def cycles_per_step(self) -> float:
+        return max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, _LATENCY[self.pair])
+
+    @staticmethod
+    def typical(size: Size) -> int:
+        return size if isinstance(size, int) else _TYPICAL_SIZE
 
     @property
     def dtype(self) -> DType:
@@ -96,6 +88,11 @@ class Tile:
     def step_bytes(self) -> int:
         return self.span * self.dtype.itemsize
 
+    @property
+    def loop_bytes(self) -> int:
+        """How much of a panel one turn of the inner loop reads."""
+        return self.step_bytes
+
     def __str__(self) -> str:
         return f"{'bf16 ' * (self.pair > 1)}tile {self.rows}x{self.width}"
 
@@ -112,12 +109,12 @@ class Tile:
             ops.transpose(b, [*range(n), n + 2, n, n + 3, n + 1]), [*batch, panels, depth * self.width]
         )
 
-    def pack_bias(self, bias: Value) -> Value:
-        """bias[..., columns] as [..., panels, span]: the sums to start from."""
-        rows = ops.expand_dims(bias, -2)
-        return replace(self, operand=self.dtype).pack(
-            ops.pad(rows, [*[(0, 0)] * (rows.rank - 2), (0, self.fold - 1), (0, 0)])
-        )
+    def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
+        """The panels and, from bias[..., columns], the sums [..., panels, span] that each starts from."""
+        if bias is None:
+            return [self.pack(b)]
+        rows = ops.pad_axis(ops.expand_dims(bias, -2), -2, 0, self.fold - 1)
+        return [self.pack(b), replace(self, operand=self.dtype).pack(rows)]
 
     def start(self, rows: int, at: Ptr | None = None, stride: Index = 0) -> Sums:
         """Accumulators that hold zeros, or the rows that lie `stride` apart from `at` on."""

@@ -1,0 +1,49 @@
+"""Chooses the tile for a product, and packs the product's right operand for it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from oarlock.backends.cpu.dense.anchor import precomputed
+from oarlock.backends.cpu.dense.pairing import PairedTile, is_flat
+from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.isa import Isa
+from oarlock.ir import F32, Constant, DType, Size, Value
+
+_LEAST_PAIRED_WEIGHTS = 2048
+
+
+def may_pair(isa: Isa, weights: Value) -> bool:
+    if not (isa.has_spare_adders and weights.dtype == F32 and isinstance(weights.op, Constant)):
+        return False
+    return weights.op.array.size >= _LEAST_PAIRED_WEIGHTS and is_flat(weights.op.array)
+
+
+@lru_cache(maxsize=1024)
+def best_tile(
+    isa: Isa,
+    dtype: DType,
+    rows: Size,
+    depth: Size,
+    columns: Size,
+    *,
+    run: Size,
+    paired: bool = False,
+    most_bytes: int = 512,
+) -> Tile:
+    """The quickest tile for a product whose terms lie side by side in runs of `run`.
+
+    It takes at most `most_bytes` of a panel's row.
+    """
+    tiles = [
+        *Tile.all(isa, dtype, run),
+        *(PairedTile.fitting(isa, depth) if paired and isinstance(depth, int) else ()),
+    ]
+    return min(
+        (t for t in tiles if t.step_bytes <= most_bytes), key=lambda tile: tile.cycles(rows, depth, columns)
+    )
+
+
+def pack(tile: Tile, b: Value, bias: Value | None = None) -> list[Value]:
+    """b[..., depth, columns] as panels [..., panels, :], and then whatever else the tile needs."""
+    return [precomputed(operand) for operand in tile.pack_weights(precomputed(b), bias)]
