@@ -1,5 +1,8 @@
 """Runs one dense op, compiled, beside its float64 reference."""
 
+import os
+from unittest import mock
+
 import numpy as np
 
 import oarlock
@@ -27,8 +30,12 @@ def check(function, arrays, *, dynamic=(), isa=None, algorithm=None, error=5e-6)
     )
     assert algorithm is None or algorithm in algorithms
     assert actual.shape == expected.shape
-    tolerance = error * np.abs(expected).max(initial=0) if "winograd" in algorithms else 0
+    rounds = "winograd" in algorithms or "paired" in algorithms
+    tolerance = error * np.abs(expected).max(initial=0) if rounds else 0
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance)
+    for side in ("before", "after"):
+        with mock.patch.dict(os.environ, OARLOCK_GUARD_PAGES=side):
+            np.testing.assert_array_equal(oarlock.compile(graph, isa=isa)(*arrays), actual)
     return algorithms
 
 

@@ -66,6 +66,13 @@ LAYERS = {  # input shape, output channels, kernel, attributes, the algorithm th
         dict(TRANSPOSED, strides=[1, 2], dilations=[2, 2]),
         "direct",
     ),
+    "transposed, cropped on one side": (
+        (1, 4, 5, 6),
+        8,
+        (3, 1),
+        dict(TRANSPOSED, strides=[1, 2], pads=[(2, 0), (0, 0)]),
+        "direct",
+    ),
     "transposed, narrow": ((2, 5, 7, 8), 3, (4, 4), dict(TRANSPOSED, pads=same(3, 3)), "direct"),
     "transposed, depthwise": (
         (1, 4, 5, 6),

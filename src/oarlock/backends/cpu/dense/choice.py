@@ -113,7 +113,7 @@ def _transposed(
     w = precomputed(_spread(w, [*op.dilations, 1, 1]))
     single = [axis for axis in spatial if op.strides[axis] == 1]
     pads = tuple(
-        (w.shape[axis] - 1 - before, after) if axis in single else (before, after)
+        (w.shape[axis] - 1 - before, w.shape[axis] - 1 - after) if axis in single else (before, after)
         for axis, (before, after) in enumerate(op.pads)
     )
     op, w = op.replace(pads=pads, dilations=(1,) * len(spatial)), precomputed(ops.flip(w, single))
@@ -166,10 +166,9 @@ def _convolution(isa: Isa, op: ops.Convolution, result: TensorType, x: Value, w:
     if DepthwiseConv.suits(isa, x.dtype, g):
         return DepthwiseConv.apply(g, result, x, w, bias)
     narrow_x, narrow_w = _operands(isa, g.depth, x, w)
-    paired = may_pair(isa, w)
-    options = [Algorithm(g, DirectConv.tile_for(isa, narrow_x.dtype, g, paired and narrow_w is w))]
+    options = [Algorithm(g, DirectConv.tile_for(isa, narrow_x.dtype, g, may_pair(isa, narrow_w)))]
     if x.dtype == F32 and g.depth >= isa.lanes(F32):
-        options += [Algorithm(g, WinogradConv.tile_for(isa, p, paired), p) for p in Patches.accurate(g)]
+        options += [Algorithm(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
     best = min(options, key=lambda option: option.cycles(is_packed=isinstance(w.op, Constant)))
     if best.patches:
         return WinogradConv.apply(best.patches, best.tile, result, x, w, bias)

@@ -32,9 +32,9 @@ class PairedProduct(Product):
     def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction, tile: PairedTile) -> None:
         self.source = c.reading
         pieces = -(-tile.depth // panel_depth(isa, tile))
-        piece, steps = counter("piece", pieces), -(-tile.third // pieces)
+        piece, steps = counter("piece", pieces), -(-tile.steps // pieces)
         own_steps = (
-            steps if steps * pieces == tile.third else sizes.minimum(steps, tile.third - piece * steps)
+            steps if steps * pieces == tile.steps else sizes.minimum(steps, tile.steps - piece * steps)
         )
         balanced = Reading({piece: pieces}, piece * steps, piece * steps * 3, own_steps, 3 * steps)
         super().__init__(k, isa, site, replace(c, reading=balanced), row_size=tile.row_size)
@@ -52,33 +52,34 @@ class PairedProduct(Product):
             is_new, latest[0] = latest[0] != key, key
         gains = k.pointer(c.weights[2].buffer) + k.index(c.weights[2].address([*c.matrix, 0]), bindings)
         end = lang.minimum(self.first_row + tiles * tile.rows, k.index(c.row.limit, bindings))
-        # A tile's rows past the end are stale scratch, and are not stored.
-        with when(is_new), loop(self.first_row, end) as row:
-            at = {**bindings, c.row: row}
-            tile.balance(self._gathered(at), gains, self._row(at))
+        (segment,), a_at = self.source.loops, self.source.a_at
+        start = sizes.substitute(a_at, {segment: 0})
+        is_contiguous = not self.source.bounds and a_at - self.source.b_row == start
 
-    def _gathered(self, at: Bindings) -> Ptr:
-        """A row's terms side by side: where they already are, or else copied into its place in the block."""
+        def source(i: Index) -> Ptr:
+            at = {**bindings, c.row: self.first_row + i}
+            return k.pointer(c.a) + k.index(start, at) if is_contiguous else self._row(at)
+
+        with when(is_new):  # a tile's rows past the end stay stale scratch, and are not stored
+            if not is_contiguous:
+                with loop(self.first_row, end) as row, loop(k.size(segment.limit)) as tap:
+                    self._gather({**bindings, c.row: row, segment: tap})
+            tile.balance(end - self.first_row, source, gains, k.pointer(self.block))
+
+    def _gather(self, at: Bindings) -> None:
+        """Copies one segment of a row to its place in the block."""
         k, r, lanes = self.k, self.source, self.tile.lanes
-        (segment,) = r.loops
-        if not r.bounds and r.a_at - r.b_row == sizes.substitute(r.a_at, {segment: 0}):
-            return k.pointer(self.c.a) + k.index(r.a_at, {**at, segment: 0})
         assert isinstance(r.depth, int)
-        zeros, row = lang.table(np.zeros(r.depth, F32)), self._row(at)
-        with loop(k.size(segment.limit)) as tap:
-            here = {**at, segment: tap}
-            terms = select_pointer(
-                is_inside(k, r.bounds, here), k.pointer(self.c.a) + k.index(r.a_at, here), zeros
-            )
-            with loop(0, r.depth, lanes) as unaligned:
-                j = lang.minimum(unaligned, r.depth - lanes)  # the last vector overlaps the one before it
-                row.store(k.index(r.b_row, here) + j, terms.load(j, lanes))
-        return row
+        zeros, place = lang.table(np.zeros(r.depth, F32)), self._row(at) + k.index(r.b_row, at)
+        terms = select_pointer(is_inside(k, r.bounds, at), k.pointer(self.c.a) + k.index(r.a_at, at), zeros)
+        with loop(0, r.depth, lanes) as unaligned:
+            j = lang.minimum(unaligned, r.depth - lanes)  # the last vector overlaps the one before it
+            place.store(j, terms.load(j, lanes))
 
     def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
-        k, r = self.k, self.c.reading
-        a, panel = self._row(at) + k.index(r.a_at, at), b + self.tile.width * k.index(r.b_row, at)
-        self.tile.multiply_pairs(sums, a.pinned(), panel.pinned(), k.index(r.depth, at), ahead)
+        begin = self.k.index(self.c.reading.a_at, at)
+        end = begin + self.k.index(self.c.reading.depth, at)
+        self.tile.multiply_pairs(sums, self._row(at).pinned(), b.pinned(), begin, end, ahead)
 
     def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
         return self.tile.restore(self.tile.load_row(spilled), self._row(at), self._weights(1, at, panel))

@@ -3,8 +3,8 @@
     a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
 
 The last two terms depend on the row alone and on the column alone, so they are summed once. A step takes
-one such pair and one plain product: three terms for two additions and two FMAs. On Zen 5, which has two units
-of each kind, the tile runs at 1.4 times the FMA peak.
+one such pair and one plain product: three terms for two additions and two FMAs. On Zen 5, which has two
+units of each kind, the tile runs at 1.4 times the FMA peak.
 
 Adding a to b is only accurate if they are of one size (Brent, 1970). So the weights' rows and columns are
 balanced when they are packed, and each row of activations just before it is used. All the factors are powers
@@ -13,28 +13,26 @@ of two, and the error is then close to that of the plain sum.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES
-from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile
+from oarlock.backends.cpu.dense.balancing import balanced
+from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile, halves
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Array, Constant, Size, Value
-from oarlock.lang import Index, Ptr, Val, fma, loop, register, when
+from oarlock.ir import F32, Array, Constant, DType, Size, Value
+from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
 
 _MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixels
-_LEAST_FLATNESS = 0.4  # mean |b| / rms b. It is 0.8 for normal weights, and near 0 for a selection.
-_SAMPLED_ROWS, _LARGEST_WEIGHT = 512, 2.0**60
-_LEAST_SUM, _MOST_SUM, _RESCUE = 2.0**-100, 2.0**100, 2.0**80  # where sums of squares leave fp32
-_RSQRT_BITS, _EXPONENT_BITS = 0x5F6C0000, 0x7F800000
+_ONE_BITS, _EXPONENT_BITS = 0x3F800000, 0x7F800000
 
 
 @dataclass(frozen=True)
 class PairedTile(Tile):
-    """Step k pairs term k with term k + third, and takes term k + 2 * third plainly."""
+    """Terms go in triples of vectors. A step pairs a lane of the first two, and takes the third's plainly."""
 
     depth: int
 
@@ -46,14 +44,17 @@ class PairedTile(Tile):
                 yield cls(rows, vectors, isa.lanes(F32), 1, F32, depth)
 
     @property
-    def third(self) -> int:
+    def steps(self) -> int:
         return -(-self.depth // 3)
 
     @property
+    def _terms_size(self) -> int:
+        return 3 * self.lanes * -(-self.steps // self.lanes)
+
+    @property
     def row_size(self) -> int:
-        """The elements of a balanced row: an odd number of cache lines, so that rows share no cache set."""
-        line = CACHE_LINE_BYTES // F32.itemsize
-        return (-(-(3 * self.third + 2) // line) | 1) * line
+        """The elements of a balanced row: an odd number of vectors, so that rows spread over the cache."""
+        return (self._terms_size // self.lanes + 1 | 1) * self.lanes
 
     @property
     def loop_bytes(self) -> int:
@@ -64,85 +65,102 @@ class PairedTile(Tile):
         return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * 1.08
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
-        per_row = 2.5 * self.depth / self.lanes + 30 + 2 * self.typical(columns) / self.lanes
+        per_row = (
+            5 * self.depth + self.typical(columns)
+        ) / self.lanes + 25  # to balance and restore it, measured
         return super().cycles(rows, depth, columns) + self.typical(rows) * per_row
 
     def __str__(self) -> str:
         return f"paired {super().__str__()}"
 
+    def _tail(self) -> tuple[int, list[range]]:
+        """How many triples are whole, and the terms left for each vector of the last."""
+        whole, rest = divmod(self.depth, 3 * self.lanes)
+        length, first = -(-rest // 3), self.depth - rest
+        return whole, [range(first + i * length, min(first + (i + 1) * length, self.depth)) for i in range(3)]
+
+    def _order(self) -> Array:
+        """[steps, 3]: the terms of each step. `depth` stands for a zero."""
+        whole, tail = self._tail()
+        body = np.arange(whole * 3 * self.lanes).reshape(whole, 3, self.lanes).swapaxes(1, 2).reshape(-1, 3)
+        last = np.array([[*terms, *[self.depth] * (len(tail[0]) - len(terms))] for terms in tail], int)
+        return np.vstack([body, last.T])
+
     def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
         """The panels; for each its starting sums, scales and bias; and the gain of each term."""
         assert isinstance(b.op, Constant)
-        weights, gains, scales = _balanced(b.op.array)
-        # Pairs of alternate signs cancel in their sums, even if all activations are positive.
-        for signed in (weights, gains):
-            signed[..., : self.third : 2, :] *= -1
-        *batch, depth, columns = weights.shape
-        thirds = np.pad(weights, [*[(0, 0)] * len(batch), (0, 3 * self.third - depth), (0, 0)])
-        thirds = thirds.reshape(*batch, 3, self.third, columns)
-        starts = -np.sum(thirds[..., 0, :, :] * thirds[..., 1, :, :], -2, np.float64, keepdims=True)
-        steps = thirds.swapaxes(-3, -2).reshape(*batch, 3 * self.third, columns)
+        (weights, gains, scales), order = balanced(b.op.array), self._order()
+        for signed in (weights, gains):  # alternate signs keep the sums of pairs small, even after a ReLU
+            signed[..., order[::2, 0], :] *= -1
+        steps = weights.take(order, axis=-2, mode="clip")
+        steps[..., order == self.depth, :] = 0
+        starts = -np.sum(steps[..., 0, :] * steps[..., 1, :], -2, np.float64, keepdims=True)
         addends = ops.expand_dims(bias, -2) if bias else ops.full(scales.shape, 0, F32)
-        rows = [ops.constant(starts, F32), ops.constant(scales), addends]
-        return [self.pack(ops.constant(steps)), self.pack(ops.concat(rows, -2)), ops.constant(gains[..., 0])]
+        table = ops.concat([ops.constant(starts, F32), ops.constant(scales), addends], -2)
+        panels = self.pack(ops.flatten(ops.constant(steps), -3, -2))
+        return [panels, self.pack(table), ops.constant(gains[..., 0])]
 
-    def balance(self, source: Ptr, gains: Ptr, row: Ptr) -> None:
-        """row = source * gains, scaled to a mean square near 1. After it come the terms that undo all that."""
+    def balance(self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr) -> None:
+        """Row i = source(i) * gains, scaled to a size near 1. After its terms comes what undoes that.
 
-        def thirds(j: Index, counts: Sequence[int]) -> list[Val]:
-            starts = zip(range(0, 3 * self.third, self.third), counts, strict=True)
-            return [
-                source.load(j + at, self.lanes, n) * gains.load(j + at, self.lanes, n) for at, n in starts
-            ]
+        A row's size is the geometric mean of its largest and its average magnitude, which cannot overflow.
+        """
+        sums, peaks, products = (_Totals(dtype, self.lanes) for dtype in (F32, u32, F32))
+        scales, inverses = (lang.stack_array(F32, self.lanes) for _ in range(2))
+        with loop(0, count, self.lanes) as first:
+            some = lang.minimum(count - first, self.lanes)
+            with loop(some) as i:
+                total, peak = register(0.0, F32, self.lanes), register(0, u32, self.lanes)
+                for _, vectors in self._triples(source(first + i), gains):
+                    a, b, c = map(abs, vectors)
+                    total.set(total.get() + (a + b + c))
+                    peak.set(lang.maximum(peak.get(), _greatest(a, b, c)))
+                sums[i], peaks[i] = total.get(), peak.get()
+            # The bits of a float are nearly its logarithm.
+            peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
+            size = ((peak_bits >> 1) + (bitcast(mean, u32) >> 1)) & _EXPONENT_BITS
+            size = lang.clamp(size, 1 << 23, 2 * _ONE_BITS - (1 << 23))
+            scales.store(0, bitcast(2 * _ONE_BITS - size, F32))
+            inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, size), F32))  # zeros give exactly zero
+            with loop(some) as i:
+                row, own = rows + (first + i) * self.row_size, register(0.0, F32, self.lanes)
+                for at, vectors in self._triples(source(first + i), gains):
+                    scaled = [x * scales[i] for x in vectors]
+                    for part, x in enumerate(scaled):
+                        row.store(at + part * self.lanes, x)
+                    own.set(fma(scaled[0], scaled[1], own.get()))
+                products[i] = own.get()
+            scales.store(0, products.combined(operator.add))
+            with loop(some) as i:
+                end = rows + ((first + i) * self.row_size + self._terms_size)
+                end[0], end[1] = scales[i], inverses[i]
 
-        def mean_square(factor: Val | None) -> Val:
-            sums = [register(0.0, F32, self.lanes) for _ in range(3)]
-            for j, counts in self._vectors():
-                for total, x in zip(sums, thirds(j, counts), strict=True):
-                    x = x if factor is None else x * factor
-                    total.set(fma(x, x, total.get()))
-            return lang.reduce(sums[0].get() + sums[1].get() + sums[2].get()) * (1 / self.depth)
+    def _triples(self, source: Ptr, gains: Ptr) -> Iterator[tuple[Index, list[Val]]]:
+        """A loop over the whole triples of source * gains, and then the last, each with its place in a row."""
 
-        square, rescue = register(mean_square(None)), register(1.0, F32)
-        with when((square.get() < _LEAST_SUM) | (square.get() > _MOST_SUM)):
-            rescue.set(lang.where(square.get() < 1, lang.const(_RESCUE, F32), 1 / _RESCUE))
-            square.set(mean_square(rescue.get()))
-        bits = (_RSQRT_BITS - (lang.bitcast(square.get(), lang.u32) >> 1)) & _EXPONENT_BITS
-        scale = lang.clamp(lang.bitcast(bits, F32) * rescue.get(), 2.0**-126, 2.0**126)
+        def gained(at: Index, count: int) -> Val:
+            return source.load(at, self.lanes, count) * gains.load(at, self.lanes, count)
 
-        own = register(0.0, F32, self.lanes)
-        for j, counts in self._vectors():
-            scaled = [x * scale for x in thirds(j, counts)]
-            for part, x in enumerate(scaled):
-                row.store(j + part * self.third, x, counts[0])
-            own.set(fma(scaled[0], scaled[1], own.get()))
-        inverse = lang.where(square.get() == 0, 0, 1 / scale)  # so that a row of zeros gives exactly zero
-        row[3 * self.third], row[3 * self.third + 1] = -lang.reduce(own.get()), inverse
+        whole, tail = self._tail()
+        with loop(0, 3 * self.lanes * whole, 3 * self.lanes) as at:
+            yield at, [gained(at + part * self.lanes, self.lanes) for part in range(3)]
+        if tail[0]:
+            yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
 
-    def _vectors(self) -> Iterator[tuple[Index, list[int]]]:
-        """A loop along a third, and then its tail. With each position, how many terms each third has there."""
-        lengths = [self.third, self.third, self.depth - 2 * self.third]
-        whole = lengths[-1] // self.lanes * self.lanes
-        with loop(0, whole, self.lanes) as j:
-            yield j, [self.lanes] * 3
-        for tail in range(whole, self.third, self.lanes):
-            yield tail, [min(max(length - tail, 0), self.lanes) for length in lengths]
-
-    def multiply_pairs(self, sums: Sums, a: Ptr, b: Ptr, steps: Index, ahead: Sequence[Lookahead]) -> None:
-        """Accumulates `steps` steps of the balanced rows from `a` on."""
-        with loop(steps) as k:
-
-            def a_at(i: int, part: int) -> Val:
-                return lang.splat(a[k + (i * self.row_size + part * self.third)], self.lanes)
-
-            b0, b1 = (self.load_row(b + (3 * k + part) * self.span) for part in (0, 1))
+    def multiply_pairs(
+        self, sums: Sums, rows: Ptr, b: Ptr, begin: Index, end: Index, ahead: Sequence[Lookahead]
+    ) -> None:
+        """Accumulates steps [begin, end) of the balanced `rows` with the panel at `b`."""
+        with loop(begin, end) as step:
+            a = (rows + (step + 2 * (step & -self.lanes))).pinned()
+            b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
             for i, row in enumerate(sums):
-                a0, a1 = a_at(i, 0), a_at(i, 1)
+                a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
                 for j, total in enumerate(row):
                     total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
-            b2 = self.load_row(b + (3 * k + 2) * self.span)
+            b2 = self.load_row(b + (3 * step + 2) * self.span)
             for i, row in enumerate(sums):
-                a2 = a_at(i, 2)
+                a2 = a[i * self.row_size + 2 * self.lanes]
                 for j, total in enumerate(row):
                     total.set(fma(a2, b2[j], total.get()))
             for stream in ahead:
@@ -150,37 +168,29 @@ class PairedTile(Tile):
 
     def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr) -> list[Val]:
         """The true sums plus bias, from the totals of a balanced row with the panel that `table` describes."""
-        own, inverse = row[3 * self.third], row[3 * self.third + 1]
-        columns = zip(
-            totals, self.load_row(table + self.span), self.load_row(table + 2 * self.span), strict=True
-        )
-        return [fma((total + own) * inverse, scale, bias) for total, scale, bias in columns]
+        own, inverse = row[self._terms_size], row[self._terms_size + 1]
+        scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
+        return [fma((total - own) * inverse, *terms) for total, *terms in zip(totals, scales, biases)]
 
 
-def is_flat(weights: Array) -> bool:
-    """Whether weights[..., columns] are dense. If a few stand out, plain sums err far less than paired ones."""
-    matrix = weights.reshape(-1, weights.shape[-1])
-    sample, gains, scales = _balanced(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)])
-    live = sample.size * np.mean(scales != 0) * np.mean(gains != 0)
-    is_tame = max(-matrix.min(), matrix.max()) < _LARGEST_WEIGHT  # and so finite
-    return bool(is_tame and np.abs(sample).sum() > _LEAST_FLATNESS * np.sqrt(np.square(sample).sum() * live))
+def _greatest(*magnitudes: Val) -> Val:
+    """As bits, which order like the numbers and put NaN on top."""
+    a, b, c = (bitcast(x, u32) for x in magnitudes)
+    return lang.maximum(lang.maximum(a, b), c)
 
 
-def _balanced(weights: Array) -> tuple[Array, Array, Array]:
-    """b, gains and scales such that weights = gains * b * scales, and b's rows and columns have an rms near 1."""
-    with np.errstate(all="ignore"):
-        scales = _rms_power_of_two(weights, -2)
-        gains = _rms_power_of_two(weights := weights * _reciprocal(scales), -1)
-        weights *= _reciprocal(gains)
-    return weights, gains, scales
+class _Totals:
+    """One vector for each of `lanes` rows, to be reduced all at once: far cheaper than one at a time."""
 
+    def __init__(self, dtype: DType, lanes: int) -> None:
+        self.lanes, self.heap = lanes, lang.stack_array(dtype, 2 * lanes * lanes)
 
-def _rms_power_of_two(x: Array, axis: int) -> Array:
-    """The power of two nearest the root mean square, or 0 for zeros and denormals."""
-    rms = np.sqrt(np.mean(np.square(x, dtype=np.float64), axis, keepdims=True))
-    powers: Array = np.where(rms < 2.0**-125, 0, np.exp2(np.round(np.log2(rms)))).astype(F32)
-    return powers
+    def __setitem__(self, row: Index, vector: Val) -> None:
+        self.heap.store(row * self.lanes, vector)
 
-
-def _reciprocal(x: Array) -> Array:
-    return np.where(x == 0, 0, 1 / x)
+    def combined(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """Lane i combines the lanes of row i. Those of rows that were not set hold nothing of use."""
+        with loop(self.lanes - 1) as node:
+            left, right = (self.heap.load((2 * node + child) * self.lanes, self.lanes) for child in (0, 1))
+            self[self.lanes + node] = combine(*halves(left, right))
+        return self.heap.load((2 * self.lanes - 2) * self.lanes, self.lanes)

@@ -213,10 +213,7 @@ class Product:
         elif half == full or (isinstance(rest, int) and not 0 < rest <= half):
             yield full, None
         else:
-            with when(rows > half):
-                yield full, None
-            with otherwise():
-                yield half, None
+            yield from ((height, None) for height in self.tile.heights(rows))
 
     def _start(self, rows: int, bias: Ptr | None, spilled: Ptr, chunk: Index) -> Sums:
         """The bias in the first chunk, and the sums so far in the others."""

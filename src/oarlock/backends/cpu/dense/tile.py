@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import TypeAlias
 from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import BF16, DType, Size, Value, compute_dtype, sizes
-from oarlock.lang import Index, Ptr, Register, Val, fma, loop, register, shuffle
+from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, shuffle, when
 
 Sums: TypeAlias = list[list[Register[Val]]]
 
@@ -116,6 +117,14 @@ class Tile:
         rows = ops.pad_axis(ops.expand_dims(bias, -2), -2, 0, self.fold - 1)
         return [self.pack(b), replace(self, operand=self.dtype).pack(rows)]
 
+    def heights(self, rows_left: Index) -> Iterator[int]:
+        """Opens a branch for a whole tile, and one for half a tile where that covers the rows that are left."""
+        half = (self.rows + 1) // 2
+        with when(rows_left > half):
+            yield self.rows
+        with otherwise():
+            yield half
+
     def start(self, rows: int, at: Ptr | None = None, stride: Index = 0) -> Sums:
         """Accumulators that hold zeros, or the rows that lie `stride` apart from `at` on."""
         if at is None:
@@ -163,9 +172,14 @@ class Tile:
         vectors = list(row)
         for _ in range(self.fold.bit_length() - 1):
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-            even, odd = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
-            vectors = [shuffle(a, b, list(even)) + shuffle(a, b, list(odd)) for a, b in pairs]
+            vectors = [even + odd for even, odd in itertools.starmap(halves, pairs)]
         return vectors
+
+
+def halves(a: Val, b: Val) -> tuple[Val, Val]:
+    """The even and the odd lanes of two vectors laid end to end."""
+    even, odd = (shuffle(a, b, list(range(first, 2 * a.lanes, 2))) for first in (0, 1))
+    return even, odd
 
 
 def _pieces(size: Size, length: int) -> float:

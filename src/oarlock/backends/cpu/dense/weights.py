@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 
 from oarlock.backends.cpu.dense.anchor import precomputed
-from oarlock.backends.cpu.dense.pairing import PairedTile, is_flat
+from oarlock.backends.cpu.dense.balancing import is_flat
+from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Constant, DType, Size, Value

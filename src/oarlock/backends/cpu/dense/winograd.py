@@ -6,7 +6,6 @@ import math
 
 from oarlock import lang
 from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Dense, Tasks, memo, split_index
-from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.patches import PatchEmitter, Patches
 from oarlock.backends.cpu.dense.tile import Lookahead, Tile
 from oarlock.backends.cpu.dense.weights import best_tile, pack
@@ -15,7 +14,7 @@ from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import F32, Size, TensorType, Value, sizes
-from oarlock.lang import Index, Ptr, loop, otherwise, when
+from oarlock.lang import Index, loop, when
 
 _FEW_PATCHES, _MOST_PATCHES = 16, 48
 
@@ -27,15 +26,14 @@ class WinogradConv(Dense):
     tile: Tile
 
     @staticmethod
-    def tile_for(isa: Isa, patches: Patches, paired: bool) -> Tile:
+    def tile_for(isa: Isa, patches: Patches) -> Tile:
+        """A plain one: balancing rows as short as these costs what pairing saves."""
         g, rows = patches.geometry, patches.count
         if not _is_wide(isa, patches):
-            return best_tile(isa, F32, rows, g.depth, g.columns, run=g.depth, paired=paired)
+            return best_tile(isa, F32, rows, g.depth, g.columns, run=g.depth)
         # Few tiles share each piece of the filters, and each fetches at most a cache line a step of the next.
         rows = rows if isinstance(rows, int) else _FEW_PATCHES
-        return best_tile(
-            isa, F32, rows, g.depth, g.columns, run=g.depth, paired=paired, most_bytes=2 * CACHE_LINE_BYTES
-        )
+        return best_tile(isa, F32, rows, g.depth, g.columns, run=g.depth, most_bytes=2 * CACHE_LINE_BYTES)
 
     @classmethod
     def apply(
@@ -62,13 +60,11 @@ class _Blocks:
 
     def __init__(self, op: WinogradConv, k: Kernel, isa: Isa, site: Site) -> None:
         g, tile = op.patches.geometry, op.tile
-        self.k, self.g, self.tile, self.weights = k, g, tile, site.operands[2:]
+        self.k, self.g, self.tile, self.filters = k, g, tile, site.operands[2]
         self.emitter, self.points = PatchEmitter(k, op.patches, site), math.prod(op.patches.points)
         self.is_wide = _is_wide(isa, op.patches)
 
         self.data_row, self.product_row = (-(-n // tile.lanes) * tile.lanes for n in (g.depth, tile.width))
-        if isinstance(tile, PairedTile):
-            self.data_row = tile.row_size
         patch_bytes = self.points * (self.data_row + self.product_row) * F32.itemsize
         self.most_patches = (
             max(min(isa.l2_bytes * 5 // 8 // patch_bytes, _MOST_PATCHES) // tile.rows, 2) * tile.rows
@@ -101,68 +97,35 @@ class _Blocks:
                 self._transform_outputs(at, panel, count)
         return tasks.count
 
-    def _weights(self, which: int, at: Bindings, *index: Index) -> Ptr:
-        k, view = self.k, self.weights[which]
-        steps = zip((at[self.emitter.branch], *index), view.strides)
-        return k.pointer(view.buffer) + sum((i * k.size(stride) for i, stride in steps), k.size(view.offset))
-
     def _transform_inputs(self, at: Bindings, count: Index) -> None:
-        patch = self.emitter.patch
         with loop(count) as i:
-            self.emitter.transform_input(
-                {**at, patch: at[patch] + i}, self.data + i * self.data_row, self.data_stride
-            )
-        if isinstance(self.tile, PairedTile):
-            with loop(self.points) as point, loop(count) as i:
-                row = self.data + (point * self.data_stride + i * self.data_row)
-                self.tile.balance(row, self._weights(2, at, point), row)
+            here = {**at, self.emitter.patch: at[self.emitter.patch] + i}
+            self.emitter.transform_input(here, self.data + i * self.data_row, self.data_stride)
 
     def _multiply(self, at: Bindings, panel: Index, count: Index) -> None:
-        tile, patch, half = self.tile, self.emitter.patch, (self.tile.rows + 1) // 2
-        pace = lang.ceil_div(tile.loop_bytes, lang.ceil_div(lang.maximum(count, 1), tile.rows))
+        k, tile, w, patch = self.k, self.tile, self.filters, self.emitter.patch
+        branch_stride, point_stride, panel_stride = map(k.size, w.strides[:3])
+        filters = k.pointer(w.buffer) + (at[self.emitter.branch] * branch_stride + panel * panel_stride)
+        pace = lang.ceil_div(tile.step_bytes, lang.ceil_div(lang.maximum(count, 1), tile.rows))
         with loop(self.points) as point:
-            # A paired step reads three rows of the filters, which is more than one prefetch can cover.
-            repeats = tile.loop_bytes // tile.step_bytes if self.is_wide else 1
-            filters = repeats * [
-                Lookahead(self._weights(0, at, point + 1, panel), lang.ceil_div(pace, repeats))
-            ]
+            b = (filters + (k.size(w.offset) + point * point_stride)).pinned()
+            following = Lookahead(b + point_stride, pace)
             with loop(0, count, tile.rows) as first:
-                here, steps = (
-                    {**at, patch: at[patch] + first},
-                    self.g.depth * tile.width * F32.itemsize // tile.loop_bytes,
-                )
-                images = (
-                    []
-                    if self.is_wide
-                    else self.emitter.lookaheads(here, tile.rows, count, point, max(steps, 1))
-                )
-                with when(count - first > half):
-                    self._multiply_tile(at, point, panel, first, tile.rows, filters + images)
-                with otherwise():
-                    self._multiply_tile(at, point, panel, first, half, filters + images)
-
-    def _multiply_tile(
-        self, at: Bindings, point: Index, panel: Index, first: Index, rows: int, ahead: list[Lookahead]
-    ) -> None:
-        """Rows past the last patch are stale scratch, and are never read back."""
-        tile, b = self.tile, self._weights(0, at, point, panel).pinned()
-        data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
-        a = [data + i * self.data_row for i in range(rows)]
-        if isinstance(tile, PairedTile):
-            table = self._weights(1, at, point, panel)
-            sums = tile.start(rows, table)
-            tile.multiply_pairs(sums, data, b, tile.third, ahead)
-            results = (
-                tile.restore([total.get() for total in row], a_row, table) for row, a_row in zip(sums, a)
-            )
-        else:
-            sums = tile.start(rows)
-            tile.multiply(sums, a, 1, b, self.g.depth, ahead)
-            results = (tile.unfold([total.get() for total in row]) for row in sums)
-        products = self.products + (point * self.product_stride + first * self.product_row)
-        for i, vectors in enumerate(results):
-            for j, vector in enumerate(vectors):
-                products.store(i * self.product_row + j * tile.lanes, vector)
+                ahead, here = [following], {**at, patch: at[patch] + first}
+                if not self.is_wide:
+                    ahead += self.emitter.lookaheads(here, tile.rows, count, point, self.g.depth // tile.fold)
+                data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
+                products = self.products + (point * self.product_stride + first * self.product_row)
+                for rows in tile.heights(
+                    count - first
+                ):  # rows past the last patch are stale, and never read back
+                    sums = tile.start(rows)
+                    tile.multiply(
+                        sums, [data + i * self.data_row for i in range(rows)], 1, b, self.g.depth, ahead
+                    )
+                    for i, row in enumerate(sums):
+                        for j, vector in enumerate(tile.unfold([total.get() for total in row])):
+                            products.store(i * self.product_row + j * tile.lanes, vector)
 
     def _transform_outputs(self, at: Bindings, panel: Index, count: Index) -> None:
         emitter, lanes, first = self.emitter, self.tile.lanes, panel * self.tile.width
