@@ -28,7 +28,7 @@ def test_half_precision_products(name, dtype, driver):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int8", "int64"])
-@pytest.mark.parametrize("name", ["odd sizes", "slices of the sum", "both transposed"])
+@pytest.mark.parametrize("name", ["odd sizes", "parts of the sum", "both transposed"])
 def test_other_products(name, dtype, driver):
     PRODUCTS[name].check(dtype)
 

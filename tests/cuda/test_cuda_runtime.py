@@ -5,12 +5,14 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import oarlock
-from oarlock import ops
+from oarlock import inference, ops
 from oarlock.backends.cuda import compiler
 from oarlock.errors import InputError
 from oarlock.ir import Graph, Symbol, interpret, located
@@ -146,3 +148,16 @@ def test_without_a_gpu_the_error_says_so(monkeypatch):
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 40)) for n in range(400)])
 def test_random_graphs(seed, driver):
     fuzz.check(seed, target="cuda")
+
+
+def test_a_predictor_with_enable_use_gpu(driver, rng, monkeypatch):
+    folder, picture = Path(__file__).parents[2] / "examples/upscaler", rng.random((1, 3, 6, 7), np.float32)
+    config = inference.Config(str(folder))
+    config.enable_use_gpu(100)
+    predictor = inference.create_predictor(config)
+    predictor.get_input_handle("picture").copy_from_cpu(picture)
+    monkeypatch.setattr(driver, "synchronize", waits := Mock(wraps=driver.synchronize))
+    predictor.run()
+    waits.assert_called_once()
+    result = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
+    np.testing.assert_allclose(result, oarlock.load(folder)(picture), atol=1e-5)
