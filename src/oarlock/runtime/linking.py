@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeAlias
 
-import llvmlite
 import numpy as np
 
 from oarlock.backends import llvm
@@ -28,7 +27,7 @@ _linked: weakref.WeakValueDictionary[bytes, llvm.Library] = weakref.WeakValueDic
 
 def compile_kernels(texts: Iterable[str], isa: Isa, progress: Progress | None = None) -> dict[str, Array]:
     """The object code of each text: from the disk cache, or else compiled on all usable cores."""
-    keys = {text: disk_cache.key(text, repr(isa), llvmlite.__version__) for text in set(texts)}
+    keys = {text: disk_cache.key(text, repr(isa), llvm.VERSION) for text in set(texts)}
     objects = {text: code for text, key in keys.items() if (code := disk_cache.load(key)) is not None}
     missing, cached = sorted(keys.keys() - objects.keys(), key=len, reverse=True), len(objects)
 

@@ -39,7 +39,7 @@ def aligned(size_bytes: int, alignment: int = ALIGNMENT_BYTES) -> int:
 def out_of_memory(size_bytes: int) -> InputError:
     return InputError(
         f"this needs {size_bytes >> 20:,} MB, which is more memory than the process may have",
-        hint="use a smaller input or batch",
+        hint="raise the limit, or use a smaller input or model",
     )
 
 

@@ -18,7 +18,7 @@ from oarlock.runtime import arena
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.executor import Sizes, Tensors
 from oarlock.runtime.guards import Guards
-from oarlock.runtime.memory import address_of, aligned, require_room
+from oarlock.runtime.memory import Shelf, address_of, aligned, require_room
 from oarlock.runtime.records import Job, Row
 from oarlock.runtime.size_code import SizeCode
 from oarlock.runtime.stages import Stage
@@ -48,14 +48,24 @@ class Plan(NamedTuple):
     born: list[tuple[tuple[int, ...], int]]  # shapes, and sizes in bytes
 
 
+class _Birth(NamedTuple):
+    """A tensor that the segment makes and that outlives it."""
+
+    buffer: Buffer
+    word: int  # of the job, for its address
+    shelf: Shelf
+
+
 class Segment:
+    """Writes one function from symbols to a whole table, so that planning a new shape is one call of it."""
+
     def __init__(self, stage: Stage, shapes: Mapping[Buffer, Shape], cpu: Cpu) -> None:
         self._cpu = cpu
         self._launches = stage.launches
         self._guards = Guards(stage.guards)
         bases = {buffer: _SHARED + index for index, buffer in enumerate(stage.shared)}
         self._given = [(b, Job.BASES + base) for b, base in bases.items() if b not in stage.born]
-        self._born = [(b, Job.BASES + bases[b], cpu.shelf()) for b in stage.born]
+        self._born = [_Birth(b, Job.BASES + bases[b], cpu.shelf()) for b in stage.born]
 
         code = SizeCode()
         offsets, temporary_bytes = arena.lay_out(stage.lives, code)
@@ -80,7 +90,7 @@ class Segment:
         self._evaluate = code.function([rows + arguments, [temporary_bytes], scratches, *born_shapes])
         self._symbols = tuple(code.parameters)
         symbols = {*self._symbols, *self._guards.symbols}
-        self._key = itemgetter(*symbols) if symbols else bool
+        self._key = itemgetter(*symbols) if symbols else lambda sizes: ()
         self._plans: Bounded[Any, Plan] = Bounded(_MOST_PLANS)
 
     def _plan(self, sizes: Sizes) -> Plan:
@@ -88,29 +98,26 @@ class Segment:
         words, (temporary_bytes,), scratches, *shapes = self._evaluate(*[sizes[s] for s in self._symbols])
         if any(length < 0 for shape in shapes for length in shape):
             raise InputError(f"these inputs make a tensor's size negative: {shapes}")
-        steps = len(self._launches)
+        steps, alignment = len(self._launches), self._cpu.scratch_alignment
         tasks, grains = (words[field : Row.WORDS * steps : Row.WORDS] for field in (Row.TASKS, Row.GRAIN))
-        seats = min(self._cpu.threads, max([-(-t // g) for t, g in zip(tasks, grains) if t], default=1))
-        scratch_at, scratch_bytes = (
-            aligned(n, self._cpu.scratch_alignment) for n in (temporary_bytes, max(scratches))
-        )
+        most_grains = max([-(-count // grain) for count, grain in zip(tasks, grains)], default=0)
+        seats = min(self._cpu.threads, most_grains) or 1
+        scratch_at, scratch_bytes = aligned(temporary_bytes, alignment), aligned(max(scratches), alignment)
         arena_bytes = scratch_at + seats * scratch_bytes
-        born = [(shape, math.prod(shape) * b.dtype.itemsize) for shape, (b, _, _) in zip(shapes, self._born)]
-        require_room(arena_bytes + sum(size_bytes for _, size_bytes in born))
+        born_bytes = [math.prod(shape) * b.buffer.dtype.itemsize for shape, b in zip(shapes, self._born)]
+        require_room(arena_bytes + sum(born_bytes))
         try:
             table = array("q", words)
         except OverflowError:
             raise InputError("these inputs make a size that does not fit in 64 bits") from None
         job = array("q", [self._cpu.pool.address, table.buffer_info()[0], steps, seats, scratch_bytes])
         job.extend([0] * (Job.BASES + _SHARED + len(self._given) + len(self._born) - len(job)))
-        return self._plans.remember(
-            self._key(sizes), Plan(table, job, seats - 1, scratch_at, arena_bytes, born)
-        )
+        return Plan(table, job, seats - 1, scratch_at, arena_bytes, list(zip(shapes, born_bytes)))
 
     def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
-        table, job, helpers, scratch_at, arena_bytes, born = self._plans.get(self._key(sizes)) or self._plan(
-            sizes
-        )
+        key = self._key(sizes)
+        plan = self._plans.get(key) or self._plans.remember(key, self._plan(sizes))
+        table, job, helpers, scratch_at, arena_bytes, born = plan
         cpu, job = self._cpu, job[:]
         for buffer, word in self._given:
             job[word] = address_of(tensors[buffer])
