@@ -16,7 +16,7 @@ from oarlock.frontends import Lengths
 from oarlock.ir import Array, Constant, Graph
 from oarlock.runtime import archive, disk_cache, linking
 from oarlock.runtime.linking import Progress
-from oarlock.runtime.memory import join, release_garbage, require_room
+from oarlock.runtime.memory import join, release_garbage
 from oarlock.runtime.options import Options
 from oarlock.runtime.sources import FileSource, Source
 from oarlock.runtime.stages import steps_within
@@ -105,7 +105,6 @@ def _compile(
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
     weight_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
-    require_room(weight_bytes)  # a folded broadcast takes no memory yet, but its packed form would
     _tidy(weight_bytes // 8)  # only a large model peaks this early
     program = lower(graph, options)
     if options.target == "cuda":
