@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import tomllib
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,7 +11,7 @@ from typing import Annotated, Literal
 import psutil
 import typer
 
-from benchmarks import report
+from benchmarks import report, zoo
 from benchmarks.engines import TITLES, Settings
 from benchmarks.race import race
 from benchmarks.results import Results
@@ -28,8 +29,10 @@ def machine() -> str:
 
 def versions() -> dict[str, str]:
     installed = {package.name: package.version for package in metadata.distributions()}
-    packages = {"paddle": "paddlepaddle"}
-    return {engine: installed.get(packages.get(engine, engine), "from source") for engine in TITLES}
+    installed["oarlock"] = tomllib.loads((zoo.REPOSITORY / "pyproject.toml").read_text())["project"][
+        "version"
+    ]
+    return {engine: installed.get({"paddle": "paddlepaddle"}.get(engine, engine), "") for engine in TITLES}
 
 
 def main(
@@ -41,6 +44,7 @@ def main(
     format: Annotated[
         Literal["paddle", "pir", "onnx"] | None, typer.Option(help="What Oarlock reads.")
     ] = None,
+    cold: Annotated[bool, typer.Option("--cold", help="Start Oarlock with an empty code cache.")] = False,
     turns: Annotated[int, typer.Option(min=1, max=30, help="How many turns each engine takes.")] = 5,
     json: Annotated[Path | None, typer.Option(help="Save the results here, for benchmarks.report.")] = None,
 ) -> None:
@@ -51,7 +55,7 @@ def main(
         raise typer.BadParameter(f"{', '.join(unknown)}. {CHOICES} Engines: {', '.join(TITLES)}.")
     if isa or precision != "fp32":
         racing &= {"oarlock", "openvino"}
-    settings = Settings(threads, precision, isa, format)
+    settings = Settings(threads, precision, isa, format, cold)
     settings.limit_isa()
     peak = peak_gflops(threads) if precision == "fp32" else None
     command = shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]])

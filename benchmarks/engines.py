@@ -19,6 +19,8 @@ class Settings:
     """Holds Oarlock and oneDNN to this instruction set. ONNX Runtime has no such switch."""
     format: str | None = None
     """The format that Oarlock reads, where a model has several."""
+    cold: bool = False
+    """Whether Oarlock compiles in the racing process, so that the compiler counts towards its memory."""
 
     def limit_isa(self) -> None:
         if self.isa:

@@ -1,13 +1,15 @@
 """A fair race on one row: the engines take turns, and their outputs are checked."""
 
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Collection
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.contestant import Contestant, Failure
 from benchmarks.engines import Settings
@@ -63,11 +65,19 @@ def race(
     settings = replace(settings, threads=workload.threads or settings.threads)
     judge = "torch" if isinstance(workload, Training) else "onnxruntime"
     with ExitStack() as stack:
-        files = workload.files(settings, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        files = workload.files(settings, scratch)
 
         def enter(engine: str) -> Contestant:
             return stack.enter_context(closing(Contestant(name, engine, files[engine], settings)))
 
+        if workload.solo:
+            engines = {"oarlock"}
+        if settings.cold:
+            stack.enter_context(patch.dict(os.environ, OARLOCK_CACHE_DIR=str(scratch / "cache")))
+        elif "oarlock" in engines:
+            with closing(enter("oarlock")) as warming, suppress(Failure):  # a failure shows again in the race
+                warming.answer()
         field = Field({engine: enter(engine) for engine in files if engine in engines})
         referee = field.contestants.get(judge) or enter(judge)
         field.each(Contestant.answer)

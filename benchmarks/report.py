@@ -1,6 +1,7 @@
 """Results as a Markdown table and a chart: `python -m benchmarks.report results.json [--chart speed.svg]`."""
 
 from pathlib import Path
+from statistics import geometric_mean
 
 import typer
 
@@ -8,7 +9,7 @@ from benchmarks.engines import TITLES
 from benchmarks.results import Entry, Results, Row
 from benchmarks.rows import GROUPS
 
-MEANS = {"models": "the fixed-shape models"}
+MEANS = {"models": "fixed-shape models"}
 
 
 def _figure(value: float | None, style: str) -> str:
@@ -58,11 +59,12 @@ def table(results: Results) -> str:
 
 
 def notes(results: Results) -> list[str]:
-    lines = [
-        f"Geometric mean of the speed-up over {what}: {mean:.2f}."
-        for group, what in MEANS.items()
-        if (mean := results.mean_ratio(GROUPS[group]))
-    ]
+    lines = []
+    for group, what in MEANS.items():
+        ratios = [row.ratio for row in results.rows if row.name in GROUPS[group] and row.ratio]
+        if len(ratios) > 1:
+            count = f"{len(ratios)} of " * (len(ratios) < len(GROUPS[group])) + f"the {len(GROUPS[group])}"
+            lines.append(f"Geometric mean of the speed-up over {count} {what}: {geometric_mean(ratios):.2f}.")
     lines += [
         f"{TITLES[engine]} on {row.title}: {entry.failure.splitlines()[0]}"
         for row in results.rows
@@ -70,6 +72,9 @@ def notes(results: Results) -> list[str]:
         if entry.failure
     ]
     settings = results.settings
+    if settings.isa:
+        lines.append("OpenVINO is held through oneDNN alone, and seems still to use AVX-512 on MiniLM.")
+    lines.append(f"Peak memory is with Oarlock's code cache {'empty' if settings.cold else 'warm'}.")
     peak = f", FMA peak {results.peak_gflops:.0f} GFLOP/s" if results.peak_gflops else ""
     isa = f", held to {settings.isa}" if settings.isa else ""
     versions = ", ".join(f"{TITLES[engine]} {results.versions[engine]}" for engine in results.engines)

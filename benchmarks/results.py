@@ -1,7 +1,6 @@
 """What a race measures, and the figures that follow from it."""
 
 import json
-import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -42,7 +41,9 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """The fastest peer's time over ours."""
-        return min(peer.ms for peer in self.peers) / self.ours.ms if self.peers and self.ours.ms else None
+        if not self.peers or not self.ours.ms or self.ours.failure:
+            return None
+        return min(peer.ms for peer in self.peers) / self.ours.ms
 
     @property
     def share_of_floor(self) -> float | None:
@@ -61,11 +62,6 @@ class Results:
     @property
     def engines(self) -> list[str]:
         return list(dict.fromkeys(engine for row in self.rows for engine in row.entries))
-
-    def mean_ratio(self, names) -> float | None:
-        """The geometric mean over the rows called `names`, if every one that was raced has a ratio."""
-        ratios = [row.ratio for row in self.rows if row.name in names]
-        return statistics.geometric_mean(ratios) if len(ratios) > 1 and all(ratios) else None
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")

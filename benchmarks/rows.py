@@ -152,7 +152,9 @@ GROUPS = {
     },
     "rapidocr": {
         "page": Page("RapidOCR, a page of 24 lines", "1280x960", whole_page, goal=1.2),
-        "page-replay": Page("The same without the models' time", "1280x960", whole_page, replay=True),
+        "page-replay": Page(
+            "The same without the models' time", "1280x960", whole_page, replay=True, solo=True
+        ),
     },
     "training": {
         "backward-small": convolution_step("conv2d forward + backward, small", (3, 16, 32, 32)),

@@ -34,6 +34,8 @@ class Workload:
     """A thread count to ask for, whatever the machine has."""
     busy: int = 0
     """How many other processes keep a core busy meanwhile."""
+    solo: bool = False
+    """Whether there is nothing to compare, so that only Oarlock runs."""
 
     @property
     def has_floor(self) -> bool:

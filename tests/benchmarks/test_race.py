@@ -66,7 +66,7 @@ def test_the_report_shows_wins_losses_and_failures(tmp_path):
     assert columns["OpenVINO, ms"] == ["80.0", "failed"]
     assert columns["Share of floor"] == ["50%", ""]
     assert report.notes(results)[:2] == [
-        "Geometric mean of the speed-up over the fixed-shape models: 2.00.",
+        "Geometric mean of the speed-up over 2 of the 10 fixed-shape models: 2.00.",
         "OpenVINO on cls: its process died",
     ]
     assert "Goal" not in report.columns(replace(results, settings=Settings(precision="bf16")))
