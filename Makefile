@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-
 # Bytecode is written on first import, which keeps the many short processes of the tests quick.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench gpu
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/upscale.py out/upscaled.png
@@ -26,6 +26,11 @@ lint: $(VENV)/has-dev
 
 bench: $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: $(VENV)/has-bench
+	$(INSTALL) --editable ".[cuda]"
+	$(BIN)/pytest -m gpu --numprocesses auto tests/cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
