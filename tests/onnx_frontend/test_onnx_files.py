@@ -80,6 +80,10 @@ def test_metadata_and_names_are_kept():
     )
 
 
+def test_nodes_know_their_place_in_the_file():
+    assert translate(scaling()).outputs[0].node.where == "g, node 0, Mul"
+
+
 def test_a_sparse_initializer_is_filled_in():
     model = scaling()
     del model.graph.initializer[:]

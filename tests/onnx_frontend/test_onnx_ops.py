@@ -87,7 +87,7 @@ QUANTIZED = {
     f"integer products of depth {k}": case(
         "MatMulInteger", codes(3, k) | 240, codes(k, 5) | 240, byte(1), byte(2), open_axes=[0]
     )
-    for k in (256, 4096, 4097)
+    for k in (256, 400, 4096, 5000)
 } | {
     "integer convolution": case(
         "ConvInteger", codes(1, 64, 6, 6) | 240, codes(4, 64, 3, 3) | 240, byte(3), pads=[1] * 4
@@ -260,7 +260,7 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize(("name", "steps"), list(itertools.product(RECURRENT, [1, 5])))
+@pytest.mark.parametrize(("name", "steps"), list(itertools.product(RECURRENT, [1, 5, 19])))
 def test_recurrent_layer_in_both_directions_with_uneven_lengths(name, steps):
     gates, states, attributes = RECURRENT[name]
     weights = floats(2, gates * 4, 6), floats(2, gates * 4, 4), floats(2, gates * 8)

@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from oarlock.ir import I64, Value, require
+from oarlock.ir import I64, Value, require, sizes
 from oarlock.ops.control import fold
-from oarlock.ops.elementwise import cast, sigmoid, tanh, where
-from oarlock.ops.reshaping import expand_dims, positions, transpose
-from oarlock.ops.slicing import split
+from oarlock.ops.elementwise import cast, minimum, sigmoid, tanh, where
+from oarlock.ops.reshaping import expand_dims, positions, reshape, transpose
+from oarlock.ops.slicing import narrow, pad, split, stack, unstack
 
 __all__ = ["Activation", "Recurrence", "gru", "lstm", "rnn"]
 
 Activation: TypeAlias = Callable[[Value], Value]
+
+_STEPS_A_TRIP = 8  # a trip round the loop costs about 10 us of Python, several times a small step
 
 
 @dataclass(frozen=True)
@@ -33,19 +35,26 @@ class Recurrence:
     def run(self, cell: Callable[..., Sequence[Value]], x: Value, state: Sequence[Value]) -> list[Value]:
         """Folds cell(projected input, *state) -> state over time. The first state is the output."""
         require(x.rank == 3, f"a recurrent layer takes [time, batch, features], not {x.type}")
-        sequences = [_project(x, self.input, self.input_bias)]
-        if self.lengths:
-            sequences.append(positions(x.shape, 0) < expand_dims(cast(self.lengths, I64), 1))
+        time = x.shape[0]
+        steps = min(time, _STEPS_A_TRIP) if isinstance(time, int) and time else _STEPS_A_TRIP
+        trips = sizes.ceil_div(time, steps)
+        x = pad(x, [(0, trips * steps - time), (0, 0), (0, 0)])
+        ends = minimum(expand_dims(cast(self.lengths, I64), 1), time) if self.lengths else time
+        sequences = _project(x, self.input, self.input_bias), positions(x.shape, 0) < ends
 
-        def step(*values: Value) -> Sequence[Value]:
-            before, (projected, *is_live) = values[: len(state)], values[len(state) :]
-            after = cell(projected, *before)
-            if not is_live:
-                return [*after, after[0]]
-            return [*(where(is_live[0], a, b) for a, b in zip(after, before)), where(is_live[0], after[0], 0)]
+        def trip(*values: Value) -> Sequence[Value]:
+            *held, projections, liveness = values
+            rows, ys = list(zip(unstack(projections, 0), unstack(liveness, 0))), []
+            for projected, is_live in rows[::-1] if self.reverse else rows:
+                after = cell(projected, *held)
+                held = [where(is_live, new, old) for new, old in zip(after, held)]
+                ys.append(where(is_live, held[0], 0))
+            return [*held, stack(ys[::-1] if self.reverse else ys)]
 
-        *last, y = fold(step, state, sequences, self.reverse)
-        return [y, *last]
+        *last, y = fold(
+            trip, state, [reshape(v, [trips, steps, *v.shape[1:]]) for v in sequences], self.reverse
+        )
+        return [narrow(reshape(y, [trips * steps, *y.shape[2:]]), 0, 0, time), *last]
 
 
 def _project(x: Value, weights: Value, bias: Value) -> Value:

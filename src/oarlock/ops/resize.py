@@ -77,7 +77,7 @@ class Stretch:
 def resize(x: Value, axes: Mapping[int, Stretch | Size], how: Interpolation) -> Value:
     """`x` with new lengths on `axes`. Nearest by whole factors is a `Repeat`."""
     dtype, factors = x.dtype, [1] * x.rank
-    for listed, wanted in axes.items():
+    for listed, wanted in reversed(list(axes.items())):  # inner axes first, while there are few rows
         axis = normalize_axis(listed, x.rank)
         n, stretch = x.shape[axis], wanted if isinstance(wanted, Stretch) else Stretch(wanted)
         if factor := _whole_factor(n, stretch, how):

@@ -10,11 +10,11 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from oarlock.errors import ModelFileError
+from oarlock.frontends import Lengths
 from oarlock.frontends.files import read_bytes
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx.functions import supported_ops
 from oarlock.frontends.onnx.importer import Importer
-from oarlock.frontends.onnx.signature import Lengths
 from oarlock.ir import Array, Graph
 
 __all__ = ["read", "supported_ops", "translate"]

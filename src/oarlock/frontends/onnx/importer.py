@@ -12,15 +12,18 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from oarlock import ir, ops
+from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
-from oarlock.frontends.onnx.registry import model_inputs
-from oarlock.frontends.onnx.signature import MOST_AXES, Lengths, declare_input, declared_type, merge_namesakes
+from oarlock.frontends.onnx.registry import small_inputs
+from oarlock.frontends.onnx.signature import MOST_AXES, declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
+
+_SMALL_COUNTS = range(65)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Importer:
         place = self.path.name if self.path else proto.name
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
-        token = model_inputs.set(set(inputs.values()))
+        token = small_inputs.set({name: x for name, x in inputs.items() if x.type.count in _SMALL_COUNTS})
         try:
             outputs = self._graph(proto, scope)
         except NeedsValues as need:
@@ -64,7 +67,7 @@ class Importer:
             need.metadata = metadata
             raise
         finally:
-            model_inputs.reset(token)
+            small_inputs.reset(token)
         for info, output in zip(proto.output, outputs, strict=True):
             if not isinstance(output, Value):
                 raise Unsupported(f"the output {info.name!r} is not a tensor")
@@ -90,7 +93,7 @@ class Importer:
             where = f"{scope.place}, node {position}, {node.op_type}" + (
                 f" {node.name!r}" if node.name else ""
             )
-            with ir.located(where), located(lambda: ""):
+            with located(partial(str, where)):
                 results = self._node(node, replace(scope, place=where))
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")

@@ -4,7 +4,7 @@ Later opsets turned many attributes into inputs. A mapper takes such an argument
 attribute's name, and its annotation says in which form it needs it, wherever it comes from.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
-from oarlock.frontends.mapping import Registry
+from oarlock.frontends.mapping import Registry, contents_of
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Array, DType, Expr, Input, Shape, Size, Value
 
@@ -23,10 +23,9 @@ Floats: TypeAlias = tuple[float, ...]
 Subgraph: TypeAlias = Callable[..., list[Value]]
 
 MOST_SIZES = 1 << 12
-_MOST_SPECIALISED_ELEMENTS = 64
 
-#: The inputs of the model that is being read.
-model_inputs: ContextVar[Collection[Value]] = ContextVar("model_inputs")
+#: The inputs of the model being read that are so small that there can be a graph for each of their values.
+small_inputs: ContextVar[Mapping[str, Value]] = ContextVar("small_inputs")
 
 
 def contents(argument: Any) -> Array:
@@ -35,27 +34,16 @@ def contents(argument: Any) -> Array:
         return np.asarray(argument)
     if not argument.type.count:
         return np.empty(0, argument.dtype)
-    if (array := ops.known(argument)) is not None and array.dtype != object:
-        return array
-    if names := inputs_to_specialise(argument):
-        raise NeedsValues(names)
+    try:
+        return contents_of(argument)
+    except NeedsValues as need:
+        if all(name in small_inputs.get() for name in need.names):
+            raise
     raise Unsupported(f"an operand ({argument.type}) that must be constant is worked out at run time")
 
 
-def inputs_to_specialise(x: Value) -> tuple[str, ...]:
-    """The inputs whose values would make `x` a constant; none if no such values would."""
-    ancestors = [x]
-    seen = {x}
-    for value in ancestors:
-        ancestors += [operand for operand in dict.fromkeys(value.node.inputs) if operand not in seen]
-        seen.update(value.node.inputs)
-    inputs = [value for value in ancestors if isinstance(value.op, Input)]
-    return tuple(x.op.attributes["label"] for x in inputs) if all(map(is_specialisable, inputs)) else ()
-
-
 def is_specialisable(x: Value) -> bool:
-    """Whether `x` is a small input of the model, for each value of which there can be a graph."""
-    return x in model_inputs.get() and x.type.count in range(_MOST_SPECIALISED_ELEMENTS + 1)
+    return isinstance(x.op, Input) and small_inputs.get().get(x.op.label) is x
 
 
 def shape(argument: Any) -> Shape:

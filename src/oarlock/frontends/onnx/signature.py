@@ -1,18 +1,15 @@
 """A model's inputs. Of what the file declares, only dtypes, ranks and fixed sizes are taken on trust."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator
 
 import onnx
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends import Lengths
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Graph, Size, Symbol, TensorType, Value, sizes
-
-#: For some inputs, the number that replaces each open size, or None where it stays open.
-Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
 
 MOST_AXES = 32
 

@@ -9,7 +9,6 @@ from oarlock.frontends.onnx.registry import (
     Ints,
     Subgraph,
     contents,
-    inputs_to_specialise,
     is_specialisable,
     maps,
 )
@@ -24,19 +23,19 @@ def _tensors(values: Sequence[Value]) -> Sequence[Value]:
 
 @maps("If")
 def if_(cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    """Branches that cannot share a type, or of which only one fits its operands, are decided now."""
-    if ops.known(cond) is None and not is_specialisable(cond):
-        try:
-            return tuple(ops.if_else(cond, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
-        except (Unsupported, GraphError) as error:
-            if comparison := _compared_sizes(cond):
-                a, b, holds_if_equal = comparison
-                message = f"an If can only take the branch for equal sizes ({error.message})"
-                results = then_branch() if holds_if_equal else else_branch()
-                return tuple(ops.expect_equal(result, a, b, message) for result in results)
-            if not inputs_to_specialise(cond):
-                raise
-    return tuple(then_branch() if contents(cond).item() else else_branch())
+    """If the branches cannot share a type and the condition compares sizes, it is assumed, under a guard."""
+    if ops.known(cond) is not None or is_specialisable(cond):
+        return tuple(then_branch() if contents(cond).item() else else_branch())
+    try:
+        return tuple(ops.if_else(cond, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
+    except (Unsupported, GraphError) as error:
+        if not (comparison := _compared_sizes(cond)):
+            raise
+        a, b, holds_if_equal = comparison
+        message = f"an If can only take the branch for equal sizes ({error.message})"
+    return tuple(
+        ops.expect_equal(y, a, b, message) for y in (then_branch if holds_if_equal else else_branch)()
+    )
 
 
 def _compared_sizes(cond: Value) -> tuple[Size, Size, bool] | None:

@@ -70,13 +70,10 @@ def expand(input: Value, shape: Shape) -> Value:
     """The input and the shape broadcast against each other."""
     rank = max(input.rank, len(shape))
     have, want = ((1,) * (rank - len(listed)) + listed for listed in (input.shape, shape))
-
-    def joined(a: Size, b: Size) -> Size:
-        if a == 1 or b == 1:
-            return a * b
-        return b if isinstance(b, int) else a if isinstance(a, int) else sizes.maximum(a, b)
-
-    return ops.broadcast_to(input, map(joined, have, want))
+    target = [b if a == 1 or (isinstance(b, int) and b != 1) else a for a, b in zip(have, want)]
+    for size, wanted in zip(target, want):
+        input = ops.expect_equal(input, (wanted - 1) * (wanted - size), 0, "the shapes do not broadcast")
+    return ops.broadcast_to(input, target)
 
 
 @maps("Tile", since=6)

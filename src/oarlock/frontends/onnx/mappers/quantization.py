@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from oarlock import ops
 from oarlock.frontends.onnx.mappers.windows import conv
 from oarlock.frontends.onnx.registry import maps
 from oarlock.frontends.onnx.tensors import dtype_of
-from oarlock.ir import F32, F64, I32, Value, is_integer, require
+from oarlock.ir import F32, F64, I32, Constant, Value, is_integer, require, sizes
 
-_EXACT_BITS = 24  # of a float32
+_EXACT_IN_FLOAT32 = 2**24
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -70,17 +71,25 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     return quantize(x, scale, zero_point), scale, zero_point
 
 
+def _heaviest_column(B: Value, zero_point: Value | None) -> float:
+    """A bound on the sum of |B - zero_point| down a column."""
+    zero = ops.known(zero_point) if zero_point else 0
+    if isinstance(B.op, Constant) and B.rank == 2 and zero is not None:
+        return float(np.abs(B.op.array.astype(np.int16) - zero).sum(0).max(initial=0))
+    return 255 * sizes.interval(B.shape[max(B.rank - 2, 0)])[1]
+
+
 @maps("MatMulInteger")
 def matmul_integer(
     A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
-    """A is cut into digits so short that every sum of digit * byte is exact in float32."""
-    a, b, depth = centred(A, a_zero_point, -2), centred(B, b_zero_point), A.shape[-1]
-    bits = _EXACT_BITS - 8 - (depth - 1).bit_length() if isinstance(depth, int) else 0
-    if bits < 4:
-        return ops.cast(a, I32) @ ops.cast(b, I32)
-    if bits >= 8:
+    """In float32 where every partial sum is exact there, if need be with A cut into two digits."""
+    a, b = centred(A, a_zero_point, -2), centred(B, b_zero_point)
+    heaviest = _heaviest_column(B, b_zero_point)
+    if 255 * heaviest <= _EXACT_IN_FLOAT32:
         return ops.cast(a @ b, I32)
+    if 15 * heaviest > _EXACT_IN_FLOAT32:
+        return ops.cast(a, I32) @ ops.cast(b, I32)
     high = ops.trunc(a / 16)
     return ops.cast(high @ b, I32) * 16 + ops.cast((a - high * 16) @ b, I32)
 
