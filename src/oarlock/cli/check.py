@@ -36,7 +36,7 @@ def check(
     target: p.Target = "cpu",
     as_json: p.AsJson = False,
 ) -> None:
-    """Compare the compiled model with the reference interpreter and its own engine; trace a difference."""
+    """Compare a model with the reference, and trace any difference."""
     pictures = p.normalisation(mean, std, bgr)
     model = p.open_model(path, threads, precision, target)
     feeds = p.sample_inputs(model, inputs, pictures)

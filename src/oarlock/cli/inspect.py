@@ -32,7 +32,7 @@ def inspect(
     path: p.ModelPath,
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=INPUT]...", help="Only for inputs that shape the graph, such as axes."),
+        typer.Argument(metavar="NAME=INPUT", help="Only for inputs that shape the graph, such as axes."),
     ] = None,
     stage: Annotated[str | None, typer.Option(help=f"Print the code after: {', '.join(STAGES)}.")] = None,
     step: Annotated[int | None, typer.Option(min=0, help="Print only this step's kernel.")] = None,
@@ -42,7 +42,7 @@ def inspect(
     precision: p.Precision = "fp32",
     as_json: p.AsJson = False,
 ) -> None:
-    """Show a model's inputs, outputs and ops, what the rewrite rules did, or its code at any stage."""
+    """Show a model's inputs, ops and rewrites, or its code at any stage."""
     for name, given, choices in (("--stage", stage, STAGES), ("--rule", rule, passes.RULES)):
         if given is not None and given not in choices:
             raise typer.BadParameter(f"{given!r} is not one of {', '.join(choices)}", param_hint=name)

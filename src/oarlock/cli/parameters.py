@@ -23,8 +23,9 @@ ModelPath = Annotated[
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[[NAME=]INPUT]...",
-        help="A .npy file, a picture, a shape to fill with noise (1x3x64x64), or a .npz of named arrays.",
+        metavar="INPUT",
+        help="A .npy file, a picture or a shape to fill with noise (1x3x64x64), each with or without NAME= "
+        "in front; or a .npz of named arrays.",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="The default is every usable core.")]

@@ -36,7 +36,7 @@ def profile(
     target: p.Target = "cpu",
     as_json: p.AsJson = False,
 ) -> None:
-    """Show each fused kernel's shapes, algorithm, time, GFLOP/s and GB/s."""
+    """Show each kernel's algorithm, shapes, time, GFLOP/s and GB/s."""
     model = p.open_model(path, threads, precision, target)
     feeds = p.sample_inputs(model, inputs, Normalisation())
     kernels = kernel_times(model.profile(feeds, runs))
