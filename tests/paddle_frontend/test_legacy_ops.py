@@ -102,6 +102,8 @@ REFUSALS = {
         Unsupported,
         case("matmul", X=X[0].T, Y=X[0], attrs=dict(fused_reshape_Out=[16])),
     ),
+    "too many parts": (GraphError, case("unstack", "Y", X=X, attrs=dict(num=2**31 - 1))),
+    "fused_output_scale=2": (Unsupported, case("relu", X=X, attrs=dict(fused_output_scale=2.0))),
     "rank 4": (GraphError, case("transfer_layout", X=X, attrs=dict(dst_layout=1))),
     "dst_layout=0": (GraphError, case("transfer_layout", X=IMAGE, attrs=dict(src_layout=1, dst_layout=0))),
 }

@@ -250,7 +250,7 @@ def test_paddle_2_ends_a_backward_slice_at_minus_one(tmp_path):
 
 
 def test_a_scalar_is_a_vector_where_an_old_file_declares_one(tmp_path):
-    arrays, _ = save_function(lambda x: paddle.stack([x.mean()] * 2), [IMAGE], "legacy", tmp_path / "model")
+    save_function(lambda x: paddle.stack([x.mean()] * 2), [IMAGE], "legacy", tmp_path / "model")
     program = ProgramDesc.FromString((tmp_path / "model.pdmodel").read_bytes())
     next(v for v in program.blocks[0].vars if v.name.startswith("mean")).type.dense.tensor.dims.append(1)
     (tmp_path / "model.pdmodel").write_bytes(program.SerializeToString())

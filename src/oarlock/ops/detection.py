@@ -61,22 +61,34 @@ class Suppression(Op):
         raise NotImplementedError
 
     def reference(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
-        boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-        passes = scores > scores.dtype.type(self.score_threshold)
         rows, finals = [np.empty((0, 3), I64)], [np.empty(0, scores.dtype)]
-        for image, label in np.argwhere(passes.any(-1)):
-            if label != self.background:
-                passed = np.flatnonzero(passes[image, label])
-                order = passed[_best_first(scores[image, label, passed], self.candidates_per_class)]
-                kept, final = self.survivors(boxes[image, label, order], scores[image, label, order])
-                rows.append(np.column_stack(np.broadcast_arrays(image, label, order[kept])))
-                finals.append(final)
-        row, final = np.concatenate(rows), np.concatenate(finals)
-        chosen = np.zeros(len(row), bool)
-        for image in range(len(scores)):
-            own = np.flatnonzero(row[:, 0] == image)
-            chosen[own[_best_first(final[own], self.kept_per_image)]] = True
-        return row[chosen], final[chosen]
+        for image, own_boxes in enumerate(np.broadcast_to(boxes, (*scores.shape, 4))):
+            kept, final = self._in_image(own_boxes, scores[image])
+            rows.append(np.insert(kept, 0, image, axis=1))
+            finals.append(final)
+        return np.concatenate(rows), np.concatenate(finals)
+
+    def _in_image(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
+        """Rows (class, box), and their scores.
+
+        No score rises, and a box suppresses only worse ones. So once the image has its fill, a candidate
+        below the worst that is kept can change nothing.
+        """
+        rows, finals = np.empty((0, 2), I64), np.empty(0, scores.dtype)
+        least = scores.dtype.type(self.score_threshold)
+        for label, own in enumerate(scores):
+            passed = np.flatnonzero(own > least)
+            if label == self.background or not len(passed):
+                continue
+            order = passed[_best_first(own[passed], self.candidates_per_class)]
+            kept, final = self.survivors(boxes[label, order], own[order])
+            rows = np.concatenate([rows, np.insert(order[kept, None], 0, label, axis=1)])
+            finals = np.concatenate([finals, final])
+            chosen = np.sort(_best_first(finals, self.kept_per_image))
+            rows, finals = rows[chosen], finals[chosen]
+            if len(finals) == self.kept_per_image:
+                least = finals.min(initial=np.inf)
+        return rows, finals
 
 
 class GreedySuppression(Suppression):

@@ -15,7 +15,7 @@ from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.mapping import Converters, contents_of
 from oarlock.frontends.paddle.arrays import TensorArray
-from oarlock.frontends.paddle.program import dtype_of
+from oarlock.frontends.paddle.program import MAX_PARTS, dtype_of
 from oarlock.ir import I64, DType, Shape, Size, Value, is_integer, require
 
 Tensors: TypeAlias = list[Value]
@@ -71,6 +71,7 @@ def _elements(x: Value) -> Shape:
         case ops.Elementwise("add") if (step := ops.known(operands[1])) is not None and step.size == 1:
             return tuple(size + step.item() for size in _elements(operands[0]))
     if _SIZES not in vars(x):
+        require(ops.fixed(x.type.count, "a number of sizes") <= MAX_PARTS, f"{x.type} holds too many sizes")
         vars(x)[_SIZES] = ops.sizes_of(x)
     sizes: Shape = vars(x)[_SIZES]
     return sizes

@@ -15,9 +15,9 @@ from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import located
 from oarlock.frontends.paddle import control
 from oarlock.frontends.paddle.layouts import Layouts
-from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
+from oarlock.frontends.paddle.program import MAX_RANK, Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
-from oarlock.ir import Array, Graph, Size, Symbol, Value
+from oarlock.ir import Array, Graph, Size, Symbol, Value, require
 
 #: Each variable's tensor, tensor array or (in PIR) list of tensors.
 Scope: TypeAlias = ChainMap[str, Any]
@@ -132,8 +132,10 @@ class _Importer:
         slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
         for slot, result in self.layouts.apply(op, slots).items():
             names = op.outputs.get(slot, ())
-            if isinstance(result, Value) and not result.rank and not self.vectors.isdisjoint(names):
-                result = ops.reshape(result, [1])
+            if isinstance(result, Value):
+                require(result.rank <= MAX_RANK, f"its result has the absurd rank {result.rank}")
+                if not result.rank and not self.vectors.isdisjoint(names):
+                    result = ops.reshape(result, [1])
             is_spread = isinstance(result, list) and not slot.isdigit() and names
             scope.update(zip(names, result, strict=True) if is_spread else dict.fromkeys(names, result))
 

@@ -14,6 +14,7 @@ from oarlock.errors import ModelFileError, Unsupported
 PIR_PREFIX = "pd_op."
 MAX_NESTING = 32
 MAX_RANK = 32
+MAX_PARTS = 1 << 12  # of a split, or of a list of sizes
 MAX_ELEMENTS = 1 << 48
 
 _DTYPES: dict[int, np.dtype[Any]] = {

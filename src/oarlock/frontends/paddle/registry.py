@@ -13,10 +13,14 @@ from oarlock.frontends.paddle.program import PIR_PREFIX
 
 OPS = Registry("Paddle", CONVERTERS)
 
-# Files carry many attributes that only steer Paddle's kernels, and Paddle skips those that an op does not
-# declare. So do we, except for these, with which its optimiser writes more maths into an op.
-_FUSIONS = ("fuse_activation", "fuse_relu", "fuse_with_relu", "fuse_residual", "fused_", "fuse_squeeze")
-_NEUTRAL: tuple[Any, ...] = (False, "", [], "identity")
+# Numbers and flags that only qualify another `fuse` attribute.
+_QUALIFIERS = ("fuse_alpha", "fuse_beta", "fuse_bias", "fuse_brelu_threshold")
+
+
+def _adds_maths(attribute: str, value: Any) -> bool:
+    """Paddle skips the attributes that an op does not declare, except those that its optimiser fuses in."""
+    neutral = [1] if attribute == "fused_output_scale" else [False, "", [], "identity"]
+    return attribute.startswith("fuse") and attribute not in _QUALIFIERS and value not in neutral
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,10 @@ class Spelling(Mapper):
             filled = [value for value in found if not isinstance(value, list) or value]
             arguments[parameter] = next(iter(filled or found), None)
         for name, value in given.items():
-            is_fusion = name.startswith(_FUSIONS) and value not in _NEUTRAL and name != "fused_output_scale"
-            if (name in inputs or is_fusion) and name not in self.ignores:
-                raise Unsupported(f"its {'input' if name in inputs else 'attribute'} {name} is not supported")
+            if name in inputs and name not in self.ignores:
+                raise Unsupported(f"its input {name} is not supported")
+            if _adds_maths(name, value):
+                raise Unsupported(f"its attribute {name}={value} is not supported")
         return dict(zip(self.outputs, self.apply((), arguments)))
 
 

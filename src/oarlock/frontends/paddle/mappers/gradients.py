@@ -4,23 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from oarlock import ops
-from oarlock.frontends.paddle.mappers import convolution, elementwise, normalization, pooling, products  # noqa: F401
+from oarlock.frontends.paddle.mappers import convolution, elementwise, normalization, pooling  # noqa: F401
 from oarlock.frontends.paddle.registry import OPS, Spelling, maps, spelling_of
 from oarlock.ir import Value, is_float
 
-_DERIVED = (
-    "batch_norm conv2d conv2d_transpose depthwise_conv2d elementwise_add elementwise_mul matmul_v2 pool2d"
-)
-_FORWARD_RESULTS = (
-    "Out",
-    "Output",
-    "Y@GRAD",
-    "Out@GRAD",
-    "Output@GRAD",
-    "SavedMean",
-    "SavedVariance",
-    "ReserveSpace",
-)
+_DERIVED = "batch_norm conv2d conv2d_transpose depthwise_conv2d elementwise_add pool2d"
+_FORWARD_RESULTS = "Out Output Y@GRAD Out@GRAD Output@GRAD SavedMean SavedVariance ReserveSpace".split()
 
 
 class Gradient(Spelling):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
+import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
@@ -45,8 +45,8 @@ def pool(
         channels_last=channels_last,
     )
     may_miss = not all(sizes.is_nonnegative(k - after - s) for k, (_, after), s in zip(ksize, pads, strides))
-    if ceil_mode and may_miss and not average:  # a window of nothing but padding gives the least finite float
-        return ops.maximum(y, float(ml_dtypes.finfo(y.dtype).min))
+    if ceil_mode and may_miss and not average:  # a window of nothing but padding gives the least float32
+        return ops.maximum(y, float(np.finfo(np.float32).min))
     return y
 
 

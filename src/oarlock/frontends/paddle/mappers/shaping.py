@@ -8,6 +8,7 @@ from oarlock.frontends.paddle.arguments import Ints, Tensors, as_tensor, is_from
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.elementwise import promoted
 from oarlock.frontends.paddle.mappers.sampling import owners
+from oarlock.frontends.paddle.program import MAX_PARTS
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Size, Value, require, sizes
 
@@ -106,7 +107,7 @@ def stack(X: Tensors, *, axis: int = 0) -> Value:
 )
 def split(X: Value, *, sections: Shape = (), num: int = 0, axis: int = 0) -> Tensors:
     n = X.shape[ops.normalize_axis(axis, X.rank)]
-    require(num < 1 << 16, f"num={num} is too many parts")
+    require(num <= MAX_PARTS, f"num={num} is too many parts")
     lengths = _with_inferred(sections, n - sizes.total(sections) - 1) or [n // num] * num
     message = f"the parts {lengths} do not add up to the axis"
     return ops.split(ops.expect_equal(X, sizes.total(lengths), n, message), axis, lengths)
@@ -115,9 +116,8 @@ def split(X: Value, *, sections: Shape = (), num: int = 0, axis: int = 0) -> Ten
 @maps("unstack", "unstack(X)", out="Y")
 @maps("unbind", "unbind(X)")
 def unstack(X: Value, *, axis: int = 0, num: int = 0) -> Tensors:
-    if num:
-        X = ops.reshape(X, ops.replaced(X.shape, ops.normalize_axis(axis, X.rank), num))
-    return list(ops.unstack(X, axis))
+    parts = split(X, num=num or ops.fixed(X.shape[axis], "the axis to unstack"), axis=axis)
+    return [ops.squeeze(part, axis) for part in parts]
 
 
 @maps("expand_v2", "expand(X, shape)", shape="Shape expand_shapes_tensor")
