@@ -3,14 +3,25 @@
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pytest
 
 from benchmarks import zoo
-from oarlock import frontends, passes
+from oarlock import frontends, ops, passes
 from oarlock.backends import llvm
 from oarlock.backends.cuda.gpu import Gpu
+from oarlock.errors import GraphError
+from oarlock.ir import Graph
+from oarlock.ops.elementwise import FUNCTIONS
+from oarlock.testing.random_graphs import random_graph
 from tests.cuda.cases import CASES, PRODUCTS, launches
+from tests.ops.rows import DTYPES
+
+BINARY = (
+    "add subtract multiply divide floor_divide mod fmod power atan2 maximum minimum bitwise_and bitwise_or "
+    "bitwise_xor left_shift right_shift equal not_equal less less_equal"
+).split()
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas from the CUDA toolkit"),
@@ -49,3 +60,22 @@ def test_half_precision_uses_the_tensor_cores(name, dtype, capability, tmp_path)
 def test_the_kernels_of_whole_models(name, shape, capability, tmp_path):
     graph = passes.optimize(frontends.read(frontends.locate(zoo.path(name))))
     assert ".entry" in assemble(graph, [shape], Gpu.of(capability, 132), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(150))
+def test_the_kernels_of_random_graphs(seed, capability, tmp_path):
+    graph, arrays = random_graph(seed + 1000 * capability)
+    assemble(graph, [x.shape for x in arrays], Gpu.of(capability, 132), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_elementwise_function_and_cast(dtype, capability, tmp_path):
+    x, y = (ops.parameter(name, dtype, [64]) for name in "xy")
+    results = [ops.cast(x, other) for other in DTYPES if other != dtype]
+    for name, function in FUNCTIONS.items():
+        with suppress(GraphError):  # it does not take this dtype
+            results.append(function(x, y) if name in BINARY else function(x))
+    assert len(results) > len(DTYPES)
+    assemble(Graph([x, y], results), [[64], [64]], Gpu.of(capability, 132), tmp_path)
