@@ -24,6 +24,9 @@ LAYERS = {
     ),
     "pool": lambda rng: lambda x: ops.pool(x, [3, 3], strides=[2, 1], pads=same(3, 3), channels_last=True),
     "upsample": lambda rng: lambda x: ops.repeat(x, [1, 2, 1, 1]),
+    "branches": lambda rng: branches(
+        LAYERS["depthwise"](rng), LAYERS["3x3"](rng), convolution(rng, 3 * C, C, (3, 1), pads=same(3, 1))
+    ),
     "residual": lambda rng: residual(LAYERS["3x3"](rng), LAYERS["depthwise"](rng)),
 }
 
@@ -35,6 +38,14 @@ def clipped(layer):
 
 def residual(first, second):
     return lambda x: x + second(clipped(first)(x))
+
+
+def branches(first, second, merge):
+    def block(x):
+        a = clipped(first)(x)
+        return merge(ops.concat([x, a, clipped(second)(a)], -1))
+
+    return block
 
 
 def network(names, rng):

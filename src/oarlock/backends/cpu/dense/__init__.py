@@ -34,7 +34,7 @@ def launches(
             steps.append(part.launch(isa))
         elif part.anchor and isinstance(op := part.anchor.op, Dense):
             with Kernel(isa) as k:
-                tasks = op.emit(k, isa, part)
+                tasks = op.emit(k, part)
             steps.append(k.launch(tasks, part.work(op.algorithm, op.flops)))
         else:
             steps += otherwise(part)

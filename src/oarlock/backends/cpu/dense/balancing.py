@@ -11,7 +11,7 @@ _LEAST_NORMAL = 2.0**-125
 
 
 def balanced(weights: Array) -> tuple[Array, Array, Array]:
-    """b, gains and scales such that weights = gains * b * scales, and b's rows and columns have rms near 1."""
+    """b, gains and scales such that weights = gains * b * scales, with b's rows and columns of rms near 1."""
     with np.errstate(all="ignore"):
         scales = _rms_power_of_two(weights, -2)
         gains = _rms_power_of_two(weights := weights * _reciprocal(scales), -1)

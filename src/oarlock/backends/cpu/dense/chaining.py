@@ -54,34 +54,40 @@ def _chains_from(
         links: dict[tuple[int, int], Sequence[Reach]] = {}
         for position in range(first + 1, min(first + _MOST_STAGES, len(sites))):
             sharers = users[stages[-1].place.buffer]
-            if stages[-1].row_axis != stages[-1].image_rank or min(sharers) < position - 1:
-                break
             last_user = max(last_user, *sharers)
+            if not stages[-1].can_be_ring or min(sharers) < first or last_user >= first + _MOST_STAGES:
+                break
             linked = ((stage, _links(stages, stage)) for stage in Stage.options(sites[position]))
             stage, added = next(((stage, added) for stage, added in linked if added), (None, None))
             if stage is None or added is None:
                 break
             stages, links = [*stages, stage], links | added
-            chain = Chain(tuple(stages), links)
-            if not _fits(chain, isa):
-                break
-            if last_user == position and any(stage.op for stage in stages):
-                yield chain
+            is_whole = last_user == position and all(
+                stage.place.buffer is not s.place.buffer for s in stages[:-1]
+            )
+            if is_whole and {writer for _, writer in links} == set(range(len(stages) - 1)):
+                chain = Chain(tuple(stages), links)
+                if not _fits(chain, isa):
+                    break
+                if any(stage.op for stage in stages):
+                    yield chain
 
 
 def _links(stages: Sequence[Stage], reader: Stage) -> dict[tuple[int, int], Sequence[Reach]] | None:
-    """What `reader` takes from each stage before it; None unless it follows on from the last, row by row."""
+    """What `reader` takes from each stage before it; None unless it goes through them row by row."""
     links: dict[tuple[int, int], list[Reach]] = defaultdict(list)
     for writer, stage in enumerate(stages):
-        if reader.place.buffer is stage.place.buffer or reader.images != stage.images:
+        if reader.images != stage.images:
+            return None
+        if reader.place.buffer is stage.place.buffer and not stage.shares_rows(reader.place):
             return None
         for x in reader.site.reads:
-            if reader.site.views[x].buffer is stage.place.buffer:
-                reaches = reader.reaches(x) if reader.site.views[x] == stage.place else None
+            if (view := reader.site.views[x]).buffer is stage.place.buffer:
+                reaches = reader.reaches(x) if stage.shares_rows(view) else None
                 if not reaches:
                     return None
                 links[len(stages), writer] += reaches
-    return dict(links) if (len(stages), len(stages) - 1) in links else None
+    return dict(links)
 
 
 def _typical(size: Size) -> int:
@@ -89,7 +95,7 @@ def _typical(size: Size) -> int:
 
 
 def _row_bytes(stage: Stage) -> int:
-    return _typical(sizes.product(stage.row_shape)) * stage.place.dtype.itemsize
+    return _typical(sizes.product(stage.place.shape[stage.row_axis + 1 :])) * stage.place.dtype.itemsize
 
 
 def _fits(chain: Chain, isa: Isa) -> bool:
@@ -97,7 +103,7 @@ def _fits(chain: Chain, isa: Isa) -> bool:
     weights = sum(
         x.op.array.nbytes for stage in chain.stages for x in stage.site.reads if isinstance(x.op, Constant)
     )
-    rings = sum(rows * _row_bytes(stage) for stage, rows in zip(chain.stages, chain.ring_rows))
+    rings = sum(_typical(ring.size_bytes) for ring in chain.rings.values())
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
     spans = [stage.place.shape[-2] for stage in chain.stages if stage.op]
     return (

@@ -1,7 +1,7 @@
 """Winograd's minimal filtering F(m, r), derived from its interpolation points.
 
-Filtering is the transpose of polynomial multiplication. Evaluate at m + r - 2 points and at infinity, multiply,
-interpolate, and transpose: y = A' [(G w) * (B' x)], which takes m + r - 1 products instead of m * r.
+Filtering is the transpose of polynomial multiplication. Evaluate at m + r - 2 points and at infinity,
+multiply, interpolate, and transpose: y = A' [(G w) * (B' x)], with m + r - 1 products for m * r.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def transform(m: int, r: int) -> Transform:
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    # Lagrange's polynomials, left monic so that their divisors move into the filter, which is transformed once.
+    # Lagrange's polynomials, left monic: their divisors move into the filter, which is transformed once.
     others = [np.delete(points, i) for i in range(n - 1)]
     data = [np.append(polynomial.polyfromroots(roots), 0) for roots in others] + [
         polynomial.polyfromroots(points)

@@ -13,6 +13,7 @@ from oarlock.backends.cpu.dense.tile import Tile
 _MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
 _TAP_CYCLES = 2  # to find what one tap of one pixel reads
+_WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
 _TYPICAL_LAYER = 1 << 24  # pixels x inputs x outputs: networks widen as they shrink the image
 _FEWEST_PIXELS = 64
 
@@ -33,8 +34,9 @@ class Algorithm:
             rows = self._typical_rows(self.patches.outputs if self.patches else [1])
         if self.patches:
             terms: float = math.prod(self.patches.points)
-            vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 1
+            vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2
             arithmetic = terms * (tile.cycles(rows, g.depth, g.columns) + rows * vectors * _TRANSFORM_CYCLES)
+            arithmetic *= _WINOGRAD_MARGIN
         else:
             terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
             arithmetic = tile.cycles(rows, round(terms * g.depth), g.columns) + terms * rows * _TAP_CYCLES

@@ -9,18 +9,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.dense.anchor import (
-    Bindings,
-    Dense,
-    Tasks,
-    counter,
-    digits,
-    is_below,
-    is_inside,
-    precomputed,
-    split_index,
-)
+from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.geometry import Geometry
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, is_below, is_inside, split_index
+from oarlock.backends.cpu.dense.sharing import Tasks
+from oarlock.backends.cpu.dense.weights import precomputed
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
@@ -59,24 +52,24 @@ class DepthwiseConv(Dense):
     def _runs(self) -> Size:
         return sizes.ceil_div(self.geometry.axes[-1].positions, _RUN)
 
-    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+    def emit(self, k: Kernel, site: Site) -> Size:
         g, lines = self.geometry, self.result.shape[:-2]
-        vectors = _RUN * g.phases[-1] * sizes.ceil_div(g.groups * g.depth, isa.lanes(self.result.dtype))
+        vectors = _RUN * g.phases[-1] * sizes.ceil_div(g.groups * g.depth, k.isa.lanes(self.result.dtype))
         tasks = Tasks(sizes.product(lines), self._runs, vectors * (math.prod(g.taps) * g.depth + 8))
         with tasks.runs(k) as (line, begin, end):
             place = zip(lines, split_index(k, line, lines), strict=True)
-            self._line(k, isa, site, {counter("line", size): at for size, at in place}, begin, end)
+            self._line(k, site, {counter("line", size): at for size, at in place}, begin, end)
         return tasks.count
 
-    def emit_row(self, k: Kernel, isa: Isa, site: Site, place: Bindings) -> None:
+    def emit_row(self, k: Kernel, site: Site, place: Bindings) -> None:
         """One row of one image: `place` binds the result's first two coordinates."""
-        self._line(k, isa, site, place, 0, k.size(self._runs))
+        self._line(k, site, place, 0, k.size(self._runs))
 
-    def _line(self, k: Kernel, isa: Isa, site: Site, place: Bindings, begin: Index, end: Index) -> None:
+    def _line(self, k: Kernel, site: Site, place: Bindings, begin: Index, end: Index) -> None:
         """Runs [begin, end) of the line of pixels whose other coordinates are `place`."""
         g, (x, w, bias) = self.geometry, site.operands
         (*outer, last), (image, *outputs) = g.axes, place
-        lanes, channels = isa.lanes(x.dtype), g.groups * g.depth
+        lanes, channels = k.isa.lanes(x.dtype), g.groups * g.depth
         count = min(lanes, channels)
         position, phase = counter("position", last.positions), counter("phase", last.phases)
         channel, line = counter("channel", channels), counter("line", math.prod(g.taps[:-1]))

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits, epilogue
+from oarlock.backends.cpu.dense.anchor import Dense, epilogue
 from oarlock.backends.cpu.dense.geometry import Geometry
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
 from oarlock.backends.cpu.dense.paired_product import product
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.product import Contraction, Reading
@@ -51,17 +52,17 @@ class DirectConv(Dense):
     def needs_unit_stride(self, position: int) -> bool:
         return position > 0 or not _may_be_planar(self.geometry)
 
-    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+    def emit(self, k: Kernel, site: Site) -> Size:
         g, c = self.geometry, self._contraction(site, counter("batch", 1), ())
         if self._is_cheaper(math.prod(g.taps), _CHEAP_PIXEL) and not _is_linear(c, site):
             lines = self.result.shape[:-2]
             line = counter("line", sizes.product(lines))
             c = self._contraction(site, line, digits(line, lines))
-        return product(k, isa, site, c).emit_tasks()
+        return product(k, site, c).emit_tasks()
 
-    def emit_row(self, k: Kernel, isa: Isa, site: Site, place: Bindings) -> None:
+    def emit_row(self, k: Kernel, site: Site, place: Bindings) -> None:
         """One row of one image: `place` binds the result's first two coordinates."""
-        product(k, isa, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
+        product(k, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
 
     def _is_cheaper(self, taps: int, fmas: int) -> bool:
         return taps * self.geometry.depth * self.tile.vectors < fmas * self.tile.stride

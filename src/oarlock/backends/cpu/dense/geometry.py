@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bound
+from oarlock.backends.cpu.dense.indices import Bound
 from oarlock.ir import Shape, Size, Symbol, Value, ravel, sizes
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from oarlock import ops
-from oarlock.backends.cpu.dense.anchor import Bindings, Dense, counter, digits
+from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
 from oarlock.backends.cpu.dense.paired_product import product
 from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
 from oarlock.backends.cpu.dense.tile import Tile
@@ -39,19 +40,19 @@ class PackedMatMul(Dense):
     def algorithm(self) -> str:
         return str(self.tile)
 
-    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+    def emit(self, k: Kernel, site: Site) -> Size:
         leading, split = self.result.shape[:-1], _batch_rank(self.result, site.operands[0].shape)
         batch = counter("batch", sizes.product(leading[:split]))
         row = counter("row", sizes.product(leading[split:]))
         index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
-        return product(k, isa, site, self._contraction(isa, site, batch, row, index)).emit_tasks()
+        return product(k, site, self._contraction(k.isa, site, batch, row, index)).emit_tasks()
 
-    def emit_rows(self, k: Kernel, isa: Isa, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
+    def emit_rows(self, k: Kernel, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
         """Rows [begin, end) of the one matrix whose leading coordinates are bound."""
         first, count = counter("first", self.result.shape[-2]), counter("count", self.result.shape[-2] + 1)
         row = counter("row", count)
-        contraction = self._contraction(isa, site, counter("batch", 1), row, (*matrix, first + row))
-        product(k, isa, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
+        contraction = self._contraction(k.isa, site, counter("batch", 1), row, (*matrix, first + row))
+        product(k, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
 
     def _contraction(self, isa: Isa, site: Site, batch: Symbol, row: Symbol, index: Shape) -> Contraction:
         tile, (*weights, a) = self.tile, site.operands
@@ -104,7 +105,7 @@ class FilterGradient(Dense):
     def algorithm(self) -> str:
         return str(self.tile)
 
-    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
+    def emit(self, k: Kernel, site: Site) -> Size:
         op, (x, dy) = self.window, site.operands
         *rows, outputs = self.result.shape
         *lines, length = self.pixels
@@ -126,4 +127,4 @@ class FilterGradient(Dense):
         contraction = Contraction(
             self.tile, group, branch, row, column, x.buffer, [dy], (group,), reading, index
         )
-        return Product(k, isa, site, contraction).emit_tasks()
+        return Product(k, site, contraction).emit_tasks()

@@ -1,4 +1,4 @@
-"""A product on the paired tile: each block of rows is balanced into scratch memory, and multiplied from there."""
+"""A product on the paired tile: each block of rows is first balanced into scratch memory."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import Bindings, counter, is_inside, memo
+from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
+from oarlock.backends.cpu.dense.sharing import memo
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums
-from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
@@ -19,25 +19,23 @@ from oarlock.ir import F32, sizes
 from oarlock.lang import Index, Ptr, Val, loop, select_pointer, when
 
 
-def product(k: Kernel, isa: Isa, site: Site, c: Contraction) -> Product:
+def product(k: Kernel, site: Site, c: Contraction) -> Product:
     """The emitter for a contraction's tile."""
-    return (
-        PairedProduct(k, isa, site, c, c.tile) if isinstance(c.tile, PairedTile) else Product(k, isa, site, c)
-    )
+    return PairedProduct(k, site, c, c.tile) if isinstance(c.tile, PairedTile) else Product(k, site, c)
 
 
 class PairedProduct(Product):
     tile: PairedTile
 
-    def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction, tile: PairedTile) -> None:
+    def __init__(self, k: Kernel, site: Site, c: Contraction, tile: PairedTile) -> None:
         self.source = c.reading
-        pieces = -(-tile.depth // panel_depth(isa, tile))
+        pieces = -(-tile.depth // panel_depth(k.isa, tile))
         piece, steps = counter("piece", pieces), -(-tile.steps // pieces)
         own_steps = (
             steps if steps * pieces == tile.steps else sizes.minimum(steps, tile.steps - piece * steps)
         )
         balanced = Reading({piece: pieces}, piece * steps, piece * steps * 3, own_steps, 3 * steps)
-        super().__init__(k, isa, site, replace(c, reading=balanced), row_size=tile.row_size)
+        super().__init__(k, site, replace(c, reading=balanced), row_size=tile.row_size)
         self.block = Buffer(F32, self.most_tiles * tile.rows * tile.row_size, private=True)
         self.first_row: Index = 0
 
@@ -46,7 +44,8 @@ class PairedProduct(Product):
 
     def _prepare(self, bindings: Bindings, first_tile: Index, tiles: Index, key: Index | None = None) -> None:
         k, c, tile = self.k, self.c, self.tile
-        self.first_row, is_new = first_tile * tile.rows, True
+        self.first_row = first_tile * tile.rows
+        is_new: Val | bool = True
         if key is not None:
             latest = memo(k)
             is_new, latest[0] = latest[0] != key, key

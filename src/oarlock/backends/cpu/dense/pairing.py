@@ -136,7 +136,7 @@ class PairedTile(Tile):
                 end[0], end[1] = scales[i], inverses[i]
 
     def _triples(self, source: Ptr, gains: Ptr) -> Iterator[tuple[Index, list[Val]]]:
-        """A loop over the whole triples of source * gains, and then the last, each with its place in a row."""
+        """A loop over the whole triples of source * gains, then the last, each with its place in a row."""
 
         def gained(at: Index, count: int) -> Val:
             return source.load(at, self.lanes, count) * gains.load(at, self.lanes, count)
@@ -167,7 +167,7 @@ class PairedTile(Tile):
                 stream.advance()
 
     def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr) -> list[Val]:
-        """The true sums plus bias, from the totals of a balanced row with the panel that `table` describes."""
+        """The true sums plus bias, from a balanced row's totals with the panel that `table` describes."""
         own, inverse = row[self._terms_size], row[self._terms_size + 1]
         scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
         return [fma((total - own) * inverse, *terms) for total, *terms in zip(totals, scales, biases)]

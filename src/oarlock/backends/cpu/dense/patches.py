@@ -12,8 +12,9 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.dense import cook_toom
-from oarlock.backends.cpu.dense.anchor import Bindings, counter, digits, epilogue, is_inside
+from oarlock.backends.cpu.dense.anchor import epilogue
 from oarlock.backends.cpu.dense.geometry import Geometry
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, is_inside
 from oarlock.backends.cpu.dense.tile import Lookahead
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer

@@ -9,16 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import (
-    CACHE_LINE_BYTES,
-    Bindings,
-    Bound,
-    Tasks,
-    epilogue,
-    is_inside,
-    split_index,
-)
-from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile
+from oarlock.backends.cpu.dense.anchor import epilogue
+from oarlock.backends.cpu.dense.indices import Bindings, Bound, is_inside, split_index
+from oarlock.backends.cpu.dense.sharing import Tasks
+from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Sums, Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.formulas import Load, is_guard, walk
 from oarlock.backends.kernel import Kernel
@@ -85,8 +79,8 @@ class Product:
     A panel too deep for L2 passes in chunks of segments, and the block's sums wait in scratch memory.
     """
 
-    def __init__(self, k: Kernel, isa: Isa, site: Site, c: Contraction, row_size: int = 0) -> None:
-        self.k, self.c, self.tile = k, c, c.tile
+    def __init__(self, k: Kernel, site: Site, c: Contraction, row_size: int = 0) -> None:
+        self.k, self.c, self.tile, isa = k, c, c.tile, k.isa
         self.write = site.writer(k, c.index, c.column)
         loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
         self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
@@ -202,7 +196,7 @@ class Product:
                     first.prefetch(column)
 
     def _variants(self, at: Bindings, rows: Index) -> Iterator[tuple[int, Reading | None]]:
-        """Opens, in turn, each branch that a tile may take: the interior one, a whole tile, or half of one."""
+        """Opens, in turn, each branch that a tile may take: the interior one, a whole tile, or half."""
         full, half, interior = self.tile.rows, (self.tile.rows + 1) // 2, self.c.interior
         rest = self.c.row.limit % full
         if interior and self.chunks == 1:

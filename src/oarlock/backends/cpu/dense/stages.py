@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 
 from oarlock.backends.accesses import loop_index
 from oarlock.backends.cpu import loops
-from oarlock.backends.cpu.dense.anchor import counter, epilogue
+from oarlock.backends.cpu.dense.anchor import epilogue
 from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
+from oarlock.backends.cpu.dense.indices import counter
 from oarlock.backends.cpu.dense.matmul import PackedMatMul
-from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import View
 from oarlock.backends.sites import Site
-from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
+from oarlock.ir import Node, Shape, Size, Symbol, Value, row_major_strides, sizes
 from oarlock.lang import Index, loop, when
 from oarlock.ops import Reduce
 
@@ -92,8 +92,29 @@ class Stage:
         return self.place.shape[self.row_axis]
 
     @property
-    def row_shape(self) -> Shape:
-        return self.place.shape[self.image_rank + 1 :]
+    def row_stride(self) -> Size:
+        return self.place.strides[self.row_axis]
+
+    @property
+    def can_be_ring(self) -> bool:
+        """Whether its buffer is nothing but its rows, one after another, which it may share with others."""
+        leading = (*self.images, self.rows, self.row_stride)
+        is_packed = self.place.strides[: self.row_axis + 1] == row_major_strides(leading)[:-1]
+        return (
+            self.row_axis == self.image_rank
+            and is_packed
+            and self.place.buffer.count == sizes.product(leading)
+            and self.shares_rows(self.place)
+        )
+
+    def shares_rows(self, view: View) -> bool:
+        """Whether a view of its buffer is the whole of it or some of its channels, as in a concatenation."""
+        place = self.place
+        if (view.shape[:-1], view.strides) != (place.shape[:-1], place.strides) or view.strides[-1] != 1:
+            return False
+        return sizes.is_nonnegative(view.offset) and sizes.is_nonnegative(
+            view.strides[-2] - view.offset - view.shape[-1]
+        )
 
     def reaches(self, x: Value) -> list[Reach] | None:
         """None unless it reads x only in its own image, and in rows that follow its own."""
@@ -123,19 +144,21 @@ class Stage:
             found.append(reach)
         return None if sizes.symbols_of(end for r in found for end in (r.first, r.last)) - {ROW} else found
 
-    def emit(self, k: Kernel, isa: Isa, image: Sequence[Index], begin: Index, end: Index) -> None:
+    def emit(self, k: Kernel, image: Sequence[Index], begin: Index, end: Index) -> None:
         """Rows [begin, end) of one image."""
         op, place = self.op, {counter("image", size): at for size, at in zip(self.images, image, strict=True)}
         if isinstance(op, DirectConv | DepthwiseConv):
             with loop(begin, end) as row:
-                op.emit_row(k, isa, self.site, {**place, counter("row", self.rows): row})
+                op.emit_row(k, self.site, {**place, counter("row", self.rows): row})
             return
         with when(begin < end):
             if op:
-                op.emit_rows(k, isa, self.site, place, begin, end)
+                op.emit_rows(k, self.site, place, begin, end)
             else:
                 ranges = {axis: (at, at + 1) for axis, at in enumerate(image)} | {self.row_axis: (begin, end)}
-                loops.emit_box(k, isa, self.site, [ranges.get(axis) for axis in range(self.site.result.rank)])
+                loops.emit_box(
+                    k, k.isa, self.site, [ranges.get(axis) for axis in range(self.site.result.rank)]
+                )
 
 
 def _folded(node: Node) -> list[int]:

@@ -15,12 +15,13 @@ from functools import cached_property
 from typing import Any
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import Tasks, memo, split_index
+from oarlock.backends.cpu.dense.indices import split_index
+from oarlock.backends.cpu.dense.sharing import Tasks, memo
 from oarlock.backends.cpu.dense.stages import ROW, Reach, Stage
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch, View, Work
-from oarlock.ir import Size, row_major_strides, sizes
+from oarlock.ir import Size, sizes
 from oarlock.lang import Index, loop
 from oarlock.ops import replaced
 
@@ -67,7 +68,7 @@ class Chain:
     @cached_property
     def height(self) -> int:
         """The rows of the last stage that one step makes."""
-        return 1 if len(self.stages[0].row_shape) > 1 else _MATRIX_ROWS
+        return _MATRIX_ROWS if self.stages[0].row_axis == self.stages[0].site.result.rank - 2 else 1
 
     def _step(self, step: Index, k: Kernel | None = None) -> list[tuple[Any, Any]]:
         """The first and last row of each stage that a step depends on."""
@@ -81,14 +82,24 @@ class Chain:
         return [self._step(step) for step in range(period + 1)]
 
     @cached_property
-    def ring_rows(self) -> list[int]:
-        """For each stage but the last, the most rows that are alive at once."""
-        alive = [1] * (len(self.stages) - 1)
+    def _ring_rows(self) -> dict[Buffer, int]:
+        """For each intermediate buffer, the most rows that are alive at once."""
+        alive = dict.fromkeys((stage.place.buffer for stage in self.stages[:-1]), 1)
         for before, now in itertools.pairwise(self._steps):
             for (reader, writer), reaches in self.links.items():
+                buffer = self.stages[writer].place.buffer
                 oldest = min(_at(reach.first, before[reader][1] + 1) for reach in reaches)
-                alive[writer] = max(alive[writer], now[writer][1] + 1 - oldest)
+                newest = max(
+                    last for stage, (_, last) in zip(self.stages, now) if stage.place.buffer is buffer
+                )
+                alive[buffer] = max(alive[buffer], newest + 1 - oldest)
         return alive
+
+    @cached_property
+    def rings(self) -> dict[Buffer, Buffer]:
+        """The scratch memory that stands in for each intermediate buffer."""
+        strides = {stage.place.buffer: stage.row_stride for stage in self.stages}
+        return {b: Buffer(b.dtype, rows * strides[b], private=True) for b, rows in self._ring_rows.items()}
 
     @cached_property
     def halos(self) -> list[int]:
@@ -108,7 +119,7 @@ class Chain:
         return early
 
     def launch(self, isa: Isa) -> Launch:
-        stages, work, images = self._on_rings(), self._work(), self.stages[-1].images
+        stages, work, images = [*map(self._on_rings, self.stages)], self._work(), self.stages[-1].images
         steps = sizes.ceil_div(stages[-1].rows, self.height)
         cycles = work.flops // sizes.maximum(sizes.product(images) * steps * 2 * isa.lanes(), 1)
         tasks = Tasks(sizes.product(images), steps, cycles)
@@ -125,28 +136,22 @@ class Chain:
                     ):
                         stage.emit(
                             k,
-                            isa,
                             index,
                             lang.maximum(done + 1, start),
                             lang.minimum(needed + 1, k.size(stage.rows)),
                         )
         return k.launch(tasks.count, work)
 
-    def _on_rings(self) -> list[Stage]:
-        rings = {}
-        for stage, rows in zip(self.stages, self.ring_rows):
-            buffer = Buffer(stage.place.dtype, rows * sizes.product(stage.row_shape), private=True)
-            strides = (0,) * stage.image_rank + row_major_strides((rows, *stage.row_shape))
-            rings[stage.place] = Ring(buffer, stage.place.shape, strides, 0, stage.row_axis, rows)
-        return [
-            replace(
-                stage,
-                site=replace(
-                    stage.site, views={x: rings.get(view, view) for x, view in stage.site.views.items()}
-                ),
-            )
-            for stage in self.stages
-        ]
+    def _on_rings(self, stage: Stage) -> Stage:
+        def redirected(view: View) -> View:
+            if view.buffer not in self.rings:
+                return view
+            axis, rows = stage.image_rank, self._ring_rows[view.buffer]
+            strides = (0,) * axis + view.strides[axis:]
+            return Ring(self.rings[view.buffer], view.shape, strides, view.offset, axis, rows)
+
+        views = {x: redirected(view) for x, view in stage.site.views.items()}
+        return replace(stage, site=replace(stage.site, views=views))
 
     def _work(self) -> Work:
         ops = [stage.op for stage in self.stages]

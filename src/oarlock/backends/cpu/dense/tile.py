@@ -1,4 +1,4 @@
-"""The register tile that does all dense multiplication, and the layout in which it reads its right operand."""
+"""The register tile that does all dense multiplication, and the layout of its right operand."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from oarlock.ir import BF16, DType, Size, Value, compute_dtype, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, shuffle, when
 
 Sums: TypeAlias = list[list[Register[Val]]]
+
+CACHE_LINE_BYTES = 64
 
 _MOST_ROWS = 10  # each row's pointer needs a general register
 _MOST_UNROLLED = 4
@@ -118,7 +120,7 @@ class Tile:
         return [self.pack(b), replace(self, operand=self.dtype).pack(rows)]
 
     def heights(self, rows_left: Index) -> Iterator[int]:
-        """Opens a branch for a whole tile, and one for half a tile where that covers the rows that are left."""
+        """Opens a branch for a whole tile, and one for half a tile where that covers what is left."""
         half = (self.rows + 1) // 2
         with when(rows_left > half):
             yield self.rows

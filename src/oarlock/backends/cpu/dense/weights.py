@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from oarlock.backends.cpu.dense.anchor import precomputed
+from oarlock import ops
+from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.balancing import is_flat
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Constant, DType, Size, Value
+from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret
 
 _LEAST_PAIRED_WEIGHTS = 2048
+_MOST_PACKING_OPS = 64
 
 
 def may_pair(isa: Isa, weights: Value) -> bool:
@@ -48,3 +50,16 @@ def best_tile(
 def pack(tile: Tile, b: Value, bias: Value | None = None) -> list[Value]:
     """b[..., depth, columns] as panels [..., panels, :], and then whatever else the tile needs."""
     return [precomputed(operand) for operand in tile.pack_weights(precomputed(b), bias)]
+
+
+def precomputed(x: Value) -> Value:
+    """Worked out now if it follows from constants alone. Otherwise it is worked out on every run."""
+    pending = [x]
+    for visited in range(_MOST_PACKING_OPS):
+        if not pending:
+            return ops.constant(interpret(Graph([], [x]), [])[0]) if visited > 1 else x
+        node = pending.pop().node
+        if isinstance(node.op, Input | Dense) or node.op.on_host or node.op.symbols:
+            break
+        pending += node.inputs
+    return x

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from oarlock import lang
-from oarlock.backends.cpu.dense.anchor import CACHE_LINE_BYTES, Bindings, Dense, Tasks, memo, split_index
+from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.indices import Bindings, split_index
 from oarlock.backends.cpu.dense.patches import PatchEmitter, Patches
-from oarlock.backends.cpu.dense.tile import Lookahead, Tile
+from oarlock.backends.cpu.dense.sharing import Tasks, memo
+from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Tile
 from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
@@ -45,8 +47,8 @@ class WinogradConv(Dense):
     def algorithm(self) -> str:
         return f"winograd {self.patches}, {self.tile}"
 
-    def emit(self, k: Kernel, isa: Isa, site: Site) -> Size:
-        return _Blocks(self, k, isa, site).emit()
+    def emit(self, k: Kernel, site: Site) -> Size:
+        return _Blocks(self, k, site).emit()
 
 
 def _is_wide(isa: Isa, patches: Patches) -> bool:
@@ -58,18 +60,18 @@ def _is_wide(isa: Isa, patches: Patches) -> bool:
 class _Blocks:
     """Scratch memory holds a block's `data` and one panel's `products`, as a matrix for each point."""
 
-    def __init__(self, op: WinogradConv, k: Kernel, isa: Isa, site: Site) -> None:
+    def __init__(self, op: WinogradConv, k: Kernel, site: Site) -> None:
         g, tile = op.patches.geometry, op.tile
         self.k, self.g, self.tile, self.filters = k, g, tile, site.operands[2]
         self.emitter, self.points = PatchEmitter(k, op.patches, site), math.prod(op.patches.points)
-        self.is_wide = _is_wide(isa, op.patches)
+        self.is_wide = _is_wide(k.isa, op.patches)
 
         self.data_row, self.product_row = (-(-n // tile.lanes) * tile.lanes for n in (g.depth, tile.width))
         patch_bytes = self.points * (self.data_row + self.product_row) * F32.itemsize
         self.most_patches = (
-            max(min(isa.l2_bytes * 5 // 8 // patch_bytes, _MOST_PATCHES) // tile.rows, 2) * tile.rows
+            max(min(k.isa.l2_bytes * 5 // 8 // patch_bytes, _MOST_PATCHES) // tile.rows, 2) * tile.rows
         )
-        # The matrices are a cache line further apart than they need be, so that they fall into different sets.
+        # A spare cache line between the matrices spreads them over the cache's sets.
         gap = CACHE_LINE_BYTES // F32.itemsize
         self.data_stride = self.most_patches * self.data_row + gap
         self.product_stride = self.most_patches * self.product_row + gap

@@ -1,0 +1,56 @@
+"""Contractions that no dense kernel does well, as other ops that one does."""
+
+from __future__ import annotations
+
+from oarlock import ops
+from oarlock.backends.cpu.dense.geometry import Geometry
+from oarlock.backends.cpu.dense.weights import precomputed
+from oarlock.ir import Value, sizes
+
+
+def product_as_sum(a: Value, b: Value) -> Value:
+    return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
+
+
+def depthwise_filter_gradient(op: ops.ConvFilterGradient, x: Value, dy: Value) -> Value:
+    """Nothing is shared between channels, so each tap is a plain sum of products."""
+    taps = [ops.pad(x, [(0, 0), *op.pads, (0, 0)])]
+    for axis, (k, stride, dilation) in enumerate(zip(op.kernel, op.strides, op.dilations), 1):
+        taps = [ops.narrow(v, axis, t * dilation, dy.shape[axis], stride) for v in taps for t in range(k)]
+    sums = [ops.reduce_sum(seen * dy, range(x.rank - 1)) for seen in taps]
+    return ops.reshape(ops.stack(sums), [*op.kernel, 1, op.groups])
+
+
+def in_phases(op: ops.ConvTranspose, w: Value) -> tuple[ops.Convolution, Value]:
+    """A transposed convolution in the form that `Geometry` takes, and its filter.
+
+    An axis of stride 1 becomes that of a plain convolution: its taps run backwards, and it has the
+    complementary padding. On any other, a dilation becomes zeros between the taps.
+    """
+    plain = [axis for axis, stride in enumerate(op.strides) if stride == 1]
+    pads, dilations = list(op.pads), list(op.dilations)
+    for axis, extent in enumerate(op.extents(w.shape[:-2])):
+        if axis in plain:
+            pads[axis] = (extent - 1 - pads[axis][0], extent - 1 - pads[axis][1])
+        else:
+            w, dilations[axis] = ops.narrow(ops.spread(w, axis, dilations[axis]), axis, 0, extent), 1
+    kind = ops.Conv if len(plain) == len(pads) else ops.ConvTranspose
+    return kind(op.strides, tuple(pads), tuple(dilations), op.groups), precomputed(ops.flip(w, plain))
+
+
+def phases_as_channels(g: Geometry, x: Value, w: Value, bias: Value) -> Value:
+    """A transposed convolution as a plain one that makes all phases at once, which are then interleaved."""
+    n, pads, crops, counts = len(g.axes), [], [], []
+    for axis in g.axes:
+        crops.append(axis.pad % axis.phases)
+        counts.append(sizes.ceil_div(axis.outputs + crops[-1], axis.phases))
+        before = axis.pad if axis.phases == 1 else axis.taps - 1 - axis.pad // axis.phases
+        pads.append((before, counts[-1] + (axis.taps - 1) * axis.dilation - axis.inputs - before))
+    filters = ops.reshape(ops.transpose(g.filters(w), [1, 2, 0, 3]), [*g.taps, g.depth, -1])
+    conv = ops.Conv((1,) * n, tuple(pads), tuple(axis.dilation for axis in g.axes), 1)
+    y = ops.reshape(conv(x, filters, ops.tile(bias, [g.branches])), [g.batch, *counts, *g.phases, g.columns])
+    y = ops.transpose(y, [0, *(1 + axis + part for axis in range(n) for part in (0, n)), 2 * n + 1])
+    y = ops.reshape(y, [g.batch, *(count * phases for count, phases in zip(counts, g.phases)), g.columns])
+    for i, (axis, crop) in enumerate(zip(g.axes, crops), 1):
+        y = ops.narrow(y, i, crop, axis.outputs)
+    return y
