@@ -35,9 +35,13 @@ def _activation(name: str, parameters: Sequence[Iterator[float]], clip: float | 
 def _recur(
     layer: Callable[..., list[Value]],
     defaults: list[str],
-    operands: tuple[Value, Value, Value, Value | None, Value | None],
-    initial: Sequence[Value | None],
-    *,
+    X: Value,
+    W: Value,
+    R: Value,
+    B: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    *other_states: Value | None,
     activations: Sequence[str] = (),
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -47,19 +51,18 @@ def _recur(
     layout: bool = False,
 ) -> tuple[Value, ...]:
     """Runs layer(direction's number, activations, x, weights, *states) -> [y, *states] in each direction."""
-    X, W, R, B, lengths = operands
     directions, wide = choose("direction", direction, _REVERSED), compute_dtype(X.dtype)
     require(hidden_size in (None, R.shape[2]), f"hidden_size={hidden_size} does not fit the weights {R.type}")
     x = ops.cast(ops.swap_axes(X, 0, 1) if layout else X, wide)
     B = B or ops.full([len(directions), 2 * R.shape[1]], 0, wide)
     zeros = ops.full([len(directions), x.shape[1], R.shape[2]], 0, wide)
-    states = [zeros if not s else ops.swap_axes(s, 0, 1) if layout else s for s in initial]
+    states = [zeros if not s else ops.swap_axes(s, 0, 1) if layout else s for s in (initial_h, *other_states)]
     names, parameters = iter(activations or defaults * 2), [iter(activation_alpha), iter(activation_beta)]
     runs = []
     for d, reverse in enumerate(directions):
         w, r, b, *state = (ops.cast(ops.squeeze(ops.narrow(v, 0, d, 1), 0), wide) for v in (W, R, B, *states))
         input_bias, hidden_bias = ops.split(b, 0, [r.shape[0]] * 2)
-        weights = ops.Recurrence(w, r, input_bias, hidden_bias, reverse, lengths)
+        weights = ops.Recurrence(w, r, input_bias, hidden_bias, reverse, sequence_lens)
         functions = [_activation(next(names, ""), parameters, clip) for _ in defaults]
         runs.append(layer(d, functions, x, weights, *state))
     ys, *last = zip(*runs, strict=True)
@@ -69,55 +72,30 @@ def _recur(
 
 
 @maps("RNN", since=7)
-def rnn(
-    X: Value,
-    W: Value,
-    R: Value,
-    B: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    **attributes: Any,
-) -> tuple[Value, ...]:
-    def layer(_: int, activations: list[ops.Activation], *operands: Any) -> list[Value]:
-        return ops.rnn(*operands, *activations)
+def rnn(*operands: Value, **attributes: Any) -> tuple[Value, ...]:
+    def layer(
+        _: int, activations: list[ops.Activation], x: Value, weights: ops.Recurrence, h: Value
+    ) -> list[Value]:
+        return ops.rnn(x, weights, h, *activations)
 
-    return _recur(layer, ["Tanh"], (X, W, R, B, sequence_lens), [initial_h], **attributes)
+    return _recur(layer, ["Tanh"], *operands, **attributes)
 
 
 @maps("GRU", since=7)
-def gru(
-    X: Value,
-    W: Value,
-    R: Value,
-    B: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    *,
-    linear_before_reset: bool = False,
-    **attributes: Any,
-) -> tuple[Value, ...]:
+def gru(*operands: Value, linear_before_reset: bool = False, **attributes: Any) -> tuple[Value, ...]:
     def layer(
         _: int, activations: list[ops.Activation], x: Value, weights: ops.Recurrence, h: Value
     ) -> list[Value]:
         return ops.gru(x, weights, h, "zrn", activations=activations, linear_before_reset=linear_before_reset)
 
-    return _recur(layer, ["Sigmoid", "Tanh"], (X, W, R, B, sequence_lens), [initial_h], **attributes)
+    return _recur(layer, ["Sigmoid", "Tanh"], *operands, **attributes)
 
 
 @maps("LSTM", since=7)
-def lstm(
-    X: Value,
-    W: Value,
-    R: Value,
-    B: Value | None = None,
-    sequence_lens: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    P: Value | None = None,
-    *,
-    input_forget: bool = False,
-    **attributes: Any,
-) -> tuple[Value, ...]:
+def lstm(*operands: Any, input_forget: bool = False, **attributes: Any) -> tuple[Value, ...]:
+    """After the operands of the other layers come the initial cell state and the peepholes."""
+    *shared, initial_c, P = operands + (None,) * (8 - len(operands))
+
     def layer(
         d: int, activations: list[ops.Activation], x: Value, weights: ops.Recurrence, h: Value, c: Value
     ) -> list[Value]:
@@ -126,5 +104,4 @@ def lstm(
             x, weights, h, c, "iofg", activations=activations, peepholes=peepholes, coupled=input_forget
         )
 
-    operands = X, W, R, B, sequence_lens
-    return _recur(layer, ["Sigmoid", "Tanh", "Tanh"], operands, [initial_h, initial_c], **attributes)
+    return _recur(layer, ["Sigmoid", "Tanh", "Tanh"], *shared, initial_c, **attributes)
