@@ -29,10 +29,7 @@ class Formula:
         return inner | sizes.symbols_of(symbol.limit for symbol in self.over)
 
 
-formula = dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-
-
-@formula
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Literal(Formula):
     number: Any
 
@@ -45,7 +42,7 @@ class Given(Formula):
     """A value that the kernel already holds, such as an anchor's accumulator."""
 
 
-@formula
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Apply(Formula):
     """An elementwise function of the kernel language, or "cast" or "bitcast" to `dtype`.
 
@@ -55,7 +52,7 @@ class Apply(Formula):
     function: str
 
 
-@formula
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Memory(Formula):
     """An access to buffer[sizes[0]]."""
 
@@ -86,7 +83,7 @@ class Lookup(Formula):
     """The second operand, with `over[0]` set to the first, which is a `CheckedIndex`."""
 
 
-@formula
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Fold(Formula):
     """Its operand combined over all values of `over`, starting from `identity`."""
 

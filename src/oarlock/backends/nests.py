@@ -109,13 +109,11 @@ class Nest:
                 continue
             later = [store, *(other.body for other in self.folds if fold in _folds_in(other.body))]
             needed = {part for body in later for part in _unguarded(body)}
-            part = next(
-                (part for part in _unguarded(fold.body) if part in needed and row <= part.symbols), None
-            )
-            readers = [other for other in self.folds if part in walk(other.body, is_fold)]
-            is_first = all(fold in _folds_in(other) for other in readers)
-            if part and part.dtype == store.dtype and is_first and is_dear(part):
-                return self._remembering(fold, part)
+            for part in _unguarded(fold.body):
+                if part in needed and row <= part.symbols and part.dtype == store.dtype and is_dear(part):
+                    readers = [other for other in self.folds if part in walk(other.body, is_fold)]
+                    if all(fold in _folds_in(other) for other in readers):
+                        return self._remembering(fold, part)
         return self
 
     def _remembering(self, fold: Fold, part: Formula) -> Nest:

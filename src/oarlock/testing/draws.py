@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from oarlock.ir import (
     run_node,
     sizes,
 )
+
+T = TypeVar("T")
 
 LENGTHS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 12, 15, 16, 16, 17, 24, 32, 33, 48, 64, 70, 130)
 STORAGE = tuple(map(as_dtype, "bool int8 uint8 int16 int32 int64 float16 bfloat16 float64".split()))
@@ -67,7 +69,7 @@ class Draw:
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
 
-    def pick(self, *choices: Any) -> Any:
+    def pick(self, *choices: T) -> T:
         return self.random.choice(choices)
 
     def axis(self, x: Value) -> int:

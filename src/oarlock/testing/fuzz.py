@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 
-import oarlock
+from oarlock import api
 from oarlock.backends.cpu.isa import Isa, host_isas
 from oarlock.ir import F64, Value, interpret, is_float
 from oarlock.testing.random_graphs import random_graph
@@ -33,7 +33,7 @@ def check(seed: int, isa: Isa | None = None, target: str = "cpu") -> None:
 
     try:
         expected = interpret(graph, arrays, precise=True, watch=watch)
-        model = oarlock.compile(graph, target=target, isa=isa, passes=[] if seed % 2 else None)
+        model = api.compile(graph, target=target, isa=isa, passes=[] if seed % 2 else None)
         results = model.run(dict(zip(graph.input_names, arrays, strict=True)))
         for value, result, wanted in zip(graph.outputs, results, expected, strict=True):
             assert (result.dtype, result.shape) == (value.dtype, wanted.shape)

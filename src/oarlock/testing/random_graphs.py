@@ -54,17 +54,20 @@ def _arithmetic(d: Draw, x: Value) -> Value:
 
 @step(4, _number)
 def _piecewise(d: Draw, x: Value) -> Value:
-    return d.pick(ops.relu, ops.relu6, abs, lambda x: x * ops.clip(x + 1, 0, 2))(x)
+    return d.pick(ops.relu(x), ops.relu6(x), abs(x), x * ops.clip(x + 1, 0, 2))
 
 
 @step(5, _real, rounds=True)
 def _smooth(d: Draw, x: Value) -> Value:
-    return d.pick(ops.tanh, ops.sigmoid, ops.gelu, ops.hard_swish, ops.swish, ops.sin, lambda x: x / 3)(x)
+    return d.pick(
+        ops.tanh(x), ops.sigmoid(x), ops.gelu(x), ops.hard_swish(x), ops.swish(x), ops.sin(x), x / 3
+    )
 
 
 @step(2, jumps=True)
 def _select(d: Draw, x: Value) -> Value:
-    condition = d.pick(ops.less, ops.equal, ops.greater_equal)(x, d.partner(x))
+    y = d.partner(x)
+    condition = d.pick(x < y, ops.equal(x, y), x >= y)
     return condition if d.chance(0.2) else ops.where(condition, x, d.partner(x))
 
 
@@ -214,7 +217,8 @@ def _pool(d: Draw, x: Value) -> Value:
 def _convolve(d: Draw, x: Value) -> Value:
     kernel, window = _window(d, x)
     x = x if (channels_last := d.chance(0.7)) else ops.move_axis(x, 1, -1)
-    need(isinstance(channels := x.shape[-1], int) and channels)
+    channels = d.number(x.shape[-1])
+    need(0 < channels == x.shape[-1])
     groups = d.pick(1, 1, 1, channels, 2 if channels % 2 == 0 else 1)
     outputs = groups * d.pick(*(LENGTHS if groups <= 2 else (1, 1, 2)))
     w, bias = d.fresh((*kernel, channels // groups, outputs), x.dtype), d.fresh((outputs,), x.dtype)

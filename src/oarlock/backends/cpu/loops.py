@@ -104,7 +104,7 @@ def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, i
             emit_tiles(scope, nest.store, choice, box, is_aligned)
         return
     short = choice.unrolled
-    if short in box:
+    if short and short in box:
         loops, short = [*loops, short], None
     for scope in outermost.nested(
         loops,

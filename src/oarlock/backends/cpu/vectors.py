@@ -46,7 +46,7 @@ class VectorScope(Scope):
 
     def stretches(self, begin: Index, end: Index, registers: int = 1, divisor: int = 1) -> list[Stretch]:
         """Covers a range, whose length is a multiple of `divisor`, with ever narrower vectors."""
-        found = []
+        found: list[Stretch] = []
         length = end - begin
         if isinstance(length, int):
             registers = min(registers, 1 << max(length // self.width, 1).bit_length() - 1)
