@@ -35,7 +35,8 @@ def run_there(model, folder):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("isa", PROCESSORS)
-def test_a_real_model_is_right_even_with_this_processors_code_in_the_cache(isa, name, tmp_path):
+def test_a_real_model_is_right_even_with_this_processors_code_in_the_cache(isa, name, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # NumPy would obey it on a processor that cannot
     path, x = MODELS[name]()
     oarlock.load(path)
     np.save(tmp_path / "x.npy", x)
