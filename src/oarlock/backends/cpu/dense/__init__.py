@@ -1,6 +1,6 @@
 """The kernels that do a network's arithmetic: matrix products and every kind of convolution."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.chaining import group_into_chains
@@ -22,20 +22,15 @@ def needs_unit_stride(node: Node, position: int) -> bool:
 
 
 def launches(
-    sites: Sequence[Site],
-    isa: Isa,
-    otherwise: Callable[[Site], list[Step]],
-    outputs: Sequence[View],
-) -> list[Step]:
+    sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]], outputs: Sequence[View]
+) -> Iterator[Step]:
     """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
-    steps: list[Step] = []
     for part in group_into_chains(sites, outputs, isa):
         if isinstance(part, Chain):
-            steps.append(part.launch(isa))
+            yield part.launch(isa)
         elif part.anchor and isinstance(op := part.anchor.op, Dense):
             with Kernel(isa) as k:
                 tasks = op.emit(k, part)
-            steps.append(k.launch(tasks, part.work(op.algorithm, op.flops)))
+            yield k.launch(tasks, part.work(op.algorithm, op.flops))
         else:
-            steps += otherwise(part)
-    return steps
+            yield from otherwise(part)

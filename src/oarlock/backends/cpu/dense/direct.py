@@ -22,6 +22,7 @@ from oarlock.backends.sites import Site
 from oarlock.ir import DType, Shape, Size, Symbol, TensorType, Value, ravel, sizes
 
 _MOST_PLANAR_CHANNELS = 4  # a picture is read as it is, in any layout
+_MOST_GATE_WEIGHTS = 1 << 18
 # FMAs a pixel below which it costs as much to check a tap's bounds, or to find the pixel by division.
 _CHEAP_TAP, _CHEAP_PIXEL = 48, 256
 
@@ -35,9 +36,12 @@ class DirectConv(Dense):
     @staticmethod
     def tile_for(isa: Isa, dtype: DType, g: Geometry, paired: bool) -> Tile:
         has_even_phases = all(axis.kernel % axis.phases == 0 for axis in g.axes)
-        paired = paired and has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dtype)
+        paired = paired and has_even_phases and g.depth >= isa.lanes(dtype)
+        rows = g.pixels
+        if rows == g.batch and not isinstance(rows, int) and g.depth * g.columns <= _MOST_GATE_WEIGHTS:
+            rows = 1  # a small layer on pooled features: a tall tile would mostly be compile time
         run = 1 if _may_be_planar(g) else g.depth
-        return best_tile(isa, dtype, g.pixels, math.prod(g.taps) * g.depth, g.columns, run=run, paired=paired)
+        return best_tile(isa, dtype, rows, math.prod(g.taps) * g.depth, g.columns, run=run, paired=paired)
 
     @classmethod
     def apply(cls, g: Geometry, tile: Tile, result: TensorType, x: Value, w: Value, bias: Value) -> Value:

@@ -37,10 +37,10 @@ class PairedTile(Tile):
     depth: int
 
     @classmethod
-    def fitting(cls, isa: Isa, depth: int) -> Iterator[PairedTile]:
+    def for_depth(cls, isa: Isa, depth: int) -> Iterator[PairedTile]:
         for vectors in range(2, 5):
             spare = isa.registers - 2 * vectors - 4  # two rows of b, two splats and two sums
-            for rows in range(min(_MOST_ROWS, spare // vectors), 1, -1):
+            for rows in range(min(_MOST_ROWS, spare // vectors), 1, -1)[:3]:
                 yield cls(rows, vectors, isa.lanes(F32), 1, F32, depth)
 
     @property

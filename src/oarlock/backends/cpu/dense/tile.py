@@ -39,14 +39,15 @@ class Tile:
     operand: DType  # bf16 operands go in pairs to a lane, and add up in fp32
 
     @classmethod
-    def all(cls, isa: Isa, dtype: DType, depth: Size) -> Iterator[Tile]:
-        """Those that fit the registers, and whose steps divide `depth`."""
+    def fitting(cls, isa: Isa, dtype: DType, rows: Size, depth: Size) -> Iterator[Tile]:
+        """Those worth trying that fit the registers, and whose steps divide `depth`."""
         lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
         folds = [fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and depth % (fold * pair) == 0]
         for vectors in range(1, 8):
             spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
-            for rows in range(min(_MOST_ROWS, spare // vectors), 0, -1):
-                yield from (cls(rows, vectors, lanes, fold, dtype) for fold in folds)
+            most = min(_MOST_ROWS, spare // vectors)
+            heights = range(min(most, max(rows, 1)), 0, -1)[:4] if isinstance(rows, int) else [most]
+            yield from (cls(height, vectors, lanes, fold, dtype) for height in heights for fold in folds)
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
         """An estimate for a whole product, on a core with two FMA units and two load ports."""

@@ -39,8 +39,8 @@ def best_tile(
     It takes at most `most_bytes` of a panel's row.
     """
     tiles = [
-        *Tile.all(isa, dtype, run),
-        *(PairedTile.fitting(isa, depth) if paired and isinstance(depth, int) else ()),
+        *Tile.fitting(isa, dtype, rows, run),
+        *(PairedTile.for_depth(isa, depth) if paired and isinstance(depth, int) else ()),
     ]
     return min(
         (t for t in tiles if t.step_bytes <= most_bytes), key=lambda tile: tile.cycles(rows, depth, columns)
