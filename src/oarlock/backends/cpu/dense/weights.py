@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.balancing import is_flat
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret
+from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret, sizes
 
 _LEAST_PAIRED_WEIGHTS = 2048
 _MOST_PACKING_OPS = 64
+_MOST_PACKED_ELEMENTS = 1 << 30
 
 
 def may_pair(isa: Isa, weights: Value) -> bool:
@@ -22,7 +21,6 @@ def may_pair(isa: Isa, weights: Value) -> bool:
     return weights.op.array.size >= _LEAST_PAIRED_WEIGHTS and is_flat(weights.op.array)
 
 
-@lru_cache(maxsize=1024)
 def best_tile(
     isa: Isa,
     dtype: DType,
@@ -61,5 +59,10 @@ def precomputed(x: Value) -> Value:
         node = pending.pop().node
         if isinstance(node.op, Input | Dense) or node.op.on_host or node.op.symbols:
             break
+        if (
+            not isinstance(node.op, Constant)
+            and sizes.interval(node.output.type.count)[0] > _MOST_PACKED_ELEMENTS
+        ):
+            break  # a few bytes of a file can ask for any broadcast
         pending += node.inputs
     return x
