@@ -16,7 +16,6 @@ def on_oarlock(settings: Settings, example: Feeds) -> Runner:
 def on_paddle(settings: Settings, example: Feeds) -> Runner:
     import paddle
 
-    paddle.set_flags({"FLAGS_use_onednn": True})
     paddle.base.core.set_num_threads(settings.threads)
     x, w, dy = (paddle.to_tensor(array, stop_gradient=name == "dy") for name, array in example.items())
 
