@@ -41,9 +41,10 @@ class Gpu(lang.Target):
     def kernel_header(self, threads: int) -> dict[str, str]:
         """How a function is marked as a kernel for blocks of `threads`.
 
-        Asking for 512 resident threads gives each up to 128 registers. Left to itself, ptxas may spill.
+        Left to itself, ptxas may spill to fit more threads on a processor. 512 leave each 128 registers,
+        which the largest tile fits on sm_90 but not quite on sm_80.
         """
-        blocks = min(max(512 // threads, 1), 16)
+        blocks = min(max((512 if self.cpu == "sm_90" else 256) // threads, 1), 16)
         return {
             "convention": "ptx_kernel",
             "attributes": f'"nvvm.reqntid"="{threads}" "nvvm.minctasm"="{blocks}"',

@@ -12,7 +12,7 @@ from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope, store_together, vector_lanes
 from oarlock.backends.cuda.transpose import crossing_load, transpose
 from oarlock.backends.evaluation import slope
-from oarlock.backends.formulas import Fold, Load, is_guard, walk
+from oarlock.backends.formulas import Apply, Fold, Load, is_guard, walk
 from oarlock.backends.nests import Nest, volume
 from oarlock.backends.program import Work
 from oarlock.ir import Symbol, sizes
@@ -38,7 +38,8 @@ def nest_launches(nest: Nest, work: Work, gpu: Gpu, facts: Facts) -> Iterator[Gr
 
 
 def _lanes(nest: Nest, lane: Symbol | None, facts: Facts) -> int:
-    return vector_lanes(facts, lane, [access.buffer.dtype for access in nest.accesses])
+    computed = [part.dtype for part in nest.parts if isinstance(part, Apply)]
+    return vector_lanes(facts, lane, [*computed, *(access.buffer.dtype for access in nest.accesses)])
 
 
 def _elementwise(nest: Nest, work: Work, gpu: Gpu, facts: Facts) -> GridLaunch:
