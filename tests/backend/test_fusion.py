@@ -85,6 +85,14 @@ def test_regions_are_compiled(rng):
     check(doubled_until_large, [whole_numbers(rng, (9, 32))], symbolic=True)
 
 
+def test_a_branch_takes_a_value_that_is_always_empty():
+    def branch(x, condition):
+        empty = x + 1
+        return [empty, *ops.if_else(condition, lambda: [empty * 2], lambda: [-empty])]
+
+    check(branch, [np.zeros((3, 0), "float32"), np.array(True)])
+
+
 CHAINS = {  # the number of links, and one of them
     "pointwise": (600, lambda x: ops.maximum(-x, -3)),
     "neighbours, each used twice": (40, lambda x: ops.maximum(x, ops.roll(x, [1], [1]))),

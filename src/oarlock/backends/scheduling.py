@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from oarlock.backends import views
 from oarlock.backends.accesses import INLINABLE
 from oarlock.backends.fusion import Anchors, Fusion, copy_of
 from oarlock.backends.inlining import is_immediate
-from oarlock.backends.program import HostCall, Program, View
+from oarlock.backends.program import Buffer, HostCall, Program, View
 from oarlock.backends.sites import Site
 from oarlock.ir import Constant, Graph, Input, Node, Value, regions
 
@@ -38,7 +38,15 @@ def host_call(site: Site, compile_region: Callable[[Graph], Program]) -> HostCal
     node = site.anchor
     assert node is not None
     outputs = tuple(site.views[value].buffer for value in node.outputs)
-    return HostCall(node, site.operands, outputs, tuple(map(compile_region, regions(node.op).values())))
+    inputs = tuple(map(_constant_if_empty, site.operands))
+    return HostCall(node, inputs, outputs, tuple(map(compile_region, regions(node.op).values())))
+
+
+def _constant_if_empty(view: View) -> View:
+    """No kernel ever makes a buffer without elements."""
+    if view.buffer.count != 0:
+        return view
+    return replace(view, buffer=Buffer(view.dtype, 0, np.empty(0, view.dtype)))
 
 
 def _with_own_outputs(graph: Graph) -> Graph:
