@@ -58,16 +58,29 @@ def test_rows_do_not_affect_each_other(rng):
     np.testing.assert_array_equal(y[[0, 1, 2, 4, 7, 18]], clean[[0, 1, 2, 4, 7, 0]])
 
 
+def test_whole_numbers_sum_exactly(rng):
+    a, b = (rng.integers(-128, 128, shape).astype(np.float32) for shape in [(9, K), (K, N)])
+    np.testing.assert_array_equal(multiply(a, b)[0], a.astype(np.float64) @ b)
+
+
+@pytest.mark.parametrize("columns", [1, N // 2])
+def test_a_column_is_not_disturbed_by_terms_that_it_ignores(columns, rng):
+    a, b = rng.standard_normal((9, K), np.float32), rng.standard_normal((K, N), np.float32)
+    a[:, 20:] *= 1e5
+    b[20:, :columns] = 0
+    np.testing.assert_allclose(multiply(a, b)[0][:, :columns], a[:, :20] @ b[:20, :columns], atol=1e-5)
+
+
 def test_a_selection_matrix_is_not_paired_and_stays_exact(rng):
     a = (rng.standard_normal((9, N)) * spread(rng, N, 30)).astype(np.float32)
     order = rng.permutation(N)
-    np.testing.assert_array_equal(multiply(a, np.eye(N, dtype=np.float32)[:, order])[0], a[:, order])
+    np.testing.assert_array_equal(multiply(a, np.eye(N, dtype=np.float32)[:, order] / 2)[0], a[:, order] / 2)
 
 
 LAYERS = {  # input shape, output channels, kernel, attributes
     "whole triples": ((2, 5, 7, 192), 192, (1, 1), {}),
     "one term over": ((1, 3, 11, 193), 250, (1, 1), {}),
-    "in chunks": ((1, 5, 6, 310), 256, (3, 3), dict(strides=[2, 2], pads=same(3, 3))),
+    "in parts": ((1, 5, 6, 310), 256, (3, 3), dict(strides=[2, 2], pads=same(3, 3))),
     "groups": ((1, 5, 6, 260), 512, (1, 1), dict(groups=2)),
     "transposed": ((1, 5, 6, 128), 256, (2, 2), dict(strides=[2, 2], transposed=True)),
 }
@@ -77,5 +90,5 @@ LAYERS = {  # input shape, output channels, kernel, attributes
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_paired_convolution_matches_the_reference(name, isa, rng):
     shape, outputs, kernel, attributes = LAYERS[name]
-    layer = convolution(rng, shape[-1], outputs, kernel, **attributes)
+    layer = convolution(rng, shape[-1], outputs, kernel, nudge=1 / 4, **attributes)
     check(layer, [small_integers(rng, shape)], dynamic=range(3), isa=isa, algorithm="paired")

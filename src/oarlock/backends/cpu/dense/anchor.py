@@ -1,4 +1,4 @@
-"""The op that stands for a dense kernel in a graph."""
+"""The op that stands for a dense kernel in a graph, and the epilogue that follows it."""
 
 from __future__ import annotations
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from oarlock.ir import F32, Array
 
-_LEAST_FLATNESS = 0.4  # mean |b| / rms b: 0.8 for normal weights, and near 0 for a selection matrix
-_SAMPLED_ROWS = 512
+_NEGLIGIBLE = 2.0**-10
+_LEAST_USED, _MEAN_USED = 1 / 2, 7 / 8  # of the terms: by every column, and on average
 _LARGEST_WEIGHT = 2.0**20
 _LEAST_NORMAL = 2.0**-125
 
@@ -20,13 +20,18 @@ def balanced(weights: Array) -> tuple[Array, Array, Array]:
 
 
 def is_flat(weights: Array) -> bool:
-    """Whether weights[..., columns] are dense. If a few stand out, a plain sum errs far less than pairs."""
+    """Whether every column of weights[..., columns] draws on most of its terms.
+
+    Pairs err in proportion to a whole row of activations. A plain sum errs only in proportion to those that
+    a column uses, which is far less if it selects a few.
+    """
     if not max(-weights.min(), weights.max()) < _LARGEST_WEIGHT:
         return False
-    matrix = weights.reshape(-1, weights.shape[-1])
-    sample, gains, scales = balanced(matrix[:: -(-len(matrix) // _SAMPLED_ROWS)])
-    live = sample.size * np.mean(scales != 0) * np.mean(gains != 0)
-    return bool(np.abs(sample).sum() > _LEAST_FLATNESS * np.sqrt(np.square(sample).sum() * live))
+    b, gains, scales = balanced(weights.reshape(-1, weights.shape[-1]))
+    is_alive = scales[0] > scales.max() * _NEGLIGIBLE  # training leaves some columns as specks
+    used = np.count_nonzero(np.abs(b) > _NEGLIGIBLE, axis=0)[is_alive]
+    terms = np.count_nonzero(gains)
+    return bool(used.size and used.min() > terms * _LEAST_USED and used.mean() > terms * _MEAN_USED)
 
 
 def _rms_power_of_two(x: Array, axis: int) -> Array:

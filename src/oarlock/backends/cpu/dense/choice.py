@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense import rewrites
@@ -13,8 +13,10 @@ from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
+from oarlock.backends.cpu.dense.pairing import DEEPEST, PairedTile
 from oarlock.backends.cpu.dense.patches import Patches
-from oarlock.backends.cpu.dense.weights import may_pair, precomputed
+from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.dense.weights import may_pair, may_round, precomputed
 from oarlock.backends.cpu.dense.winograd import WinogradConv
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import (
@@ -34,36 +36,41 @@ from oarlock.ir import (
 CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
+_LEAST_PART = 32  # input channels
 _NARROW = 4  # output channels too few to fill a vector
 _MOST_SUMMED_TAPS = 49  # each is a kernel of its own
 
 
 def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
     """Replaces every contraction by the anchor op of a dense kernel."""
-    chooser = _Chooser(isa, precision)
-    # A rewrite may leave another contraction, as may the transform of a filter that arrives at run time.
-    while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
-        graph = graph.rebuild(chooser.visit)
-    return graph
+    rounded: dict[Value, Value] = {}
 
-
-class _Chooser:
-    def __init__(self, isa: Isa, precision: str) -> None:
-        self.isa, self.precision = isa, precision
-        self.allows_bf16 = False
-        self.rounded: dict[Value, Value] = {}
-
-    def visit(self, _: Node, node: Node) -> Sequence[Value] | None:
+    def visit(_: Node, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op, CONTRACTIONS):
             return None
         dtype = node.output.dtype
-        self.allows_bf16 = self.isa.has_bf16_dot and (
-            dtype == BF16 or (dtype, self.precision) == (F32, "bf16")
-        )
+        allows_bf16 = isa.has_bf16_dot and (dtype == BF16 or (dtype, precision) == (F32, "bf16"))
         operands = [precomputed(ops.cast(x, compute_dtype(dtype))) for x in node.inputs]
-        return [ops.cast(self._choose(node.op, node.op(*operands).type, operands), dtype)]
+        chosen = _Chooser(isa, allows_bf16, rounded).choose(node.op, node.op(*operands).type, operands)
+        return [ops.cast(chosen, dtype)]
 
-    def _choose(self, op: Op, result: TensorType, operands: Sequence[Value]) -> Value:
+    # A rewrite may leave another contraction, as may the transform of a filter that arrives at run time.
+    while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
+        graph = graph.rebuild(visit)
+    return graph
+
+
+def _parts(tile: Tile) -> int:
+    return -(-tile.depth // DEEPEST) if isinstance(tile, PairedTile) else 1
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    isa: Isa
+    allows_bf16: bool
+    rounded: dict[Value, Value]  # the bf16 copies made so far
+
+    def choose(self, op: Op, result: TensorType, operands: Sequence[Value]) -> Value:
         if result.count == 0:
             return ops.full(result.shape, 0, result.dtype)
         if isinstance(op, ops.Convolution):
@@ -79,7 +86,11 @@ class _Chooser:
             return FilterGradient.apply(self.isa, op, result, a, b)
         if not is_float(result.dtype) or b.shape[-2] == 0:
             return rewrites.product_as_sum(a, b)
-        return PackedMatMul.apply(self.isa, result, *self._factors(b.shape[-2], a, b))
+        x, w = self._factors(b.shape[-2], a, b)
+        tile = PackedMatMul.tile_for(self.isa, result, w)
+        if (parts := _parts(tile)) > 1:
+            return rewrites.in_parts(op, parts, a, b)
+        return PackedMatMul.apply(tile, result, x, w)
 
     def _convolution(self, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
         if isinstance(op, ops.ConvTranspose):
@@ -94,11 +105,17 @@ class _Chooser:
             return DepthwiseConv.apply(g, result, x, w, bias)
         a, b = self._factors(g.depth, x, w)
         options = [Algorithm(g, DirectConv.tile_for(isa, a.dtype, g, may_pair(isa, b)))]
-        if x.dtype == F32 and g.depth >= isa.lanes(F32):
+        if g.depth >= isa.lanes(F32) and may_round(w):
             options += [Algorithm(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
         best = min(options, key=lambda option: option.cycles(is_packed=isinstance(w.op, Constant)))
         if best.patches:
             return WinogradConv.apply(best.patches, best.tile, result, x, w, bias)
+        if (
+            (parts := min(_parts(best.tile), g.depth // _LEAST_PART)) > 1
+            and g.groups == 1
+            and isinstance(op, ops.Conv)
+        ):
+            return rewrites.in_parts(op, parts, x, w, bias)
         return DirectConv.apply(g, best.tile, result, a, b, bias)
 
     def _factors(self, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:

@@ -16,8 +16,8 @@ from numpy.polynomial import polynomial
 from oarlock.ir import Array
 from oarlock.lang import Val, fma
 
-#: By the length of the transform. They are exact in binary, come in pairs that share their arithmetic, and
-#: lie around 1 in magnitude, which keeps the matrices well conditioned.
+#: By the length of the transform. They are exact in binary and lie around 1 in magnitude, which keeps the
+#: matrices well conditioned. Points p and -p stand side by side, and share their arithmetic.
 POINTS: dict[int, tuple[float, ...]] = {
     1: (),
     3: (0, 1),

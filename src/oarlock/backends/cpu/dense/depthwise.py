@@ -108,9 +108,8 @@ class DepthwiseConv(Dense):
                     ]
                     for column in sorted(uses):
                         seen = guarded(row + column * k.size(x.strides[-2]), column).load(0, lanes, count)
-                        for member in range(
-                            g.depth
-                        ):  # each input of a group, in all the lanes of its outputs
+                        # Each input of a group in turn, in all the lanes of that group's outputs.
+                        for member in range(g.depth):
                             picks = [lane - lane % g.depth + member for lane in range(lanes)]
                             factor = lang.shuffle(seen, None, picks) if g.depth > 1 else seen
                             for i, tap in uses[column]:

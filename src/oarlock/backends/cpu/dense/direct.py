@@ -9,7 +9,7 @@ from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense, epilogue
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
-from oarlock.backends.cpu.dense.paired_product import product
+from oarlock.backends.cpu.dense.paired_product import emitter_for
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.product import Contraction, Reading
 from oarlock.backends.cpu.dense.tile import Tile
@@ -62,11 +62,11 @@ class DirectConv(Dense):
             lines = self.result.shape[:-2]
             line = counter("line", sizes.product(lines))
             c = self._contraction(site, line, digits(line, lines))
-        return product(k, site, c).emit_tasks()
+        return emitter_for(k, site, c).emit_tasks()
 
     def emit_row(self, k: Kernel, site: Site, place: Bindings) -> None:
         """One row of one image: `place` binds the result's first two coordinates."""
-        product(k, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
+        emitter_for(k, site, self._contraction(site, counter("batch", 1), tuple(place))).emit_all(place)
 
     def _is_cheaper(self, taps: int, fmas: int) -> bool:
         return taps * self.geometry.depth * self.tile.vectors < fmas * self.tile.stride
@@ -149,12 +149,8 @@ class _Window:
         taps = [counter("tap", n) for n in g.taps]
         loops, depth = dict(zip(taps, self.counts)), g.depth
         offsets: list[Size] = [*taps]
-        if (last.phases, last.dilation, *x.strides[-2:]) == (
-            1,
-            1,
-            g.depth,
-            1,
-        ):  # a line's taps lie side by side
+        if last.phases == last.dilation == 1 and x.strides[-2:] == (g.depth, 1):
+            # A line's taps lie side by side, as one long run.
             del loops[taps[-1]]
             offsets[-1], depth = 0, last.taps * g.depth
         _, a_at, b_row = self._at(offsets)

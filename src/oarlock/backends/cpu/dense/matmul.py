@@ -5,7 +5,7 @@ from __future__ import annotations
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
-from oarlock.backends.cpu.dense.paired_product import product
+from oarlock.backends.cpu.dense.paired_product import emitter_for
 from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.weights import best_tile, may_pair, pack
@@ -24,13 +24,18 @@ class PackedMatMul(Dense):
 
     tile: Tile
 
-    @classmethod
-    def apply(cls, isa: Isa, result: TensorType, a: Value, b: Value) -> Value:
+    @staticmethod
+    def tile_for(isa: Isa, result: TensorType, b: Value) -> Tile:
         depth, columns = b.shape[-2:]
         rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
-        tile = best_tile(isa, a.dtype, rows, depth, columns, run=depth, paired=may_pair(isa, b))
-        a = ops.reshape(a, [*a.shape[:-1], depth])
-        return cls(result, 2 * result.count * depth, tile)(*pack(tile, b), a)
+        return best_tile(isa, b.dtype, rows, depth, columns, run=depth, paired=may_pair(isa, b))
+
+    @classmethod
+    def apply(cls, tile: Tile, result: TensorType, a: Value, b: Value) -> Value:
+        depth = b.shape[-2]  # a number, if a guard makes a's equal to it
+        return cls(result, 2 * result.count * depth, tile)(
+            *pack(tile, b), ops.reshape(a, [*a.shape[:-1], depth])
+        )
 
     @property
     def name(self) -> str:
@@ -45,14 +50,14 @@ class PackedMatMul(Dense):
         batch = counter("batch", sizes.product(leading[:split]))
         row = counter("row", sizes.product(leading[split:]))
         index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
-        return product(k, site, self._contraction(k.isa, site, batch, row, index)).emit_tasks()
+        return emitter_for(k, site, self._contraction(k.isa, site, batch, row, index)).emit_tasks()
 
     def emit_rows(self, k: Kernel, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
         """Rows [begin, end) of the one matrix whose leading coordinates are bound."""
         first, count = counter("first", self.result.shape[-2]), counter("count", self.result.shape[-2] + 1)
         row = counter("row", count)
         contraction = self._contraction(k.isa, site, counter("batch", 1), row, (*matrix, first + row))
-        product(k, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
+        emitter_for(k, site, contraction).emit_all({**matrix, first: begin, count: end - begin})
 
     def _contraction(self, isa: Isa, site: Site, batch: Symbol, row: Symbol, index: Shape) -> Contraction:
         tile, (*weights, a) = self.tile, site.operands

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock import lang
 from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside
 from oarlock.backends.cpu.dense.pairing import PairedTile
-from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
+from oarlock.backends.cpu.dense.product import Contraction, Product, Reading
 from oarlock.backends.cpu.dense.sharing import memo
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums
 from oarlock.backends.kernel import Kernel
@@ -19,7 +19,7 @@ from oarlock.ir import F32, sizes
 from oarlock.lang import Index, Ptr, Val, loop, select_pointer, when
 
 
-def product(k: Kernel, site: Site, c: Contraction) -> Product:
+def emitter_for(k: Kernel, site: Site, c: Contraction) -> Product:
     """The emitter for a contraction's tile."""
     return PairedProduct(k, site, c, c.tile) if isinstance(c.tile, PairedTile) else Product(k, site, c)
 
@@ -29,13 +29,8 @@ class PairedProduct(Product):
 
     def __init__(self, k: Kernel, site: Site, c: Contraction, tile: PairedTile) -> None:
         self.source = c.reading
-        pieces = -(-tile.depth // panel_depth(k.isa, tile))
-        piece, steps = counter("piece", pieces), -(-tile.steps // pieces)
-        own_steps = (
-            steps if steps * pieces == tile.steps else sizes.minimum(steps, tile.steps - piece * steps)
-        )
-        balanced = Reading({piece: pieces}, piece * steps, piece * steps * 3, own_steps, 3 * steps)
-        super().__init__(k, site, replace(c, reading=balanced), row_size=tile.row_size)
+        balanced = Reading({counter("whole", 1): 1}, 0, 0, tile.depth, tile.depth)
+        super().__init__(k, site, replace(c, reading=balanced))
         self.block = Buffer(F32, self.most_tiles * tile.rows * tile.row_size, private=True)
         self.first_row: Index = 0
 
@@ -76,9 +71,7 @@ class PairedProduct(Product):
             place.store(j, terms.load(j, lanes))
 
     def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
-        begin = self.k.index(self.c.reading.a_at, at)
-        end = begin + self.k.index(self.c.reading.depth, at)
-        self.tile.multiply_pairs(sums, self._row(at).pinned(), b.pinned(), begin, end, ahead)
+        self.tile.multiply_pairs(sums, self._row(at).pinned(), b.pinned(), ahead)
 
     def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
         return self.tile.restore(self.tile.load_row(spilled), self._row(at), self._weights(1, at, panel))

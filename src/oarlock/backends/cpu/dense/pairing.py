@@ -27,6 +27,8 @@ from oarlock.ir import F32, Array, Constant, DType, Size, Value
 from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
 
 _MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixels
+#: Deeper products go in parts, so that a block of balanced rows stays in L2.
+DEEPEST = 2304
 _ONE_BITS, _EXPONENT_BITS = 0x3F800000, 0x7F800000
 
 
@@ -65,9 +67,8 @@ class PairedTile(Tile):
         return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * 1.08
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
-        per_row = (
-            5 * self.depth + self.typical(columns)
-        ) / self.lanes + 25  # to balance and restore it, measured
+        """Each row also takes some, as measured, to be balanced and restored."""
+        per_row = (5 * self.depth + self.typical(columns)) / self.lanes + 25
         return super().cycles(rows, depth, columns) + self.typical(rows) * per_row
 
     def __str__(self) -> str:
@@ -147,11 +148,9 @@ class PairedTile(Tile):
         if tail[0]:
             yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
 
-    def multiply_pairs(
-        self, sums: Sums, rows: Ptr, b: Ptr, begin: Index, end: Index, ahead: Sequence[Lookahead]
-    ) -> None:
-        """Accumulates steps [begin, end) of the balanced `rows` with the panel at `b`."""
-        with loop(begin, end) as step:
+    def multiply_pairs(self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead]) -> None:
+        """Accumulates the products of the balanced `rows` with the panel at `b`."""
+        with loop(self.steps) as step:
             a = (rows + (step + 2 * (step & -self.lanes))).pinned()
             b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
             for i, row in enumerate(sums):

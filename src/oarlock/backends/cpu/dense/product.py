@@ -57,7 +57,7 @@ class Contraction:
     row: Symbol
     column: Symbol
     a: Buffer
-    #: Packed for the tile, as in `weights.Packed`, and which of their matrices is b.
+    #: As `Tile.pack_weights` makes them, and which of their matrices is b.
     weights: Sequence[View]
     matrix: Shape
     #: It has one counter, and `a` counts as zero outside its bounds.
@@ -79,7 +79,7 @@ class Product:
     A panel too deep for L2 passes in chunks of segments, and the block's sums wait in scratch memory.
     """
 
-    def __init__(self, k: Kernel, site: Site, c: Contraction, row_size: int = 0) -> None:
+    def __init__(self, k: Kernel, site: Site, c: Contraction) -> None:
         self.k, self.c, self.tile, isa = k, c, c.tile, k.isa
         self.write = site.writer(k, c.index, c.column)
         loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
@@ -100,9 +100,7 @@ class Product:
         if weight_bytes > isa.l2_bytes // 4:
             # The weights stream past, so they should serve as many rows as L2 holds. But cores share out the
             # blocks before the panels, and that moves less memory once the rows outweigh the weights.
-            fitting = (
-                isa.l2_bytes // 2 // (sizes.maximum(row_size or depth, c.tile.span) * c.a.dtype.itemsize)
-            )
+            fitting = isa.l2_bytes // 2 // (sizes.maximum(depth, c.tile.span) * c.a.dtype.itemsize)
             outweighing = segments * depth * c.column.limit // (depth + c.column.limit)
             most_tiles = sizes.minimum(fitting, outweighing) // c.tile.rows
         else:
@@ -235,10 +233,14 @@ class Product:
         assert isinstance(depth, int)
         zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
         inside = [is_inside(k, r.bounds, bindings) for bindings in each]
-        # The zeros are contiguous, so a strided operand is taken one k at a time.
-        for first, count in [(0, depth)] if r.step == 1 else [(i, 1) for i in range(depth)]:
-            chosen = [select_pointer(ok, row + first * step, zeros).pinned() for ok, row in zip(inside, a)]
-            self.tile.multiply(sums, chosen, 1, panel + first * self.tile.width, count, ahead)
+        a = [select_pointer(ok, row, zeros).pinned() for ok, row in zip(inside, a)]
+        if r.step == 1:
+            self.tile.multiply(sums, a, 1, panel, depth, ahead)
+            return
+        for row_sums, row, ok in zip(
+            sums, a, inside
+        ):  # each has its own step, since the zeros are contiguous
+            self.tile.multiply([row_sums], [row], lang.where(ok, step, 0), panel, depth)
 
     def _accumulate_interior(self, sums: Sums, r: Reading, at: Bindings, b: Ptr) -> None:
         k = self.k

@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 from oarlock import ops
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.weights import precomputed
-from oarlock.ir import Value, sizes
+from oarlock.ir import Op, Value, sizes
+
+_SLICE = 16  # channels: a cache line
 
 
 def product_as_sum(a: Value, b: Value) -> Value:
     return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
+
+
+def in_parts(op: Op, parts: int, x: Value, w: Value, bias: Value | None = None) -> Value:
+    """A product or convolution as a sum over slices of x's last axis. Each sum is an epilogue."""
+    (depth,) = ops.numbers(w.shape[-2:-1])
+    length = -(-depth // (parts * _SLICE)) * _SLICE
+    terms = []
+    for start in range(0, depth, length):
+        count = min(length, depth - start)
+        biases = [] if bias is None else [ops.full_like(bias, 0) if start else bias]
+        terms.append(op(ops.narrow(x, -1, start, count), ops.narrow(w, -2, start, count), *biases))
+    return functools.reduce(operator.add, terms)
 
 
 def depthwise_filter_gradient(op: ops.ConvFilterGradient, x: Value, dy: Value) -> Value:

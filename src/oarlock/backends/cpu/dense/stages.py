@@ -64,15 +64,14 @@ class Stage:
             return []
         picture = [cls(site, 1, 1)] if rank == 4 else []
         matrix = [cls(site, rank - 2, rank - 2)]
-        if op is None:
-            return [*picture, *matrix, *([cls(site, 1, 2)] if rank == 4 else [])]
-        return (
-            picture
-            if isinstance(op, DirectConv | DepthwiseConv)
-            else matrix
-            if isinstance(op, PackedMatMul)
-            else []
-        )
+        match op:
+            case None:
+                return [*picture, *matrix, *([cls(site, 1, 2)] if rank == 4 else [])]
+            case DirectConv() | DepthwiseConv():
+                return picture
+            case PackedMatMul():
+                return matrix
+        return []
 
     @property
     def op(self) -> DirectConv | DepthwiseConv | PackedMatMul | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.balancing import is_flat
@@ -11,12 +13,23 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret, sizes
 
 _LEAST_PAIRED_WEIGHTS = 2048
+_SAMPLE = 64
 _MOST_PACKING_OPS = 64
 _MOST_PACKED_ELEMENTS = 1 << 30
 
 
+def may_round(weights: Value) -> bool:
+    """Whether to multiply by an algorithm that rounds on the way. Whole numbers are meant to sum exactly."""
+    if weights.dtype != F32:
+        return False
+    if not isinstance(weights.op, Constant):
+        return True
+    flat = weights.op.array.flat  # a sample settles it for nearly all weights
+    return any(np.any(some != np.rint(some)) for some in (flat[:_SAMPLE], weights.op.array))
+
+
 def may_pair(isa: Isa, weights: Value) -> bool:
-    if not (isa.has_spare_adders and weights.dtype == F32 and isinstance(weights.op, Constant)):
+    if not (isa.has_spare_adders and isinstance(weights.op, Constant) and may_round(weights)):
         return False
     return weights.op.array.size >= _LEAST_PAIRED_WEIGHTS and is_flat(weights.op.array)
 

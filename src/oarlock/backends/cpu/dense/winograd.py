@@ -118,9 +118,8 @@ class _Blocks:
                     ahead += self.emitter.lookaheads(here, tile.rows, count, point, self.g.depth // tile.fold)
                 data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
                 products = self.products + (point * self.product_stride + first * self.product_row)
-                for rows in tile.heights(
-                    count - first
-                ):  # rows past the last patch are stale, and never read back
+                # A tile's rows past the last patch are stale scratch, and are never read back.
+                for rows in tile.heights(count - first):
                     sums = tile.start(rows)
                     tile.multiply(
                         sums, [data + i * self.data_row for i in range(rows)], 1, b, self.g.depth, ahead
