@@ -8,8 +8,9 @@ from functools import cached_property
 from operator import attrgetter
 from typing import TypeAlias
 
+from oarlock.errors import GraphError
 from oarlock.ir.guards import Guard, located, require
-from oarlock.ir.nodes import Input, Node, Op, Value, first_binder
+from oarlock.ir.nodes import Input, Node, Op, Value
 from oarlock.ir.printer import format_graph
 from oarlock.ir.sizes import Size, Symbol, substitute, symbols_of
 
@@ -22,6 +23,7 @@ class Graph:
 
     A region takes the outer values that it uses as inputs, but may mention outer sizes freely. Pass the
     `next_serial()` at which its construction began as `since`, so that their binders stay outside.
+    `binders` names the node that gives each size from data its value, where that is not `Symbol.binder`.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class Graph:
         self.metadata = dict(metadata or {})
 
         def binder(symbol: Symbol) -> Node | None:
-            node = first_binder(symbol) if binders is None else binders.get(symbol)
+            node = symbol.binder if binders is None else binders.get(symbol)
             return node if node and node.serial >= since else None
 
         def needs(symbols: Iterable[Symbol]) -> Iterator[Node]:
@@ -58,8 +60,8 @@ class Graph:
         )
         for node in self.nodes[len(self.inputs) :]:
             if isinstance(node.op, Input):
-                require(
-                    False, f"the outputs depend on {node.op.label!r}, which is not an input of this graph"
+                raise GraphError(
+                    f"the outputs depend on {node.op.label!r}, which is not an input of this graph"
                 )
 
     @cached_property
@@ -76,11 +78,15 @@ class Graph:
         return users
 
     @cached_property
+    def binders(self) -> Mapping[Symbol, Node]:
+        """For each size that comes from data, the node that gives it its value."""
+        return {symbol: node for node in self.nodes for symbol in node.op.binds}
+
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """The sizes that come from the inputs or from an enclosing graph."""
         mentioned = [node.op.symbols for node in self.nodes] + [guard.symbols for guard in self.guards]
-        bound = symbols_of(symbol for node in self.nodes for symbol in node.op.binds)
-        return frozenset().union(*mentioned) - bound
+        return frozenset[Symbol]().union(*mentioned).difference(self.binders)
 
     def rebuild(self, visit: Visitor | None = None, sizes: dict[Symbol, Size] | None = None) -> Graph:
         """A copy with `sizes` substituted, in which `visit` may replace each node in turn.
@@ -116,8 +122,7 @@ class Graph:
         """The graph for these sizes. Shape rules run again, so a size that is now 1 may broadcast."""
         own = {guard for node in self.nodes for guard in node.guards}
         inherited = [guard for guard in self.guards if guard not in own]
-        binders = {symbol: node for node in self.nodes for symbol in node.op.binds}
-        bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=binders)
+        bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=self.binders)
         bare.metadata, bare.guards = self.metadata, tuple(inherited)
 
         def visit(old: Node, new: Node) -> None:
@@ -130,7 +135,10 @@ class Graph:
         return bare.rebuild(visit, dict(sizes))
 
     def _require_unread(self, size: Size, broadcast: Node) -> None:
-        """A result was said to have `size`, which is 1 and broadcasts. A later mention might mean either."""
+        """Refuses a later op that mentions `size`, which has turned out to be 1 and to broadcast.
+
+        The shape rule gave the result that size, so the op may mean the operand's length or the result's.
+        """
         later = (node for node in self.nodes[len(self.inputs) :] if node.serial > broadcast.serial)
         require(
             not any(node.op.symbols & symbols_of([size]) for node in later),
@@ -145,6 +153,11 @@ class Graph:
 def regions(op: Op) -> dict[str, Graph]:
     """The op's attributes that are graphs."""
     return {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
+
+
+def ancestors(values: Iterable[Value]) -> tuple[Node, ...]:
+    """The nodes that make `values`, and all that those are made from, operands first."""
+    return in_order((value.node for value in values), lambda node: [x.node for x in node.inputs])
 
 
 def in_order(roots: Iterable[Node], needs: Callable[[Node], list[Node]]) -> tuple[Node, ...]:

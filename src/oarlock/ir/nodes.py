@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -18,9 +18,6 @@ from oarlock.ir.types import TensorType
 
 _serials = itertools.count()
 
-# The node that first gave each data-dependent size its value. Whatever mentions the size keeps it alive.
-_BINDER = "_binder"
-
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
@@ -30,6 +27,8 @@ class Op:
     arithmetic: ClassVar[bool] = True
     #: Whether it runs in Python between native segments: only for data-dependent sizes and control flow.
     on_host: ClassVar[bool] = False
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 
     def __init_subclass__(cls, eq: bool = True) -> None:
         dataclass(frozen=True, eq=eq)(cls)
@@ -56,7 +55,7 @@ class Op:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}  # type: ignore[arg-type]
+        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
@@ -65,11 +64,11 @@ class Op:
 
     def read_sizes(self, types: Sequence[TensorType], results: Sequence[Array]) -> dict[Symbol, int]:
         """The values of `binds`: by default, the lengths of the results' axes."""
-        axes = (
-            zip(type_.shape, result.shape, strict=True) for type_, result in zip(types, results, strict=True)
-        )
         return {
-            size: n for size, n in itertools.chain(*axes) if isinstance(size, Symbol) and size in self.binds
+            size: n
+            for type_, result in zip(types, results, strict=True)
+            for size, n in zip(type_.shape, result.shape, strict=True)
+            if isinstance(size, Symbol) and size in self.binds
         }
 
     @cached_property
@@ -86,7 +85,7 @@ class Op:
         )
 
     def replace(self, **attributes: Any) -> Self:
-        return replace(self, **attributes)  # type: ignore[type-var]
+        return replace(self, **attributes)
 
     def __call__(self, *operands: Value) -> Value:
         """Apply an op that has one result. `Node(op, operands).outputs` serves any number."""
@@ -123,7 +122,7 @@ class Node:
         self.guards: list[Guard] = []
         self.outputs = tuple(Value(self, type_) for type_ in self._infer())
         for symbol in op.binds:
-            vars(symbol).setdefault(_BINDER, self)
+            symbol.binder = symbol.binder or self
 
     def _infer(self) -> tuple[TensorType, ...]:
         operands = [value.type for value in self.inputs]
@@ -144,6 +143,11 @@ class Node:
         (value,) = self.outputs
         return value
 
+    def with_operands(self, new: Mapping[Value, Value]) -> Node:
+        """The same op on what `new` has in place of its operands: this very node if that is nothing."""
+        operands = tuple(new.get(value, value) for value in self.inputs)
+        return self if operands == self.inputs else Node(self.op, operands, self.where)
+
     def __repr__(self) -> str:
         return f"<{self.op.name} -> {', '.join(str(value.type) for value in self.outputs)}>"
 
@@ -151,10 +155,6 @@ class Node:
 def next_serial() -> int:
     """A number greater than the serial of every node made so far."""
     return next(_serials)
-
-
-def first_binder(symbol: Symbol) -> Node | None:
-    return vars(symbol).get(_BINDER)
 
 
 def _operator(function: str, reflected: bool = False) -> Callable[[Value, Any], Value]:

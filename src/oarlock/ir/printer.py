@@ -36,7 +36,7 @@ def _format_node(node: Node, names: dict[Value, str]) -> str:
     attributes = [
         f"{name}={_format_attribute(value)}"
         for name, value in node.op.attributes.items()
-        if value is not node.op.name
+        if (name, value) != ("function", node.op.name)  # an elementwise op is named after it
     ]
     return f"{results} = {node.op.name}({', '.join(operands + attributes)})"
 

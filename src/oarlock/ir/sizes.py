@@ -14,9 +14,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from numbers import Integral
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from oarlock.errors import Unsupported
+
+if TYPE_CHECKING:
+    from oarlock.ir.nodes import Node
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -132,6 +135,9 @@ class Atom(Expr):
 
 class Symbol(Atom):
     """An integer known only at run time: at least `low` and, for a loop index, below `limit`."""
+
+    #: For a size that comes from data, the node that first gave it a value. Any mention keeps that alive.
+    binder: Node | None = None
 
     def __init__(self, name: str, low: float = 0, limit: Size = LARGEST_SIZE) -> None:
         super().__init__()
@@ -265,11 +271,25 @@ def maximum(a: Size, b: Size) -> Size:
     return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max.of(a, b)
 
 
+def clamp(size: Size, low: Size, high: Size) -> Size:
+    return minimum(maximum(size, low), high)
+
+
+def one_if_positive(size: Size) -> Size:
+    """1 or 0: a condition as a factor."""
+    return clamp(size, 0, 1)
+
+
+def truncating_div(a: Size, b: Size) -> Size:
+    """a / b rounded towards zero, for a positive b."""
+    return floor_div(maximum(a, 0), b) - floor_div(maximum(-a, 0), b)
+
+
 def floor_div(a: Size, b: Size) -> Size:
     """a // b. Division by zero gives zero, as it does in kernels."""
     if isinstance(b, Expr):
         quotient, rest = _long_division(a, b)
-        if rest == 0 or _is_digit(rest, b):
+        if rest == 0 or is_within(rest, b):
             return quotient
         return quotient + FloorDiv.of(rest, b)
     if b <= 0:
@@ -282,12 +302,12 @@ def floor_div(a: Size, b: Size) -> Size:
 
 def _divide_remainder(a: Size, b: int) -> Size:
     """a // b, where every coefficient of `a` lies in [0, b)."""
-    if not isinstance(a, Expr) or _is_digit(a, b):
+    if not isinstance(a, Expr) or is_within(a, b):
         return 0
     # (g*x + r) // (g*d) = x // d when 0 <= r < g
     for g in sorted({math.gcd(c, b) for monomial, c in a.terms.items() if monomial} - {1}, reverse=True):
         x = from_terms({monomial: c // g for monomial, c in a.terms.items()})
-        if _is_digit(a - g * x, g):
+        if is_within(a - g * x, g):
             return floor_div(x, b // g)
     # (x // c + r) // b = (x + c*r) // (c*b)
     for monomial, coefficient in a.terms.items():
@@ -297,8 +317,9 @@ def _divide_remainder(a: Size, b: int) -> Size:
     return FloorDiv.of(a, b)
 
 
-def _is_digit(a: Size, base: Size) -> bool:
-    return is_nonnegative(a) and is_nonnegative(base - 1 - a)
+def is_within(index: Size, limit: Size) -> bool:
+    """Whether 0 <= index < limit can be proved."""
+    return is_nonnegative(index) and is_nonnegative(limit - 1 - index)
 
 
 def _long_division(a: Size, b: Expr) -> tuple[Size, Size]:
@@ -406,3 +427,19 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
     known: dict[Atom, Any] = {symbol: values[symbol] for symbol in size.symbols if symbol in values}
     result: Size = evaluate(size, known, SYMBOLIC)
     return result
+
+
+def as_int(size: Size) -> int:
+    """A size in which every symbol has been given its value."""
+    if isinstance(size, Expr):
+        raise TypeError(f"{size} is not known before the run")
+    return int(size)
+
+
+def value_at(size: Size, values: Mapping[Symbol, int]) -> int:
+    return as_int(substitute(size, values))
+
+
+def estimate(size: Size, each_symbol: int) -> int:
+    """The value if every symbol were `each_symbol`: for choices that are made before any shape is known."""
+    return value_at(size, dict.fromkeys(symbols_of([size]), each_symbol))

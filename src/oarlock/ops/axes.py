@@ -3,26 +3,26 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oarlock.ir import Expr, Shape, Size, require
+from oarlock.ir import Expr, Shape, Size, require, sizes
 
 
 def as_shape(shape: Iterable[Any]) -> Shape:
     """Sizes from outside, such as NumPy's integers, in their normal form."""
-    sizes = tuple(shape)
-    for size in sizes:
+    given = tuple(shape)
+    for size in given:
         require(isinstance(size, Expr) or int(size) == size, f"{size!r} is not a whole number")
-    return tuple(size if isinstance(size, Expr) else int(size) for size in sizes)
+    return tuple(size if isinstance(size, Expr) else int(size) for size in given)
 
 
 def numbers(shape: Iterable[Size]) -> tuple[int, ...]:
     """The sizes of an op whose symbols have all been given values, as they have in a reference."""
-    return tuple(map(int, shape))  # type: ignore[arg-type]
+    return tuple(map(sizes.as_int, shape))
 
 
 def fixed(size: Size, what: str) -> int:
     """A size on which the structure of a graph depends."""
     require(isinstance(size, int), f"{what} must be known before the run")
-    return numbers([size])[0]
+    return sizes.as_int(size)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -30,15 +30,12 @@ from oarlock.ir import (
     require,
     sizes,
 )
-from oarlock.ir.nodes import first_binder
 from oarlock.ops.elementwise import cast
 from oarlock.ops.indexing import take
 from oarlock.ops.reshaping import expand_dims, reshape, squeeze
 from oarlock.ops.shapes import known
 from oarlock.ops.slicing import flip
 from oarlock.ops.sources import constant, size_tensor
-
-__all__ = ["If", "While", "fold", "if_else", "loop", "while_loop"]
 
 Runner: TypeAlias = Callable[[Sequence[Array]], list[Array]]
 Values: TypeAlias = Sequence[Value]
@@ -124,9 +121,10 @@ def if_else(condition: Value, then: Callable[[], Values], otherwise: Callable[[]
 def loop(
     condition: Value, body: Callable[..., Values], state: Values, trips: Size | None = None
 ) -> list[Value]:
-    """What `While` computes, for body(*state) -> (condition, *state, *emitted). `trips` is a promise.
+    """What `While` computes, for body(*state) -> (condition, *state, *emitted).
 
-    `body` is called again each time that more of the state's sizes turn out to vary.
+    `trips` is the number of iterations, where the caller knows it. `body` is called again each time
+    that more of the state's sizes turn out to vary.
     """
     varying: list[Symbol] = []
     # An empty axis is there to grow, and the body may well read from it.
@@ -141,7 +139,7 @@ def loop(
             break
         types = widened
     captured, (region,) = closure.close(parameters, body=[_truth(again), *results])
-    inner = {*varying, *(symbol for node in region.nodes for symbol in node.op.binds)}
+    inner = {*varying, *region.binders}
     count = Symbol("trips") if trips is None else trips
     fresh = [count] if isinstance(count, Symbol) and trips is None and results[len(state) :] else []
 
@@ -217,8 +215,7 @@ class _Closure:
         inputs = [*parameters, *new.values()]
         binders: dict[Symbol, Node] = {}
         for old in sorted(nodes, key=attrgetter("serial")):
-            operands = tuple(new.get(x, x) for x in old.inputs)
-            node = old if operands == old.inputs else Node(old.op, operands, old.where)
+            node = old.with_operands(new)
             new.update(zip(old.outputs, node.outputs, strict=True))
             binders.update(dict.fromkeys(node.op.binds, node))
         return captured, [
@@ -236,8 +233,11 @@ class _Closure:
                 outer[value] = None
             elif value.node not in nodes:
                 nodes.add(value.node)
-                binders = filter(None, map(first_binder, sorted(value.op.symbols, key=attrgetter("serial"))))
-                stack += [*value.node.inputs, *(n.outputs[0] for n in binders if n.serial >= self.since)]
+                binders = [symbol.binder for symbol in sorted(value.op.symbols, key=attrgetter("serial"))]
+                stack += [
+                    *value.node.inputs,
+                    *(n.outputs[0] for n in binders if n and n.serial >= self.since),
+                ]
         return nodes, [value for value in outer if not _is_made_of_constants(value)]
 
 

@@ -47,6 +47,10 @@ class Convolution(Windowed):
             bias.shape == (outputs,), f"the bias must have one value for each of {outputs} output channels"
         )
 
+    def is_per_pixel(self, w: Value) -> bool:
+        """Whether each output pixel is a function of the input pixel in the same place."""
+        return {*w.shape[:-2], *self.strides} == {1} and not self.is_padded
+
     def without_bias(self, x: Value, w: Value) -> Value:
         return self(x, w, full(w.shape[-1:], 0, w.dtype))
 
@@ -123,9 +127,8 @@ class ConvFilterGradient(Windowed):
 
     def infer(self, x: TensorType, dy: TensorType) -> TensorType:
         self.check_window(x.rank, self.kernel)
-        for size, expected in zip(
-            dy.shape, (x.shape[0], *self.positions(x.shape[1:-1], self.kernel)), strict=False
-        ):
+        pixels = x.shape[0], *self.positions(x.shape[1:-1], self.kernel)
+        for size, expected in zip(dy.shape, pixels, strict=False):
             require_equal(size, expected, "the cotangent does not fit the convolution")
         return x.with_shape([*self.kernel, x.shape[-1] // self.groups, dy.shape[-1]])
 
@@ -171,9 +174,8 @@ def conv(
     w = transpose(w, [*range(2, w.rank), 1, 0])
     if transposed:
         w = swap_filter_channels(w, groups)
-    op = (ConvTranspose if transposed else Conv)(
-        *window_attributes(x.rank, strides, pads, dilations), int(groups)
-    )
+    kind = ConvTranspose if transposed else Conv
+    op = kind(*window_attributes(x.rank, strides, pads, dilations), int(groups))
     x = x if channels_last else move_axis(x, 1, -1)
     bias = full(w.shape[-1:], 0, w.dtype) if bias is None else bias
     y = op(x, w, bias)

@@ -10,8 +10,6 @@ from oarlock.ops.indexing import take_along_axis
 from oarlock.ops.reduction import reduce_sum
 from oarlock.ops.reshaping import positions, reshape, squeeze, transpose
 
-__all__ = ["einsum"]
-
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
 

@@ -10,8 +10,6 @@ from oarlock.ops.elementwise import cast, cos, log, sqrt
 from oarlock.ops.reshaping import reshape
 from oarlock.ops.sources import constant, iota
 
-__all__ = ["Entropy", "random_normal", "random_uniform"]
-
 _U64 = np.dtype(np.uint64)
 
 

@@ -56,9 +56,8 @@ class Standardize(Op):
         if not x.size:
             return x
         x = x.astype(np.float64)
-        return (x - x.mean(self.axes, keepdims=True)) / np.sqrt(
-            x.var(self.axes, keepdims=True) + self.epsilon
-        )
+        deviation = np.sqrt(x.var(self.axes, keepdims=True) + self.epsilon)
+        return (x - x.mean(self.axes, keepdims=True)) / deviation
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         return (self.across(dy, y) * rsqrt(variance(x, self.axes, keepdims=True) + self.epsilon),)

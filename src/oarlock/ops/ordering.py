@@ -1,4 +1,4 @@
-"""Sorting, and finding the greatest and least elements."""
+"""Sorting, and finding the greatest, least and distinct elements."""
 
 from typing import Any
 
@@ -7,13 +7,17 @@ import numpy as np
 from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require
 from oarlock.ops.axes import normalize_axis
 from oarlock.ops.combiners import Combiner
-from oarlock.ops.elementwise import equal, where
-from oarlock.ops.indexing import take_along_axis
+from oarlock.ops.elementwise import cast, equal, not_equal, where
+from oarlock.ops.indexing import nonzero, take, take_along_axis
 from oarlock.ops.maths import is_nan
-from oarlock.ops.reduction import reduce
-from oarlock.ops.reshaping import positions
+from oarlock.ops.reduction import reduce, reduce_any
+from oarlock.ops.reshaping import flatten, move_axis, positions, reshape
+from oarlock.ops.scans import cumsum
 from oarlock.ops.shapes import expect_at_least
-from oarlock.ops.slicing import narrow
+from oarlock.ops.slicing import concat, narrow, unstack
+from oarlock.ops.sources import iota, size_tensor
+
+_LONGEST_KEY = 64  # `unique` sorts once for each element of a slice
 
 
 class ArgSort(Op):
@@ -49,7 +53,24 @@ def top_k(x: Value, k: Size, axis: int = -1, largest: bool = True) -> tuple[Valu
     return take_along_axis(x, indices, axis), indices
 
 
-def arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
+def unique(x: Value, axis: int = 0) -> tuple[Value, Value, Value]:
+    """For the distinct slices, ascending: where each first occurs, which each slice is, and the counts."""
+    n = x.shape[normalize_axis(axis, x.rank)]
+    rows = reshape(move_axis(x, axis, 0), [n, -1 if x.rank > 1 else 1])
+    require(
+        rows.shape[1] in range(_LONGEST_KEY + 1), f"slices of over {_LONGEST_KEY} elements are not compared"
+    )
+    order = position = iota(n)
+    for column in reversed(unstack(rows, 1)):  # the sort is stable, so the first column decides most
+        order = take(order, argsort(take(column, order)))
+    differs = not_equal(take(rows, order), take(rows, take(order, position - 1)))
+    is_first = reduce_any(differs, 1) | equal(position, 0)
+    starts = flatten(nonzero(is_first))
+    ends = narrow(concat([starts, size_tensor([n])]), 0, 1, starts.shape[0])
+    return take(order, starts), take(cumsum(cast(is_first, I64), 0) - 1, argsort(order)), ends - starts
+
+
+def _arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
     """The index of the first (or last) maximum or minimum. NaN beats every number, as in NumPy."""
     axis = normalize_axis(axis, x.rank)
     is_best = equal(x, reduce(combine, x, axis, keepdims=True)) | is_nan(x)
@@ -59,8 +80,8 @@ def arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, 
 
 
 def argmax(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
-    return arg_extreme("maximum", x, axis, keepdims, last)
+    return _arg_extreme("maximum", x, axis, keepdims, last)
 
 
 def argmin(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
-    return arg_extreme("minimum", x, axis, keepdims, last)
+    return _arg_extreme("minimum", x, axis, keepdims, last)

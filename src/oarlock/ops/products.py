@@ -26,6 +26,11 @@ class MatMul(Op):
         return da, swap_axes(a, -1, -2) @ dy
 
 
+def transposed_if(condition: bool, x: Value) -> Value:
+    """An operand of `matmul` under a file's transpose flag, which does nothing to a vector."""
+    return swap_axes(x, -1, -2) if condition and x.rank > 1 else x
+
+
 def matmul(left: Operand, right: Operand) -> Value:
     """NumPy's matmul: a vector counts as a row on the left and as a column on the right."""
     a, b = as_values(left, right)

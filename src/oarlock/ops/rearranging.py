@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 
 from oarlock.ir import Array, Shape, Size, TensorType, Value, require, sizes
+from oarlock.ops.activations import clip
 from oarlock.ops.axes import normalize_axis, replaced
-from oarlock.ops.elementwise import maximum, minimum
+from oarlock.ops.elementwise import minimum
 from oarlock.ops.indexing import take
 from oarlock.ops.reduction import reduce_sum
 from oarlock.ops.reshaping import (
@@ -65,7 +66,7 @@ def roll(x: Value, shifts: Sequence[Size], axes: Sequence[int]) -> Value:
     require(len(shifts) == len(axes), f"roll needs a shift for each of the axes {list(axes)}")
     for shift, axis in zip(shifts, axes, strict=True):
         n = x.shape[normalize_axis(axis, x.rank)]
-        wrapped = sizes.minimum(sizes.maximum(shift - n * sizes.floor_div(shift, n), 0), n)  # n may be 0
+        wrapped = sizes.clamp(shift - n * sizes.floor_div(shift, n), 0, n)  # n may be 0
         if wrapped != 0:
             x = concat(split(x, axis, [n - wrapped, wrapped])[::-1], axis)
     return x
@@ -80,7 +81,7 @@ def extend(x: Value, pads: Sequence[tuple[Size, Size]], mode: Literal["reflect",
             continue
         i = iota(before + n + after) - before
         if mode == "edge":
-            i = minimum(maximum(i, 0), n - 1)
+            i = clip(i, 0, n - 1)
         elif mode == "wrap":
             i = i % n
         else:

@@ -14,8 +14,6 @@ from oarlock.ops.elementwise import cast, minimum, sigmoid, tanh, where
 from oarlock.ops.reshaping import expand_dims, positions, reshape, transpose
 from oarlock.ops.slicing import narrow, pad, split, stack, unstack
 
-__all__ = ["Activation", "Recurrence", "gru", "lstm", "rnn"]
-
 Activation: TypeAlias = Callable[[Value], Value]
 
 _STEPS_A_TRIP = 8  # a trip round the loop costs about 10 us of Python, several times a small step
@@ -115,9 +113,9 @@ def lstm(
         sums = _gates(projected + _project(h, layer.hidden, layer.hidden_bias), order)
 
         def opening(name: str, c: Value) -> Value:
-            return gate(
-                sums[name] + c * _gates(peepholes, order.replace("g", ""))[name] if peepholes else sums[name]
-            )
+            if not peepholes:
+                return gate(sums[name])
+            return gate(sums[name] + c * _gates(peepholes, order.replace("g", ""))[name])
 
         i = opening("i", c)
         c = (1 - i if coupled else opening("f", c)) * c + i * squash(sums["g"])

@@ -18,8 +18,6 @@ from oarlock.ops.reshaping import along, expand_dims, reshape
 from oarlock.ops.slicing import narrow
 from oarlock.ops.sources import constant, iota, size_tensor
 
-__all__ = ["Coordinates", "Filter", "Interpolation", "Rounding", "Stretch", "resize"]
-
 Filter = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal[
     "asymmetric",
@@ -90,9 +88,8 @@ def resize(x: Value, axes: Mapping[int, Stretch | Size], how: Interpolation) -> 
                 nearest = where(size_tensor(stretch.length) < n, ceil(position), nearest)
             x = take(x, cast(clip(nearest, 0, n - 1), I64), axis)
         else:
-            x = _filtered(
-                cast(x, compute_dtype(dtype) if is_float(dtype) else F32), axis, position, stretch, how
-            )
+            wide = compute_dtype(dtype) if is_float(dtype) else F32
+            x = _filtered(cast(x, wide), axis, position, stretch, how)
         if how.coordinates == "tf_crop_and_resize":
             x = where(along((position >= 0) & (position <= n - 1), axis, x.rank), x, how.outside)
     return repeat(cast(x if is_float(dtype) or x.dtype == dtype else rint(x), dtype), factors)
@@ -118,7 +115,7 @@ def _source_positions(n: Size, stretch: Stretch, coordinates: Coordinates) -> Va
     """Each is one float64 division of exact integers, so a position that is a tie comes out as a tie."""
     i, length = cast(iota(stretch.length), F64), stretch.length
     up, down = stretch.scale or (length, n)
-    several = sizes.minimum(sizes.maximum(length - 1, 0), 1)
+    several = sizes.one_if_positive(length - 1)
     match coordinates:
         case "asymmetric":
             return i * down / up

@@ -35,16 +35,16 @@ from oarlock.ops.slicing import Concat
 from oarlock.ops.sources import SizeTensor
 
 _MOST_ELEMENTS = 1 << 16  # larger constants are left to the constant folder
-_CONTENTS = "_contents"
+_CONTENTS = "_contents"  # the attribute in which a value remembers what `known` gave for it
 
 
-class Undecided(Exception):
+class _Undecided(Exception):
     """The answer depends on the values of symbols."""
 
 
 def _decide(holds: bool, fails: bool) -> bool:
     if holds == fails:
-        raise Undecided
+        raise _Undecided
     return holds
 
 
@@ -57,8 +57,9 @@ def _equal(a: Size, b: Size) -> bool:
 
 
 def _truncating_divide(a: Size, b: Size) -> Size:
-    _decide(sizes.is_nonnegative(b), False)
-    return sizes.floor_div(sizes.maximum(a, 0), b) - sizes.floor_div(sizes.maximum(-a, 0), b)
+    if not sizes.is_nonnegative(b):
+        raise _Undecided
+    return sizes.truncating_div(a, b)
 
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
@@ -152,11 +153,9 @@ def known(x: Value) -> Array | None:
 def _may_be_known(x: Value) -> bool:
     if isinstance(x.op, Constant | SizeTensor):
         return True
-    count = x.type.count
-    is_small = x.type.is_static and isinstance(count, int) and count <= _MOST_ELEMENTS
-    return is_small and not (
-        isinstance(x.op, Input) or x.op.on_host or x.op.symbols or len(x.node.outputs) > 1
-    )
+    if isinstance(x.op, Input) or x.op.on_host or x.op.symbols or len(x.node.outputs) > 1:
+        return False
+    return x.type.is_static and sizes.as_int(x.type.count) <= _MOST_ELEMENTS
 
 
 def _work_out(node: Node, arrays: list[Array]) -> Array | None:
@@ -177,12 +176,11 @@ def _work_out(node: Node, arrays: list[Array]) -> Array | None:
             case Elementwise(function) if function in _ON_SIZES:
                 result = np.frompyfunc(_ON_SIZES[function], len(arrays), 1)(*objects)
             case Reduce(combine, axes) if arrays[0].size:
-                result = np.frompyfunc(_ON_SIZES[combine], 2, 1, identity=None).reduce(
-                    objects[0], axes, keepdims=True
-                )
+                combiner = np.frompyfunc(_ON_SIZES[combine], 2, 1, identity=None)
+                result = combiner.reduce(objects[0], axes, keepdims=True)
             case _:
                 return None
-    except Undecided:
+    except _Undecided:
         return None
     array = np.asarray(result, object)
     return array if any(isinstance(size, Expr) for size in array.flat) else array.astype(I64).astype(dtype)

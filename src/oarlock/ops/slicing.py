@@ -132,14 +132,18 @@ def narrow(x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Valu
     return Slice(replaced(zeros, axis, start), replaced(ones, axis, step), replaced(x.shape, axis, count))(x)
 
 
+def wrapped_index(index: Size, n: Size) -> Size:
+    """A negative index counts from the end of an axis of size n."""
+    return index + n * sizes.one_if_positive(-index)
+
+
 def slice_range(n: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
     """The first index and the length of range(n)[start:stop:step]: negative bounds wrap, all are clamped."""
     require(step != 0, "a slice's step cannot be 0")
     low, high = (0, n) if step > 0 else (-1, n - 1)
 
     def clamped(bound: Size) -> Size:
-        is_negative = sizes.minimum(sizes.maximum(-bound, 0), 1)
-        return sizes.maximum(sizes.minimum(bound + n * is_negative, high), low)
+        return sizes.maximum(sizes.minimum(wrapped_index(bound, n), high), low)
 
     first = (low if step > 0 else high) if start is None else clamped(*as_shape([start]))
     end = (high if step > 0 else low) if stop is None else clamped(*as_shape([stop]))

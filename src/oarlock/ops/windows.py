@@ -21,24 +21,19 @@ class Windowed(Op):
     pads: Pads  # (before, after) for each spatial axis; a negative one crops
     dilations: tuple[int, ...]
 
+    @property
+    def is_padded(self) -> bool:
+        return any(pair != (0, 0) for pair in self.pads)
+
     def check_window(self, rank: int, kernel: Shape) -> None:
         spatial = rank - 2
         require(spatial > 0, "it needs a batch axis, a channel axis and at least one more")
-        for name, values in [
-            ("strides", self.strides),
-            ("pads", self.pads),
-            ("dilations", self.dilations),
-            ("kernel", kernel),
-        ]:
-            require(
-                len(values) == spatial,
-                f"{name} {list(values)} must have an entry for each of {spatial} spatial axes",
-            )
-            if name != "pads":
-                require(
-                    all(isinstance(n, int) and n > 0 for n in values),
-                    f"{name} {list(values)} must be positive numbers",
-                )
+        lists = dict(strides=self.strides, pads=self.pads, dilations=self.dilations, kernel=kernel)
+        for name, values in lists.items():
+            given = f"{name} {list(values)}"
+            require(len(values) == spatial, f"{given} must have an entry for each of {spatial} spatial axes")
+            is_positive = all(isinstance(n, int) and n > 0 for n in values)
+            require(is_positive or name == "pads", f"{given} must be positive numbers")
 
     def extents(self, kernel: Shape) -> Shape:
         return tuple(dilation * (k - 1) + 1 for k, dilation in zip(kernel, self.dilations, strict=True))
@@ -46,9 +41,8 @@ class Windowed(Op):
     def positions(self, spatial: Shape, kernel: Shape) -> Shape:
         """In a shape rule: how often the window fits on each axis."""
         counts = []
-        for n, extent, stride, (before, after) in zip(
-            spatial, self.extents(kernel), self.strides, self.pads, strict=True
-        ):
+        axes = zip(spatial, self.extents(kernel), self.strides, self.pads, strict=True)
+        for n, extent, stride, (before, after) in axes:
             require_at_least(n + before + after, extent, "the padded input is smaller than the window")
             counts.append((n + before + after - extent) // stride + 1)
         return tuple(counts)
@@ -130,9 +124,8 @@ def ceil_pads(
     window = Windowed(*window_attributes(len(spatial) + 2, strides, pads, dilations))
     window.check_window(len(spatial) + 2, tuple(kernel))
     longer = []
-    for n, extent, stride, (before, after) in zip(
-        spatial, window.extents(tuple(kernel)), window.strides, window.pads, strict=True
-    ):
+    axes = zip(spatial, window.extents(tuple(kernel)), window.strides, window.pads, strict=True)
+    for n, extent, stride, (before, after) in axes:
         count = sizes.ceil_div(n + before + after - extent, stride) + 1
         if not keep_empty:
             count = sizes.minimum(count, sizes.ceil_div(n + before, stride))

@@ -4,20 +4,11 @@ import math
 
 from oarlock import ops
 from oarlock.ir import Value
-from oarlock.ops import Conv, Convolution, ConvTranspose, Pool, Reduce, Windowed
+from oarlock.ops import Conv, ConvTranspose, Pool, Reduce
 from oarlock.passes.cost import NO_GAIN, conv_cost, elements, traffic
 from oarlock.passes.idioms import averaged
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
-
-
-def is_per_pixel(conv: Convolution, w: Value) -> bool:
-    """Whether each output pixel is a function of the input pixel in the same place."""
-    return {*w.shape[:-2], *conv.strides} == {1} and not is_padded(conv)
-
-
-def is_padded(window: Windowed) -> bool:
-    return any(pair != (0, 0) for pair in window.pads)
 
 
 @rule(P.second(P.first(P.x, P.v, P.a).named("between"), P.w, P.b), exact=False)
@@ -27,9 +18,9 @@ def merge_convs(
     """conv(conv(x, v, a), w, b) = conv(x, v @ w, a @ w + b), where one of the two filters is 1x1."""
     if first.groups > 1 or second.groups > 1:
         return None
-    if is_per_pixel(second, w):
+    if second.is_per_pixel(w):
         merged, v, w = first, v, ops.reshape(w, w.shape[-2:])
-    elif is_per_pixel(first, v) and not (is_padded(second) and array_of(a).any()):
+    elif first.is_per_pixel(v) and not (second.is_padded and array_of(a).any()):
         merged, v, w = second, ops.reshape(v, v.shape[-2:]), w
     else:
         return Decline("neither filter is 1x1, or a bias is not added to the zero padding")
@@ -42,7 +33,7 @@ def spread_one_pixel(conv: ConvTranspose, x: Value, w: Value, b: Value, site: Si
     """conv_transpose(one pixel, w) = reshape(conv1x1(that pixel)), with all of w's taps side by side."""
     *kernel, inputs, outputs = ops.numbers(w.shape)
     ones, y = (1,) * len(kernel), site.node.output
-    if x.shape[1:-1] != ones or y.shape[1:-1] != tuple(kernel) or is_padded(conv) or conv.groups > 1:
+    if x.shape[1:-1] != ones or y.shape[1:-1] != tuple(kernel) or conv.is_padded or conv.groups > 1:
         return None
     taps = ops.reshape(ops.move_axis(w, -2, 0), [*ones, inputs, math.prod(kernel) * outputs])
     return ops.reshape(Conv(ones, conv.pads, ones, 1)(x, taps, ops.tile(b, [math.prod(kernel)])), y.shape)
@@ -56,7 +47,7 @@ def average_before_conv(
     total: Reduce, conv: Conv, x: Value, w: Value, b: Value, y: Value, site: Site
 ) -> Outcome:
     """mean(conv1x1(x)) = conv1x1(mean(x)) over pixels, so that a gate made from it need not wait for y."""
-    if not (averaged(site.node.output) and is_per_pixel(conv, w)) or y.rank - 1 in total.axes:
+    if not (averaged(site.node.output) and conv.is_per_pixel(w)) or y.rank - 1 in total.axes:
         return None
     if elements(x) > elements(y) and site.readers(y) > 1:
         return Decline("the convolution's input is larger than its result, which is needed anyway")
@@ -66,18 +57,13 @@ def average_before_conv(
 @rule(P.pool(P.conv(P.x, P.w, P.b).named("y")), exact=False)
 def pool_before_conv(pool: Pool, conv: Conv, x: Value, w: Value, b: Const, y: Value, site: Site) -> Outcome:
     """sum_pool(conv1x1(x, w, b)) = conv1x1(sum_pool(x), w, b * the window's size)."""
-    if pool.combine != "add" or not is_per_pixel(conv, w):
+    if pool.combine != "add" or not conv.is_per_pixel(w):
         return None
-    if is_padded(pool) and array_of(b).any():
+    if pool.is_padded and array_of(b).any():
         return Decline("a window at the border sums fewer copies of the bias")
     swapped = conv(pooled := pool(x), w, b * math.prod(pool.kernel))
     gains = conv_cost(swapped) + traffic(x, pooled) < conv_cost(y) + traffic(y, site.node.output)
     return swapped if gains else NO_GAIN
 
 
-RULES = (
-    merge_convs,
-    spread_one_pixel,
-    average_before_conv,
-    pool_before_conv,
-)
+RULES = (merge_convs, spread_one_pixel, average_before_conv, pool_before_conv)

@@ -18,10 +18,7 @@ _WINOGRAD_SHARE = 1 / 3  # of the direct cost, for a 3x3 filter at stride 1
 
 
 def _nominal_count(shape: Shape) -> int:
-    nominal = dict.fromkeys(sizes.symbols_of(shape), _NOMINAL_SIZE)
-    count = sizes.product(sizes.substitute(size, nominal) for size in shape)
-    assert isinstance(count, int)
-    return max(count, 1)
+    return max(math.prod(sizes.estimate(size, _NOMINAL_SIZE) for size in shape), 1)
 
 
 def elements(x: Value) -> int:

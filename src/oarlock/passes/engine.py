@@ -154,8 +154,7 @@ class Sweep:
         self._redirect(node, results)
         new: dict[Value, Value] = {}
         for draft in built:
-            operands = tuple(new.get(value, value) for value in draft.inputs)
-            copy = draft if operands == draft.inputs else Node(draft.op, operands, draft.where)
+            copy = draft.with_operands(new)
             for before, value in zip(draft.outputs, copy.outputs, strict=True):
                 self._readers[value] = self._readers.pop(before, 0)
             new.update(zip(draft.outputs, self._settle(copy, None, depth), strict=True))

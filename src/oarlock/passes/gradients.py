@@ -27,7 +27,7 @@ def vjp(graph: Graph, wrt: str | Sequence[str]) -> Graph:
             name=f"vjp of {graph.name}",
             metadata=graph.metadata,
             guards=graph.guards,
-            binders={symbol: node for node in graph.nodes for symbol in node.op.binds},
+            binders=graph.binders,
         )
 
 

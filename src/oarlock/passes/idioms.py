@@ -63,11 +63,7 @@ _EXPONENTIALS = P.exp(P.x - P.largest(P.x)).named("e")
 @rule(_EXPONENTIALS / P.total(P.e), exact=False)
 def recognize_softmax(x: Value, largest: Reduce, total: Reduce) -> Outcome:
     """exp(x - max(x)) / sum(exp(x - max(x))) = softmax(x)."""
-    if (largest.combine, total.combine, len(total.axes)) != (
-        "maximum",
-        "add",
-        1,
-    ) or largest.axes != total.axes:
+    if (largest, total) != (Reduce("maximum", total.axes[:1]), Reduce("add", total.axes[:1])):
         return Decline("it is not a maximum and a sum along one axis")
     return ops.softmax(x, total.axes[0])
 

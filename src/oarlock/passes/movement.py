@@ -82,9 +82,7 @@ def slice_one_part(cut: Slice, concat: Concat, parts: Values) -> Outcome:
     axis, start = concat.axis, cut.starts[concat.axis]
     for part in parts:
         ends = start, start + (cut.shape[axis] - 1) * cut.steps[axis]
-        if all(
-            sizes.is_nonnegative(end) and sizes.is_nonnegative(part.shape[axis] - 1 - end) for end in ends
-        ):
+        if all(sizes.is_within(end, part.shape[axis]) for end in ends):
             return cut.replace(starts=ops.replaced(cut.starts, axis, start))(part)
         start -= part.shape[axis]
     return Decline("the slice may span several parts")
@@ -105,9 +103,8 @@ def merge_transposes_across_reshape(
     runs = sorted(ops.matching_axes(y.shape, reshape.shape), key=lambda run: [*map(moved.index, run[1])])
     if [axis for _, new in runs for axis in new] != moved:
         return Decline("the outer transpose separates axes that the reshape splits from one")
-    order = [axis for axis, size in enumerate(y.shape) if size == 1] + [
-        axis for old, _ in runs for axis in old
-    ]
+    ones = [axis for axis, size in enumerate(y.shape) if size == 1]
+    order = [*ones, *(axis for old, _ in runs for axis in old)]
     return ops.reshape(ops.transpose(y, order), site.node.output.shape)
 
 

@@ -10,7 +10,6 @@ from oarlock import ops
 from oarlock.ir import Array, Constant, Node, Value
 from oarlock.ir.graph import in_order
 from oarlock.ops import Conv
-from oarlock.passes.algebra import is_padded
 from oarlock.passes.cost import LANES
 from oarlock.passes.patterns import Const, P, Pointwise, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
@@ -34,7 +33,7 @@ def drop_dead_channels(second: Conv, h: Value, w: Const, b: Value, site: Site) -
         return Decline("the dead channels are also used elsewhere")
     live, dead = map(np.sort, np.split(np.argsort(is_dead, kind="stable"), [kept]))
     constants = _replay(steps, y, ops.reshape(_take(a, dead), [1, -1]))
-    if (contents := ops.known(constants)) is None or (is_padded(second) and contents.any()):
+    if (contents := ops.known(constants)) is None or (second.is_padded and contents.any()):
         return Decline("the dead channels hold a constant that is not added to the zero padding")
     addend = ops.reduce_sum(constants @ _take(w, dead, -2), range(w.rank - 1))
     return second(_replay(steps, y, first(x, _take(v, live), _take(a, live))), _take(w, live, -2), b + addend)

@@ -7,7 +7,6 @@ import numpy as np
 from oarlock import ops
 from oarlock.ir import Size, Value
 from oarlock.ops import Concat, Conv, ConvTranspose, Repeat
-from oarlock.passes.algebra import is_per_pixel
 from oarlock.passes.cost import NO_GAIN, conv_cost, traffic
 from oarlock.passes.patterns import Const, P, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
@@ -59,7 +58,7 @@ def _is_upsampled(large: Value, conv: Conv, w: Value) -> bool:
     has_gaps = any(dilation > factor for dilation, factor in zip(conv.dilations, factors, strict=True))
     reaches = _reaches(conv, w)
     taps = math.prod(np.add(list(map(_distinct_phases, factors, reaches, conv.pads)), reaches).tolist())
-    fits = is_per_pixel(conv, w) or taps * math.prod(ops.numbers(w.shape[-2:])) <= _LARGEST_FILTER
+    fits = conv.is_per_pixel(w) or taps * math.prod(ops.numbers(w.shape[-2:])) <= _LARGEST_FILTER
     return {batch, channels, *conv.strides} == {1} and fits and not has_gaps
 
 
@@ -75,7 +74,7 @@ def _conv_of_repeat(conv: Conv, large: Value, w: Const, b: Value) -> tuple[Value
     """
     (x,), repeat = large.node.inputs, large.op
     assert isinstance(repeat, Repeat)
-    if is_per_pixel(conv, w):
+    if conv.is_per_pixel(w):
         return repeat(y := conv(x, w, b)), conv_cost(y)
     taps, wanted = array_of(w), repeat.factors[1:-1]
     reaches = _reaches(conv, w)

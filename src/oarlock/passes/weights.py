@@ -1,7 +1,7 @@
 """Rules that fold constant factors, addends and padding into a neighbouring convolution or matrix product."""
 
 from oarlock import ops
-from oarlock.ir import Constant, Value
+from oarlock.ir import Constant, Value, sizes
 from oarlock.ops import Conv, Convolution, MatMul, Pad, Reshape
 from oarlock.passes.patterns import Const, P, Scalar
 from oarlock.passes.rounding import wild_addend, wild_factor
@@ -13,11 +13,8 @@ MATMUL = P.matmul(P.x, P.w).named("y")
 
 def _off_channels(c: Value, x: Value) -> Decline | None:
     """An objection unless `c` holds one value, or one for each channel of `x`."""
-    if (
-        c.rank > x.rank
-        or any(size != 1 for size in c.shape[:-1])
-        or c.shape[-1:] not in ((), (1,), x.shape[-1:])
-    ):
+    is_vector = c.rank <= x.rank and all(size == 1 for size in c.shape[:-1])
+    if not is_vector or c.shape[-1:] not in ((), (1,), x.shape[-1:]):
         return Decline(f"{c.type} is not one value for each channel of {x.type}")
     return None
 
@@ -31,7 +28,7 @@ def _like_filter(c: Value, w: Value, groups: int) -> Value:
     if c.type.count == 1:
         return _vector(c)
     by_group = ops.transpose(ops.reshape(c, [groups, -1]), [1, 0])
-    return by_group if groups == 1 else ops.repeat(by_group, [1, *ops.numbers([w.shape[-1] // groups])])
+    return by_group if groups == 1 else ops.repeat(by_group, [1, sizes.as_int(w.shape[-1] // groups)])
 
 
 def absorbs_factor(x: Value) -> bool:
@@ -63,7 +60,7 @@ def fold_factor_before_conv(conv: Convolution, x: Value, s: Const, w: Const, b: 
 @rule(P.conv(P.x + P.a, P.w, P.b), exact=False)
 def fold_addend_before_conv(conv: Conv, x: Value, a: Const, w: Const, b: Const) -> Outcome:
     """conv(x + a, w, b) = conv(x, w, b + the sum of a * w), for one a per input channel."""
-    if any(pair != (0, 0) for pair in conv.pads):
+    if conv.is_padded:
         return Decline("the addend is not added to the zero padding")
     if objection := _off_channels(a, x) or wild_addend(a):
         return objection

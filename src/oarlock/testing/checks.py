@@ -92,10 +92,9 @@ def assert_close(actual: Array, expected: Any, tolerance: float | None = None, w
 def build_graph(build: Build, arrays: Sequence[Array], dynamic: Iterable[Sequence[int]] = ()) -> Graph:
     """`build` on inputs x0, x1, ... like `arrays`. `dynamic` lists, input by input, the run-time axes."""
     builder, inputs = NetBuilder("check"), []
-    for i, (array, axes) in enumerate(
-        zip(arrays, itertools.chain(dynamic, itertools.repeat(())), strict=False)
-    ):
-        shape = [None if axis in axes else size for axis, size in enumerate(array.shape)]
+    open_axes = dict(enumerate(dynamic))
+    for i, array in enumerate(arrays):
+        shape = [None if axis in open_axes.get(i, ()) else size for axis, size in enumerate(array.shape)]
         inputs.append(builder.create_input(array.dtype, shape, f"x{i}"))
     return builder.build(build(builder, *inputs))
 

@@ -46,15 +46,10 @@ def check_passes(
     firings = [event for event in log if event.number]
 
     def is_wrong_after(limit: int) -> bool:
-        return bool(
-            _difference(interpret(passes.optimize(graph, chosen, limit=limit), arrays), expected, tolerance)
-        )
+        partly = passes.optimize(graph, chosen, limit=limit)
+        return bool(_difference(interpret(partly, arrays), expected, tolerance))
 
-    actual = (
-        api.compile(optimized, passes=[]).run(dict(zip(graph.input_names, arrays)))
-        if compiled
-        else interpret(optimized, arrays)
-    )
+    actual = api.compile(optimized, passes=[]).run(list(arrays)) if compiled else interpret(optimized, arrays)
     if difference := _difference(actual, expected, tolerance):
         suspects = ["rounding in the program as written", *firings, "the back end"]
         culprit = suspects[bisect.bisect_left(range(len(firings) + 1), True, key=is_wrong_after)]

@@ -100,9 +100,8 @@ class Library:
 
 
 def _has_body(schema: Schema) -> bool:
-    return (
-        schema.has_function or schema.has_context_dependent_function
-    ) and schema.name not in _REFUSED_BODIES
+    is_defined = schema.has_function or schema.has_context_dependent_function
+    return is_defined and schema.name not in _REFUSED_BODIES
 
 
 def _schema_with_body(node: NodeProto, version: int) -> Schema | None:

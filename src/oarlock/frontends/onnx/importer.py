@@ -52,7 +52,7 @@ class Importer:
     def translate(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
         """An input that also has an initializer is a constant."""
         proto = self.model.graph
-        stored = {t.name for t in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
+        stored = _initializers(proto)
         inputs = {info.name: declare_input(info, lengths) for info in proto.input if info.name not in stored}
         given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
         place = self.path.name if self.path else proto.name
@@ -77,10 +77,7 @@ class Importer:
         )
 
     def _graph(self, graph: GraphProto, outer: Scope, *operands: Value) -> list[Value]:
-        tensors = {t.name: t for t in graph.initializer} | {
-            t.values.name: t for t in graph.sparse_initializer
-        }
-        names = {name: ops.constant(array_of(tensor, self.path)) for name, tensor in tensors.items()}
+        names = {name: ops.constant(array_of(t, self.path)) for name, t in _initializers(graph).items()}
         if operands:
             names.update(zip((info.name for info in graph.input), operands, strict=True))
         scope = replace(outer, values=outer.values.new_child(names))
@@ -90,9 +87,8 @@ class Importer:
     def _nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> None:
         for position in functions.in_order(nodes):
             node = nodes[position]
-            where = f"{scope.place}, node {position}, {node.op_type}" + (
-                f" {node.name!r}" if node.name else ""
-            )
+            where = f"{scope.place}, node {position}, {node.op_type}"
+            where += f" {node.name!r}" if node.name else ""
             with located(partial(str, where)):
                 results = self._node(node, replace(scope, place=where))
                 if any(node.output[len(results) :]):
@@ -146,6 +142,10 @@ class Importer:
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    return {**{t.name: t for t in graph.initializer}, **{t.values.name: t for t in graph.sparse_initializer}}
 
 
 def _with_attributes(node: NodeProto, attributes: Mapping[str, AttributeProto]) -> NodeProto:

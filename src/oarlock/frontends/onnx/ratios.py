@@ -1,6 +1,6 @@
 """Shape arithmetic that exporters do in floats, such as floor(height * 0.5), followed exactly as fractions.
 
-Floats of up to 24 bits hold sizes and their halves and quarters exactly. A quotient is rounded, but never
+A float32 holds sizes and their halves and quarters exactly. A quotient is rounded, but never
 past a whole number, so it may be rounded down or up, and nothing else may be done with it.
 """
 
@@ -26,12 +26,11 @@ class Ratio:
     down: Size = 1  # never negative
 
     def truncated(self) -> Size:
-        above, below = sizes.maximum(self.up, 0), sizes.maximum(-self.up, 0)
-        return sizes.floor_div(above, self.down) - sizes.floor_div(below, self.down)
+        return sizes.truncating_div(self.up, self.down)
 
 
 class _Inexact(Exception):
-    pass
+    """The floats may not hold what the fractions would."""
 
 
 _ROUNDINGS: dict[str, Callable[[Ratio], Ratio]] = {

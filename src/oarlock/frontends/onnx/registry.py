@@ -14,7 +14,7 @@ from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends.mapping import Registry, contents_of
 from oarlock.frontends.onnx.tensors import dtype_of
-from oarlock.ir import Array, DType, Expr, Input, Shape, Size, Value
+from oarlock.ir import Array, DType, Input, Shape, Size, Value
 
 T = TypeVar("T")
 Ints: TypeAlias = tuple[int, ...]
@@ -99,7 +99,7 @@ registry = Registry(
     {
         Value: tensor,
         Shape: shape,
-        int | Expr: size,
+        Size: size,
         Ints: ints,
         Floats: floats,
         int: lambda argument: int(contents(argument).item()),

@@ -1,17 +1,10 @@
 """If, Loop and Scan."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Sequence
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
-from oarlock.frontends.onnx.registry import (
-    Ints,
-    Subgraph,
-    contents,
-    is_specialisable,
-    maps,
-)
+from oarlock.frontends.onnx.registry import Ints, Subgraph, contents, is_specialisable, maps
 from oarlock.ir import I64, Size, Value
 
 
@@ -76,11 +69,16 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> tuple[Value, ...]:
-    def turned(x: Value, backwards: int) -> Value:
-        return ops.flip(x, 0) if backwards else x
 
     state = _tensors(operands)[:-num_scan_inputs]
-    inputs = zip_longest(operands[len(state) :], scan_input_axes, scan_input_directions, fillvalue=0)
-    results = ops.fold(body, state, [turned(ops.move_axis(x, axis, 0), back) for x, axis, back in inputs])  # type: ignore[arg-type]
-    outputs = zip_longest(results[len(state) :], scan_output_axes, scan_output_directions, fillvalue=0)
-    return (*results[: len(state)], *(ops.move_axis(turned(y, back), 0, axis) for y, axis, back in outputs))  # type: ignore[arg-type]
+    inputs = _scanned(operands[len(state) :], scan_input_axes, scan_input_directions)
+    results = ops.fold(body, state, [ops.flip(ops.move_axis(x, axis, 0), flips) for x, axis, flips in inputs])
+    outputs = _scanned(results[len(state) :], scan_output_axes, scan_output_directions)
+    return *results[: len(state)], *(ops.move_axis(ops.flip(y, flips), 0, axis) for y, axis, flips in outputs)
+
+
+def _scanned(tensors: Sequence[Value], axes: Ints, directions: Ints) -> Iterable[tuple[Value, int, Ints]]:
+    """Each tensor with its scanned axis, and with the axes to flip once that stands first."""
+    zeros = (0,) * len(tensors)
+    flips = [(0,) if backwards else () for backwards in directions or zeros]
+    return zip(tensors, axes or zeros, flips, strict=True)

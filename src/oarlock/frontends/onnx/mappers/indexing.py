@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock import ops
 from oarlock.frontends.onnx.registry import choose, maps, size
-from oarlock.ir import I64, Size, Value, is_float, require
+from oarlock.ir import I64, Size, Value, is_float
 
 _COMBINERS = {"none": "assign", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -74,8 +74,7 @@ def nonzero(X: Value) -> Value:
 
 @maps("Compress")
 def compress(input: Value, condition: Value, *, axis: int | None = None) -> Value:
-    chosen = ops.reshape(ops.nonzero(condition), [-1])
-    return ops.take(ops.reshape(input, [-1]) if axis is None else input, chosen, axis or 0)
+    return ops.compress(ops.flatten(input) if axis is None else input, condition, axis or 0)
 
 
 @maps("OneHot")
@@ -103,25 +102,10 @@ def top_k(X: Value, k: Size, *, axis: int = -1, largest: bool = True) -> tuple[V
 
 @maps("Unique")
 def unique(X: Value, *, axis: int | None = None, sorted: bool = True) -> tuple[Value, Value, Value, Value]:
-    """Sorts the slices along `axis`, last column first, and keeps those that differ from the one before."""
-    x, axis = (ops.reshape(X, [-1]), 0) if axis is None else (X, axis)
-    n = x.shape[axis]
-    rows = ops.reshape(ops.move_axis(x, axis, 0), [n, -1]) if x.rank > 1 else ops.expand_dims(x, 1)
-    require(rows.shape[1] in range(65), "Unique compares slices of at most 64 elements")
-    order = ops.iota(n)
-    for column in reversed(ops.unstack(rows, 1)):
-        order = ops.take(order, ops.argsort(ops.take(column, order)))
-    differs = ops.not_equal(ops.take(rows, order), ops.take(rows, ops.take(order, ops.iota(n) - 1)))
-    is_first = ops.reduce_max(differs, 1) | ops.equal(ops.iota(n), 0)
-    starts = ops.squeeze(ops.nonzero(is_first), 0)
-    first = ops.take(order, starts)
-    inverse = ops.take(ops.cumsum(ops.cast(is_first, I64), 0) - 1, ops.argsort(order))
-    counts = ops.narrow(ops.concat([starts, ops.size_tensor([n])]), 0, 1, starts.shape[0]) - starts
+    x, axis = (ops.flatten(X), 0) if axis is None else (X, axis)
+    first, inverse, counts = ops.unique(x, axis)
     if not sorted:
         arrival = ops.argsort(first)
-        first, counts, inverse = (
-            ops.take(first, arrival),
-            ops.take(counts, arrival),
-            ops.take(ops.argsort(arrival), inverse),
-        )
+        first, counts = ops.take(first, arrival), ops.take(counts, arrival)
+        inverse = ops.take(ops.argsort(arrival), inverse)
     return ops.take(x, first, axis), first, inverse, counts

@@ -22,7 +22,7 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    y = (ops.swap_axes(A, -1, -2) if transA and A.rank > 1 else A) @ (ops.swap_axes(B, 0, 1) if transB else B)
+    y = ops.transposed_if(transA, A) @ ops.transposed_if(transB, B)
     dtype = A.dtype if is_float(A.dtype) or alpha == beta == 1 else F64
 
     def scaled(x: Value, factor: float) -> Value:

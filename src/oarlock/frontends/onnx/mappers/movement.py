@@ -1,21 +1,15 @@
-"""Ops that rearrange a tensor, and sequences whose length is fixed."""
+"""Ops that rearrange a tensor."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from oarlock import ops
-from oarlock.frontends.onnx.registry import MOST_SIZES, Ints, choose, ints, maps, pairs, shape
+from oarlock.frontends.onnx.registry import MOST_SIZES, Ints, choose, maps, pairs
 from oarlock.ir import Expr, Shape, Size, Symbol, Value, require, sizes
 
 
 @maps("Identity")
 def identity(input: Any) -> Any:
     return input
-
-
-def _flag(size: Size) -> Size:
-    """1 if `size` is positive, else 0."""
-    return sizes.minimum(sizes.maximum(size, 0), 1)
 
 
 @maps("Reshape")
@@ -25,10 +19,11 @@ def reshape(data: Value, shape: Shape, *, allowzero: bool = False) -> Value:
     is_read = [isinstance(size, Symbol) and size.interval[0] < 0 and size not in data.shape for size in shape]
     for axis, size in enumerate(shape):
         if (size == 0 or (is_read[axis] and axis < data.rank)) and not allowzero:
-            target[axis] = size + (1 - _flag(size) - _flag(-size)) * data.shape[axis]
+            is_zero = 1 - sizes.one_if_positive(size) - sizes.one_if_positive(-size)
+            target[axis] = size + is_zero * data.shape[axis]
     if any(is_read) and -1 not in shape:
         inferred = sizes.floor_div(data.type.count, sizes.product(sizes.maximum(n, -n) for n in target))
-        target = [n + _flag(-n) * (inferred + 1) if read else n for n, read in zip(target, is_read)]
+        target = [n + read * sizes.one_if_positive(-n) * (inferred + 1) for n, read in zip(target, is_read)]
     return ops.reshape(data, target)
 
 
@@ -88,7 +83,7 @@ def slice_(
     return ops.slice_axes(data, range(len(starts)) if axes is None else axes, starts, ends, steps)
 
 
-def _chunks(n: Size, length: Size, count: int) -> list[Size]:
+def chunks(n: Size, length: Size, count: int) -> list[Size]:
     require(0 < count <= MOST_SIZES, f"a tensor cannot be split into {count} parts")
     return [*[length] * (count - 1), n - length * (count - 1)]
 
@@ -96,7 +91,7 @@ def _chunks(n: Size, length: Size, count: int) -> list[Size]:
 @maps("Split", since=2, ignores={"num_outputs"})
 def split(input: Value, split: Shape = (), *, axis: int = 0, outputs: int) -> tuple[Value, ...]:
     n = input.shape[ops.normalize_axis(axis, input.rank)]
-    lengths = split or _chunks(n, sizes.ceil_div(n, outputs), outputs)
+    lengths = split or chunks(n, sizes.ceil_div(n, outputs), outputs)
     input = ops.expect_equal(input, sizes.total(lengths), n, "the parts must add up to the whole")
     return tuple(ops.split(input, axis, lengths))
 
@@ -130,46 +125,3 @@ def depth_to_space(input: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 @maps("SpaceToDepth")
 def space_to_depth(input: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return ops.space_to_depth(input, blocksize, blocks_first=choose("mode", mode, _BLOCKS_FIRST))
-
-
-@maps("SequenceConstruct")
-def sequence_construct(*inputs: Value) -> list[Value]:
-    return list(inputs)
-
-
-@maps("SequenceEmpty", ignores={"dtype"})
-def sequence_empty() -> list[Value]:
-    return []
-
-
-@maps("SequenceInsert")
-def sequence_insert(sequence: Sequence[Value], tensor: Value, position: int | None = None) -> list[Value]:
-    position = len(sequence) if position is None else position
-    return [*sequence[:position], tensor, *sequence[position:]]
-
-
-@maps("SequenceAt")
-def sequence_at(sequence: Sequence[Value], position: int) -> Value:
-    return sequence[position]
-
-
-@maps("SequenceLength")
-def sequence_length(sequence: Sequence[Value]) -> Value:
-    return ops.size_tensor(len(sequence))
-
-
-@maps("ConcatFromSequence")
-def concat_from_sequence(sequence: Sequence[Value], *, axis: int, new_axis: bool = False) -> Value:
-    return (ops.stack if new_axis else ops.concat)(sequence, axis)
-
-
-@maps("SplitToSequence")
-def split_to_sequence(
-    input: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
-) -> list[Value]:
-    if split and split.rank:
-        return ops.split(input, axis, shape(split))
-    n, (length,) = input.shape[axis], ints(split or 1)
-    require(isinstance(n, int), f"a sequence's length must be fixed, and axis {axis} of {input.type} is not")
-    parts = ops.split(input, axis, _chunks(n, length, int(sizes.ceil_div(n, length))))  # type: ignore[arg-type]
-    return parts if split or keepdims else [ops.squeeze(part, axis) for part in parts]

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.mappers import windows
+from oarlock.frontends.onnx.mappers.microsoft_fused import plus
 from oarlock.frontends.onnx.mappers.quantization import (
     centred,
     dequantize,
@@ -14,7 +15,6 @@ from oarlock.frontends.onnx.mappers.quantization import (
     matmul_integer,
     quantize,
 )
-from oarlock.frontends.onnx.mappers.runtime_fused import plus
 from oarlock.frontends.onnx.registry import maps, registry
 from oarlock.ir import F32, Value
 
@@ -74,7 +74,7 @@ def qgemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    a, b = (ops.swap_axes(x, 0, 1) if turned else x for x, turned in ((A, transA), (B, transB)))
+    a, b = ops.transposed_if(transA, A), ops.transposed_if(transB, B)
     y = ops.cast(plus(matmul_integer(a, b, a_zero_point, b_zero_point), C), F32) * (a_scale * b_scale * alpha)
     return _quantized_like(A, y, y_scale, y_zero_point) if y_scale else y
 

@@ -37,9 +37,8 @@ def fused_conv(
     activation_params: Floats = (),
     **attributes: Any,
 ) -> Value:
-    return choose("activation", activation, _ACTIVATIONS)(
-        plus(conv(X, W, B, **attributes), Z), *activation_params
-    )
+    function = choose("activation", activation, _ACTIVATIONS)
+    return function(plus(conv(X, W, B, **attributes), Z), *activation_params)
 
 
 @maps("com.microsoft.FusedGemm")
@@ -69,8 +68,7 @@ def fused_matmul(
     transBatchB: bool = False,
 ) -> Value:
     def turned(x: Value, batch: bool, matrix: bool) -> Value:
-        x = ops.move_axis(x, 0, -2) if batch else x
-        return ops.swap_axes(x, -1, -2) if matrix and x.rank > 1 else x
+        return ops.transposed_if(matrix, ops.move_axis(x, 0, -2) if batch else x)
 
     return turned(A, transBatchA, transA) @ turned(B, transBatchB, transB) * alpha
 
