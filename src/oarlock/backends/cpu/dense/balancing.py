@@ -5,7 +5,8 @@ import numpy as np
 from oarlock.ir import F32, Array
 
 _NEGLIGIBLE = 2.0**-10
-_LEAST_USED, _MEAN_USED = 1 / 2, 7 / 8  # of the terms: by every column, and on average
+_LEAST_USED = 3 / 4  # of the terms
+_MOST_SELECTIVE = 1 / 32  # of the columns
 _LARGEST_WEIGHT = 2.0**20
 _LEAST_NORMAL = 2.0**-125
 
@@ -19,19 +20,24 @@ def balanced(weights: Array) -> tuple[Array, Array, Array]:
     return weights, gains, scales
 
 
-def is_flat(weights: Array) -> bool:
-    """Whether every column of weights[..., columns] draws on most of its terms.
+def selective_columns(b: Array, gains: Array, scales: Array) -> Array:
+    """[..., 1, columns]: which columns of balanced weights draw on only a few of the terms.
 
-    Pairs err in proportion to a whole row of activations. A plain sum errs only in proportion to those that
-    a column uses, which is far less if it selects a few.
+    Pairs err in proportion to a whole row of activations, and a plain sum in proportion to the terms that
+    a column uses. Columns that training has left as specks do not count.
     """
+    used = np.count_nonzero(np.abs(b) > _NEGLIGIBLE, axis=-2, keepdims=True)
+    is_selective: Array = used < _LEAST_USED * np.count_nonzero(gains, axis=-2, keepdims=True)
+    return is_selective & (scales > _NEGLIGIBLE * scales.max())
+
+
+def is_dense(weights: Array) -> bool:
+    """Whether weights[..., columns] are of ordinary size, and hardly any column is selective."""
     if not max(-weights.min(), weights.max()) < _LARGEST_WEIGHT:
         return False
-    b, gains, scales = balanced(weights.reshape(-1, weights.shape[-1]))
-    is_alive = scales[0] > scales.max() * _NEGLIGIBLE  # training leaves some columns as specks
-    used = np.count_nonzero(np.abs(b) > _NEGLIGIBLE, axis=0)[is_alive]
-    terms = np.count_nonzero(gains)
-    return bool(used.size and used.min() > terms * _LEAST_USED and used.mean() > terms * _MEAN_USED)
+    return bool(
+        selective_columns(*balanced(weights.reshape(-1, weights.shape[-1]))).mean() <= _MOST_SELECTIVE
+    )
 
 
 def _rms_power_of_two(x: Array, axis: int) -> Array:

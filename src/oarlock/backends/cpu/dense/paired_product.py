@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import F32, sizes
-from oarlock.lang import Index, Ptr, Val, loop, select_pointer, when
+from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
 
 def emitter_for(k: Kernel, site: Site, c: Contraction) -> Product:
@@ -33,6 +34,7 @@ class PairedProduct(Product):
         super().__init__(k, site, replace(c, reading=balanced))
         self.block = Buffer(F32, self.most_tiles * tile.rows * tile.row_size, private=True)
         self.first_row: Index = 0
+        self.in_pairs = True
 
     def _row(self, at: Bindings) -> Ptr:
         return self.k.pointer(self.block) + (at[self.c.row] - self.first_row) * self.tile.row_size
@@ -70,8 +72,19 @@ class PairedProduct(Product):
             j = lang.minimum(unaligned, r.depth - lanes)  # the last vector overlaps the one before it
             place.store(j, terms.load(j, lanes))
 
+    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[tuple[int, Reading | None]]:
+        tables = self.c.weights[1].buffer.data
+        if tables is not None and not self.tile.has_plain_panels(tables):
+            yield from super()._variants(at, panel, rows)
+            return
+        with when(self.tile.is_paired(self._weights(1, at, panel)) != 0):
+            yield from super()._variants(at, panel, rows)
+        with otherwise():
+            self.in_pairs = False
+            yield self.tile.rows, None
+
     def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
-        self.tile.multiply_pairs(sums, self._row(at).pinned(), b.pinned(), ahead)
+        self.tile.multiply_rows(sums, self._row(at).pinned(), b.pinned(), ahead, self.in_pairs)
 
     def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
         return self.tile.restore(self.tile.load_row(spilled), self._row(at), self._weights(1, at, panel))

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.dense.balancing import balanced
+from oarlock.backends.cpu.dense.balancing import balanced, selective_columns
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile, halves
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Array, Constant, DType, Size, Value
@@ -88,16 +88,25 @@ class PairedTile(Tile):
         return np.vstack([body, last.T])
 
     def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
-        """The panels; for each its starting sums, scales and bias; and the gain of each term."""
+        """The panels, a table for each, and the gain of each term.
+
+        A table's rows are the starting sums, the scales, the bias, and 1 if the panel is paired at all: one
+        with a selective column takes all its terms plainly.
+        """
         assert isinstance(b.op, Constant)
         (weights, gains, scales), order = balanced(b.op.array), self._order()
+        selective = np.logical_or.reduceat(
+            selective_columns(weights, gains, scales), range(0, scales.shape[-1], self.width), -1
+        )
+        is_paired = ~selective.repeat(self.width, -1)[..., : scales.shape[-1]]
         for signed in (weights, gains):  # alternate signs keep the sums of pairs small, even after a ReLU
             signed[..., order[::2, 0], :] *= -1
         steps = weights.take(order, axis=-2, mode="clip")
         steps[..., order == self.depth, :] = 0
         starts = -np.sum(steps[..., 0, :] * steps[..., 1, :], -2, np.float64, keepdims=True)
         addends = ops.expand_dims(bias, -2) if bias else ops.full(scales.shape, 0, F32)
-        table = ops.concat([ops.constant(starts, F32), ops.constant(scales), addends], -2)
+        rows = [ops.constant(row, F32) for row in (starts * is_paired, scales, is_paired)]
+        table = ops.concat([*rows[:2], addends, rows[2]], -2)
         panels = self.pack(ops.flatten(ops.constant(steps), -3, -2))
         return [panels, self.pack(table), ops.constant(gains[..., 0])]
 
@@ -148,26 +157,33 @@ class PairedTile(Tile):
         if tail[0]:
             yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
 
-    def multiply_pairs(self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead]) -> None:
+    def is_paired(self, table: Ptr) -> Val:
+        return table[3 * self.span]
+
+    def has_plain_panels(self, tables: Array) -> bool:
+        return not tables[..., 3 * self.span].all()
+
+    def multiply_rows(
+        self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead], in_pairs: bool
+    ) -> None:
         """Accumulates the products of the balanced `rows` with the panel at `b`."""
         with loop(self.steps) as step:
             a = (rows + (step + 2 * (step & -self.lanes))).pinned()
-            b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
-            for i, row in enumerate(sums):
-                a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
-                for j, total in enumerate(row):
-                    total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
-            b2 = self.load_row(b + (3 * step + 2) * self.span)
-            for i, row in enumerate(sums):
-                a2 = a[i * self.row_size + 2 * self.lanes]
-                for j, total in enumerate(row):
-                    total.set(fma(a2, b2[j], total.get()))
+            if in_pairs:
+                b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
+                for i, row in enumerate(sums):
+                    a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
+                    for j, total in enumerate(row):
+                        total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
+            for part in range(2 if in_pairs else 0, 3):
+                terms = [a + (i * self.row_size + part * self.lanes) for i in range(len(sums))]
+                self.multiply(sums, terms, 1, b + (3 * step + part) * self.span, 1)
             for stream in ahead:
                 stream.advance()
 
     def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr) -> list[Val]:
         """The true sums plus bias, from a balanced row's totals with the panel that `table` describes."""
-        own, inverse = row[self._terms_size], row[self._terms_size + 1]
+        own, inverse = row[self._terms_size] * self.is_paired(table), row[self._terms_size + 1]
         scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
         return [fma((total - own) * inverse, *terms) for total, *terms in zip(totals, scales, biases)]
 

@@ -161,7 +161,7 @@ class Product:
                 rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
                 spilled = k.pointer(self.spilled) + t * self.held_stride
                 self._prefetch_residuals(at, panel, rows)
-                for height, interior in self._variants(at, rows):
+                for height, interior in self._variants(at, panel, rows):
                     sums = self._start(height, bias, spilled, chunk)
                     if interior:
                         self._accumulate_interior(sums, interior, at, b)
@@ -193,7 +193,7 @@ class Product:
                 for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
                     first.prefetch(column)
 
-    def _variants(self, at: Bindings, rows: Index) -> Iterator[tuple[int, Reading | None]]:
+    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[tuple[int, Reading | None]]:
         """Opens, in turn, each branch that a tile may take: the interior one, a whole tile, or half."""
         full, half, interior = self.tile.rows, (self.tile.rows + 1) // 2, self.c.interior
         rest = self.c.row.limit % full

@@ -6,7 +6,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
-from oarlock.backends.cpu.dense.balancing import is_flat
+from oarlock.backends.cpu.dense.balancing import is_dense
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.isa import Isa
@@ -31,7 +31,7 @@ def may_round(weights: Value) -> bool:
 def may_pair(isa: Isa, weights: Value) -> bool:
     if not (isa.has_spare_adders and isinstance(weights.op, Constant) and may_round(weights)):
         return False
-    return weights.op.array.size >= _LEAST_PAIRED_WEIGHTS and is_flat(weights.op.array)
+    return weights.op.array.size >= _LEAST_PAIRED_WEIGHTS and is_dense(weights.op.array)
 
 
 def best_tile(
