@@ -6,6 +6,7 @@ so a missing barrier gives a wrong result. Fresh memory holds NaNs, and ends at 
 
 import ctypes
 import mmap
+import re
 import threading
 import weakref
 from dataclasses import asdict, dataclass
@@ -23,12 +24,15 @@ from oarlock.lang import f32, i32, i64, loop, when
 MOST_THREADS, MOST_SHARED_BYTES = 1024, 99 << 10
 STACK_BYTES, CONTEXT_BYTES = 64 << 10, 8 << 10
 READY, AT_WARP_SYNC, AT_BARRIER, DONE = range(4)
-THREAD, BLOCK, SHARED_AT, KERNEL_AT, WORDS_AT = range(5)
+THREAD, BLOCK, MISALIGNED, SHARED_AT, KERNEL_AT, WORDS_AT = range(6)
+STARTED, FINISHED, COMMITTED = range(3)  # the counters at the head of a thread's queue of copies
+MOST_COPIES = 256
 SLOT_WORDS = 16  # what a thread gives to a warp-wide instruction, then from word 12 what it gets
 
-REGISTERS, STATES = np.zeros(5, np.int64), np.zeros(MOST_THREADS, np.int64)
+REGISTERS, STATES = np.zeros(6, np.int64), np.zeros(MOST_THREADS, np.int64)
 SLOTS = np.zeros(MOST_THREADS * SLOT_WORDS, np.int32)
 CONTEXTS = np.zeros((MOST_THREADS + 1) * CONTEXT_BYTES // 8, np.int64)  # the last is the scheduler's
+QUEUES = np.zeros((MOST_THREADS, 3 + 5 * MOST_COPIES), np.int64)
 STACKS = np.zeros(MOST_THREADS * STACK_BYTES, np.uint8)
 
 
@@ -50,6 +54,31 @@ def pause(state):
     lang.call("swapcontext", i32, context(thread), context(MOST_THREADS))
 
 
+def queue_of(thread):
+    return at(QUEUES) + thread * QUEUES.shape[1]
+
+
+def entry_of(queue, number):
+    """A copy's group, its destination, its size, and two words of contents."""
+    return queue + 3 + number % MOST_COPIES * 5
+
+
+def await_copies(pending):
+    queue = queue_of(at(REGISTERS)[THREAD])
+    with lang.forever():
+        entry = entry_of(queue, queue[FINISHED])
+        lang.break_if((queue[FINISHED] == queue[STARTED]) | (entry[0] >= queue[COMMITTED] - pending))
+        lang.call("memcpy", i64, entry[1], entry + 3, entry[2])
+        queue[FINISHED] += 1
+
+
+def with_alignment_checks(text):
+    """A GPU faults where an access is not aligned as it says. The host mostly does not."""
+    access = r"^(?=.*\b(?:load|store) .*, (ptr addrspace\(\d\) %\w+), align (\d+)$)"
+    text = re.sub(access, r"call void @check_alignment(\1, i64 \2)\n", text, flags=re.MULTILINE)
+    return text + "declare void @check_alignment(i64, i64)" * ("declare void @check_alignment" not in text)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SimulatedGpu(Gpu):
     def kernel_header(self, threads):
@@ -69,14 +98,21 @@ class SimulatedGpu(Gpu):
         pause(AT_BARRIER)
 
     def copy_async(self, destination, source, size_bytes, valid):
-        words = source.view(i32).load(0, size_bytes // 4, mask=valid, aligned=True)
-        destination.view(i32).store(0, words, aligned=True)
+        """The destination is spoilt at once, and gets its contents only when the copy is awaited."""
+        words = source.view(i32).load(0, size_bytes // 4, mask=valid)
+        lang.call("check_alignment", None, source.address() * valid, size_bytes)
+        destination.view(i32).store(0, words.like(-1), aligned=True)
+        queue = queue_of(self.thread())
+        entry = entry_of(queue, queue[STARTED])
+        entry[0], entry[1], entry[2] = queue[COMMITTED], destination.address(), size_bytes
+        (entry + 3).view(i32).store(0, words)
+        queue[STARTED] += 1
 
     def commit_copies(self):
-        pass
+        queue_of(self.thread())[COMMITTED] += 1
 
     def await_copies(self, pending):
-        pass
+        lang.call("await_copies", None, pending)
 
     def load_matrices(self, row, transposed):
         own = slot(self.thread())
@@ -118,6 +154,7 @@ WARP_INSTRUCTIONS = {
     "mma_float16": partial(mma, dtype=lang.f16),
     "mma_bfloat16": partial(mma, dtype=lang.bf16),
 }
+HELPERS = [*WARP_INSTRUCTIONS, "await_copies", "check_alignment"]
 
 
 def run_block(entry, threads):
@@ -149,6 +186,10 @@ def machinery():
             pause(AT_WARP_SYNC)
             instruction(thread % WARP, thread // WARP * WARP, slot(thread) + 12)
             pause(AT_WARP_SYNC)
+    with module.function("await_copies", [i64]) as (pending,):
+        await_copies(pending)
+    with module.function("check_alignment", [i64, i64]) as (address, alignment):
+        at(REGISTERS)[MISALIGNED] |= address & (alignment - 1)
     with module.function("run_grid", [i64] * 5) as (entry, blocks, threads, shared_bytes, cooperates):
         with loop(blocks) as block:
             at(REGISTERS)[BLOCK] = block
@@ -158,7 +199,7 @@ def machinery():
             with lang.otherwise(), loop(threads) as thread:
                 at(REGISTERS)[THREAD] = thread
                 lang.call(entry, None)
-    return compiled(module, [*WARP_INSTRUCTIONS, "run_grid"])
+    return compiled(module, [*HELPERS, "run_grid"])
 
 
 @cache
@@ -215,14 +256,15 @@ class SimulatedDriver:
 
     def load(self, text, shared_bytes):
         assert shared_bytes <= MOST_SHARED_BYTES
-        imports = {name: machinery()[name] for name in WARP_INSTRUCTIONS}
-        return llvm.Library(llvm.compile_object(text, self.gpu), [SYMBOL], imports), "swapcontext" in text
+        imports = {name: machinery()[name] for name in HELPERS}
+        code = llvm.compile_object(with_alignment_checks(text), self.gpu)
+        return llvm.Library(code, [SYMBOL], imports), "swapcontext" in text
 
     def launcher(self, call):
         def launch():
             (library, cooperates), (_memory, shared) = call.kernel, guarded(call.shared_bytes)
             assert call.blocks > 0 and call.threads <= MOST_THREADS
-            REGISTERS[SHARED_AT:] = shared, library[SYMBOL], call.words.buffer_info()[0]
+            REGISTERS[MISALIGNED:] = 0, shared, library[SYMBOL], call.words.buffer_info()[0]
             run_grid = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(machinery()["run_grid"])
             run_grid(
                 thread_entry(len(call.words))["entry"],
@@ -231,6 +273,7 @@ class SimulatedDriver:
                 call.shared_bytes,
                 cooperates,
             )
+            assert not REGISTERS[MISALIGNED], "a misaligned access"
 
         return launch
 
