@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from oarlock.backends.cpu.dense import strips
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.chaining import group_into_chains
+from oarlock.backends.cpu.dense.chains import Chain
 from oarlock.backends.cpu.dense.choice import choose_kernels
-from oarlock.backends.cpu.dense.strips import Chain
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Step, View
@@ -27,7 +28,7 @@ def launches(
     """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
     for part in group_into_chains(sites, outputs, isa):
         if isinstance(part, Chain):
-            yield part.launch(isa)
+            yield strips.launch(part, isa)
         elif part.anchor and isinstance(op := part.anchor.op, Dense):
             with Kernel(isa) as k:
                 tasks = op.emit(k, part)

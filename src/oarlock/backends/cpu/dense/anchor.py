@@ -6,12 +6,7 @@ from oarlock.backends.epilogues import moved
 from oarlock.backends.formulas import Given, Store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import (
-    Op,
-    Shape,
-    Size,
-    TensorType,
-)
+from oarlock.ir import Op, Shape, Size, TensorType
 
 
 class Dense(Op):

@@ -28,7 +28,8 @@ def selective_columns(b: Array, gains: Array, scales: Array) -> Array:
     """
     used = np.count_nonzero(np.abs(b) > _NEGLIGIBLE, axis=-2, keepdims=True)
     is_selective: Array = used < _LEAST_USED * np.count_nonzero(gains, axis=-2, keepdims=True)
-    return is_selective & (scales > _NEGLIGIBLE * scales.max())
+    is_selective &= scales > _NEGLIGIBLE * scales.max()
+    return is_selective
 
 
 def is_dense(weights: Array) -> bool:

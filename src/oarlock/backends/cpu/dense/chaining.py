@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from oarlock.backends.cpu.dense.chains import Chain, Links
 from oarlock.backends.cpu.dense.stages import Reach, Stage
-from oarlock.backends.cpu.dense.strips import Chain
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.program import Buffer, View
 from oarlock.backends.sites import Site
@@ -14,6 +14,7 @@ from oarlock.ir import Constant, Size, sizes
 
 _TYPICAL_SIDE = 512  # pixels, for a size that is known only at run time
 _MOST_STAGES = 8
+_LONGEST_PERIOD = 64
 _CYCLES_PER_BYTE = 1 / 6  # to write a tensor beyond L2 and read it back
 _LAUNCH_CYCLES = 4000
 _L2_SHARE = 0.5
@@ -51,7 +52,7 @@ def _chains_from(
     """The chains that fit in L2, and whose intermediate results nothing else uses."""
     for head in Stage.options(sites[first]):
         stages, last_user = [head], first
-        links: dict[tuple[int, int], Sequence[Reach]] = {}
+        links: Links = {}
         for position in range(first + 1, min(first + _MOST_STAGES, len(sites))):
             sharers = users[stages[-1].place.buffer]
             last_user = max(last_user, *sharers)
@@ -61,7 +62,7 @@ def _chains_from(
             stage, added = next(((stage, added) for stage, added in linked if added), (None, None))
             if stage is None or added is None:
                 break
-            stages, links = [*stages, stage], links | added
+            stages, links = [*stages, stage], {**links, **added}
             is_whole = last_user == position and all(
                 stage.place.buffer is not s.place.buffer for s in stages[:-1]
             )
@@ -73,7 +74,7 @@ def _chains_from(
                     yield chain
 
 
-def _links(stages: Sequence[Stage], reader: Stage) -> dict[tuple[int, int], Sequence[Reach]] | None:
+def _links(stages: Sequence[Stage], reader: Stage) -> Links | None:
     """What `reader` takes from each stage before it; None unless it goes through them row by row."""
     links: dict[tuple[int, int], list[Reach]] = defaultdict(list)
     for writer, stage in enumerate(stages):
@@ -91,7 +92,7 @@ def _links(stages: Sequence[Stage], reader: Stage) -> dict[tuple[int, int], Sequ
 
 
 def _typical(size: Size) -> int:
-    return int(sizes.substitute(size, dict.fromkeys(sizes.symbols_of([size]), _TYPICAL_SIDE)))  # type: ignore[arg-type]
+    return sizes.estimate(size, _TYPICAL_SIDE)
 
 
 def _row_bytes(stage: Stage) -> int:
@@ -100,6 +101,8 @@ def _row_bytes(stage: Stage) -> int:
 
 def _fits(chain: Chain, isa: Isa) -> bool:
     """Whether the rings and the weights leave room in L2 for what streams through, and for a wider image."""
+    if chain.period > _LONGEST_PERIOD:
+        return False
     weights = sum(
         x.op.array.nbytes for stage in chain.stages for x in stage.site.reads if isinstance(x.op, Constant)
     )

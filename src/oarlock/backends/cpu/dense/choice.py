@@ -19,19 +19,7 @@ from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.weights import may_pair, may_round, precomputed
 from oarlock.backends.cpu.dense.winograd import WinogradConv
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import (
-    BF16,
-    F32,
-    Constant,
-    Graph,
-    Node,
-    Op,
-    Size,
-    TensorType,
-    Value,
-    compute_dtype,
-    is_float,
-)
+from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
 
 CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
 

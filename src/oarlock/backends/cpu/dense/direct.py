@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense, epilogue
+from oarlock.backends.cpu.dense.contraction import Contraction, Reading
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
 from oarlock.backends.cpu.dense.paired_product import emitter_for
 from oarlock.backends.cpu.dense.pairing import PairedTile
-from oarlock.backends.cpu.dense.product import Contraction, Reading
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa

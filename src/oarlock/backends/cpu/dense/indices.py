@@ -7,13 +7,7 @@ from typing import TypeAlias
 
 from oarlock import lang
 from oarlock.backends.kernel import Kernel
-from oarlock.ir import (
-    Shape,
-    Size,
-    Symbol,
-    sizes,
-    unravel,
-)
+from oarlock.ir import Shape, Size, Symbol, sizes, unravel
 from oarlock.lang import Index, Val
 
 Bindings: TypeAlias = Mapping[Symbol, Index]

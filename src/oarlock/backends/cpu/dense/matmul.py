@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.contraction import Contraction, Reading, panel_depth
 from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
 from oarlock.backends.cpu.dense.paired_product import emitter_for
-from oarlock.backends.cpu.dense.product import Contraction, Product, Reading, panel_depth
+from oarlock.backends.cpu.dense.product import Product
 from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.weights import best_tile, may_pair, pack
 from oarlock.backends.cpu.isa import Isa

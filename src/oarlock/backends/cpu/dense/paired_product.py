@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from oarlock import lang
+from oarlock.backends.cpu.dense.contraction import Contraction, Reading
 from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside
 from oarlock.backends.cpu.dense.pairing import PairedTile
-from oarlock.backends.cpu.dense.product import Contraction, Product, Reading
+from oarlock.backends.cpu.dense.product import Product
 from oarlock.backends.cpu.dense.sharing import memo
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums
 from oarlock.backends.kernel import Kernel
@@ -32,7 +33,7 @@ class PairedProduct(Product):
         self.source = c.reading
         balanced = Reading({counter("whole", 1): 1}, 0, 0, tile.depth, tile.depth)
         super().__init__(k, site, replace(c, reading=balanced))
-        self.block = Buffer(F32, self.most_tiles * tile.rows * tile.row_size, private=True)
+        self.block = Buffer(F32, self.cut.most_tiles * tile.rows * tile.row_size, private=True)
         self.first_row: Index = 0
         self.in_pairs = True
 

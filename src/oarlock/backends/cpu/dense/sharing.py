@@ -8,11 +8,7 @@ from contextlib import contextmanager
 from oarlock import lang
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
-from oarlock.ir import (
-    I64,
-    Size,
-    sizes,
-)
+from oarlock.ir import I64, Size, sizes
 from oarlock.lang import Index, Ptr, register, while_loop
 
 _TASK_CYCLES = 8192  # less work than this is not worth handing to another core

@@ -128,11 +128,12 @@ class Tile:
         with otherwise():
             yield half
 
-    def start(self, rows: int, at: Ptr | None = None, stride: Index = 0) -> Sums:
-        """Accumulators that hold zeros, or the rows that lie `stride` apart from `at` on."""
+    def start(self, rows: int, at: Ptr | None = None) -> Sums:
+        """Accumulators that hold zeros, or in every row the one at `at`."""
         if at is None:
             return [[register(0.0, self.dtype, self.lanes) for _ in range(self.vectors)] for _ in range(rows)]
-        return [[register(vector) for vector in self.load_row(at + i * stride)] for i in range(rows)]
+        row = self.load_row(at)
+        return [[register(vector) for vector in row] for _ in range(rows)]
 
     def load_row(self, at: Ptr) -> list[Val]:
         return [at.load(j * self.lanes, self.lanes) for j in range(self.vectors)]
