@@ -5,12 +5,11 @@ import numpy as np
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
 from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Launch, Program, View, Work
+from oarlock.backends.program import Program, View, Work
 from oarlock.ir import I64, Symbol, TensorType
 from oarlock.runtime import linking
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Executor
-from oarlock.runtime.stages import steps_within
 
 N = Symbol("n")
 
@@ -46,7 +45,9 @@ def mirrored(x, steps):
 
 def runner(program, device=lambda objects: Cpu(objects, None)):
     """The program as a function of one vector."""
-    texts = [step.code for step in steps_within(program) if isinstance(step, Launch)]
-    made = device(linking.compile_kernels(texts, host_isa()))
+    with linking.Assembler(host_isa()) as assembler:
+        for step in program.steps:
+            assembler.submit(step.code)
+        made = device(assembler.finish())
     executor = Executor(program, made)
     return lambda x, timings=None: executor.run([made.borrow(np.asarray(x))], {N: len(x)}, timings)[0]

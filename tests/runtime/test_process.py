@@ -1,10 +1,12 @@
 """Life in a process: fork, spawn, Ctrl-C, exit, idleness, neighbours and the floating-point mode."""
 
+import gc
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -151,6 +153,20 @@ def test_denormals_are_flushed_inside_a_run_only():
     tiny = np.full(1_000_000, 1e-20, "f")
     assert not model(tiny).any()
     assert (tiny * tiny).all()
+
+
+def test_an_interrupted_compilation_leaves_no_thread_and_no_setting_behind(monkeypatch, tmp_path):
+    def state():
+        return sys.getswitchinterval(), gc.get_threshold(), threading.active_count()
+
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
+    before = state()
+    with pytest.raises(KeyboardInterrupt):
+        oarlock.compile(network_graph(), progress=interrupt)
+    assert state() == before
 
 
 def light_import():

@@ -29,18 +29,19 @@ SHORT_NAMES: dict[DType, str] = {
     F32: "f32",
     F64: "f64",
 }
+_CANONICAL = {dtype: dtype for dtype in SHORT_NAMES}  # equal dtypes need not be one object
+_HINT = f"use one of {', '.join(dtype.name for dtype in SHORT_NAMES)}"
 
 
 def as_dtype(spelling: DTypeLike) -> DType:
     """The supported dtype that NumPy knows by this spelling."""
-    hint = f"use one of {', '.join(dtype.name for dtype in SHORT_NAMES)}"
     try:
         dtype = np.dtype(spelling).newbyteorder("=")
     except TypeError:
-        raise Unsupported(f"{spelling!r} is not a dtype", hint) from None
+        raise Unsupported(f"{spelling!r} is not a dtype", _HINT) from None
     if dtype not in SHORT_NAMES:
-        raise Unsupported(f"tensors of {dtype} are not supported", hint)
-    return np.dtype(dtype.name)
+        raise Unsupported(f"tensors of {dtype} are not supported", _HINT)
+    return _CANONICAL[dtype]
 
 
 def is_float(dtype: DType) -> bool:

@@ -173,7 +173,8 @@ class Binary(Atom):
 
     @classmethod
     def of(cls, left: Size, right: Size) -> Binary:
-        return cls._interned.setdefault((cls, left, right), cls(left, right))
+        key = cls, left, right
+        return cls._interned.get(key) or cls._interned.setdefault(key, cls(left, right))
 
     def __repr__(self) -> str:
         return f"{self.function}({self.left}, {self.right})"

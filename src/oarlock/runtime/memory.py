@@ -88,14 +88,15 @@ def _allocate(size_bytes: int) -> Array:
 
 def join(buffers: list[Any]) -> Array:
     """The bytes of all the buffers in one block. The list is emptied meanwhile, so that each can be freed."""
-    end = sum(map(len, buffers))
+    end, untrimmed_bytes = sum(map(len, buffers)), 0
     joined = Block(end, is_hot=True).array([end], np.uint8)
     while buffers:
         part = np.frombuffer(buffers.pop(), np.uint8)
         joined[end - len(part) : end] = part
-        end -= len(part)
-        if len(part) > HUGE_PAGE_BYTES // 2:
+        end, untrimmed_bytes = end - len(part), untrimmed_bytes + len(part)
+        if untrimmed_bytes > HUGE_PAGE_BYTES:
             _trim_heap()
+            untrimmed_bytes = 0
     return joined
 
 

@@ -6,7 +6,7 @@ The compiler is imported only where it is used, because a start from the cache t
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from oarlock.backends.cpu.isa import Isa, host_isa
@@ -14,12 +14,12 @@ from oarlock.backends.program import HostCall, Launch, Program
 from oarlock.errors import Unsupported
 from oarlock.frontends import Lengths
 from oarlock.ir import Array, Constant, Graph
-from oarlock.runtime import archive, disk_cache, linking
-from oarlock.runtime.linking import Progress
+from oarlock.runtime import archive, disk_cache
+from oarlock.runtime.haste import haste
+from oarlock.runtime.linking import Assembler, Progress
 from oarlock.runtime.memory import join, release_garbage
 from oarlock.runtime.options import Options
 from oarlock.runtime.sources import FileSource, Source
-from oarlock.runtime.stages import steps_within
 
 # Any other OARLOCK_ variable may steer the compiler, and so is part of a model's key.
 _SETTLED_VARIABLES = {"OARLOCK_CACHE_DIR", "OARLOCK_GUARD_PAGES", "OARLOCK_ISA", "OARLOCK_ZOO_DIR"}
@@ -37,7 +37,9 @@ class Compiled:
     metadata: dict[str, str]
 
 
-def lower(graph: Graph, options: Options) -> Program:
+def lower(
+    graph: Graph, options: Options, on_launch: Callable[[Launch], object] = lambda launch: None
+) -> Program:
     """The kernels, as LLVM text, for a graph that is not optimised any further."""
     if options.target == "cuda":
         from oarlock.backends.cuda import compiler
@@ -45,7 +47,7 @@ def lower(graph: Graph, options: Options) -> Program:
         return compiler.compile_graph(graph)
     from oarlock.backends.cpu import compile_graph
 
-    return compile_graph(graph, isa_of(options), options.precision)
+    return compile_graph(graph, isa_of(options), options.precision, on_launch)
 
 
 def isa_of(options: Options) -> Isa:
@@ -66,14 +68,14 @@ def build(
     contents = disk_cache.load(key) if key else None
     if contents is None:
         try:
-            buffers = archive.pack(_compile(source, options, values, lengths, progress))
+            with haste():
+                buffers = archive.pack(_compile(source, options, values, lengths, progress))
         except MemoryError:
             raise Unsupported("compiling this model needs more memory than the process may have") from None
         if key:
             disk_cache.store(key, *buffers)
         _tidy(sum(map(len, buffers)))
         contents = join(buffers)
-        _tidy(len(contents))
     compiled: Compiled = archive.unpack(contents)
     return compiled
 
@@ -106,13 +108,13 @@ def _compile(
         graph = passes.optimize(graph, options.passes)
     weight_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
     _tidy(weight_bytes // 8)  # only a large model peaks this early
-    program = lower(graph, options)
     if options.target == "cuda":
-        return Compiled(program, {}, *interface)
-    texts = dict.fromkeys(step.code for step in steps_within(program) if isinstance(step, Launch))
-    objects = linking.compile_kernels(texts, isa_of(options), progress)
-    names = {text: f"kernel {index}" for index, text in enumerate(texts)}
-    return Compiled(_renamed(program, names), {names[text]: objects[text] for text in texts}, *interface)
+        return Compiled(lower(graph, options), {}, *interface)
+    with Assembler(isa_of(options)) as assembler:
+        program = lower(graph, options, lambda launch: assembler.submit(launch.code))
+        objects = assembler.finish(progress)
+    names = {text: f"kernel {index}" for index, text in enumerate(objects)}
+    return Compiled(_renamed(program, names), {names[text]: objects[text] for text in objects}, *interface)
 
 
 def _tidy(weight_bytes: int) -> None:

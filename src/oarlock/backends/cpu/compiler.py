@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from oarlock import ops
 from oarlock.backends.cpu import dense, loops
 from oarlock.backends.cpu.isa import Isa
@@ -9,7 +11,7 @@ from oarlock.backends.cpu.sequential import scan, scatter
 from oarlock.backends.cpu.sorting import argsort
 from oarlock.backends.fusion import Anchors
 from oarlock.backends.lowering import lower
-from oarlock.backends.program import Program, Step
+from oarlock.backends.program import Launch, Program, Step
 from oarlock.backends.scheduling import host_call, schedule
 from oarlock.backends.sites import Site
 from oarlock.errors import Unsupported
@@ -18,22 +20,22 @@ from oarlock.ir import Graph
 KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
 
 
-def compile_graph(graph: Graph, isa: Isa, precision: str) -> Program:
+def compile_graph(graph: Graph, isa: Isa, precision: str, on_launch: Callable[[Launch], object]) -> Program:
     def steps_of(site: Site) -> list[Step]:
         if site.anchor is None:
             return [*loops.launches(site, isa)]
         op = site.anchor.op
         if op.on_host:
-            return [host_call(site, lambda region: compile_graph(region, isa, precision))]
+            return [host_call(site, lambda region: compile_graph(region, isa, precision, on_launch))]
         if type(op) not in KERNELS:
             raise Unsupported(f"there is no kernel for {site.anchor}", where=site.anchor.where)
         return [*KERNELS[type(op)](site, isa)]
 
     graph = lower(graph, lambda graph: dense.choose_kernels(graph, isa, precision), dense.ANCHORS)
     plan = schedule(graph, Anchors(dense.ANCHORS, dense.needs_unit_stride))
-    return Program(
-        plan.inputs,
-        plan.outputs,
-        tuple(dense.launches(plan.sites, isa, steps_of, plan.outputs)),
-        graph.guards,
-    )
+    steps: list[Step] = []
+    for step in dense.launches(plan.sites, isa, steps_of, plan.outputs):
+        steps.append(step)
+        if isinstance(step, Launch):
+            on_launch(step)
+    return Program(plan.inputs, plan.outputs, tuple(steps), graph.guards)
