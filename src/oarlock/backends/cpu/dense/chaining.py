@@ -63,15 +63,19 @@ def _chains_from(
             if stage is None or added is None:
                 break
             stages, links = [*stages, stage], {**links, **added}
-            is_whole = last_user == position and all(
-                stage.place.buffer is not s.place.buffer for s in stages[:-1]
-            )
-            if is_whole and {writer for _, writer in links} == set(range(len(stages) - 1)):
+            if last_user == position and _is_closed(stages, links):
                 chain = Chain(tuple(stages), links)
                 if not _fits(chain, isa):
                     break
                 if any(stage.op for stage in stages):
                     yield chain
+
+
+def _is_closed(stages: Sequence[Stage], links: Links) -> bool:
+    """Whether every stage leads to the last one, which alone writes its buffer."""
+    *inner, final = stages
+    is_own = all(stage.place.buffer is not final.place.buffer for stage in inner)
+    return is_own and len({writer for _, writer in links}) == len(inner)
 
 
 def _links(stages: Sequence[Stage], reader: Stage) -> Links | None:
@@ -103,16 +107,12 @@ def _fits(chain: Chain, isa: Isa) -> bool:
     """Whether the rings and the weights leave room in L2 for what streams through, and for a wider image."""
     if chain.period > _LONGEST_PERIOD:
         return False
-    weights = sum(
-        x.op.array.nbytes for stage in chain.stages for x in stage.site.reads if isinstance(x.op, Constant)
-    )
+    reads = (x.op for stage in chain.stages for x in stage.site.reads)
+    weights = sum(op.array.nbytes for op in reads if isinstance(op, Constant))
     rings = sum(_typical(ring.size_bytes) for ring in chain.rings.values())
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
-    spans = [stage.place.shape[-2] for stage in chain.stages if stage.op]
-    return (
-        all(_typical(span) >= _SHORTEST_SPAN for span in spans)
-        and weights + rings <= isa.l2_bytes * _L2_SHARE
-    )
+    is_wide = all(_typical(stage.place.shape[-2]) >= _SHORTEST_SPAN for stage in chain.stages if stage.op)
+    return is_wide and weights + rings <= isa.l2_bytes * _L2_SHARE
 
 
 def _cycles_saved(chain: Chain, isa: Isa) -> float:
@@ -120,9 +120,8 @@ def _cycles_saved(chain: Chain, isa: Isa) -> float:
     saved = 0.0
     for stage, halo in zip(chain.stages[:-1], chain.halos):
         rows = _typical(stage.rows)
-        flops = (
-            _typical(stage.op.flops) / max(_typical(sizes.product(stage.images)) * rows, 1) if stage.op else 0
-        )
-        row_cycles = flops / (4 * isa.lanes()) + _row_bytes(stage) / isa.vector_bytes * 4
+        all_rows = max(_typical(sizes.product(stage.images)) * rows, 1)
+        row_flops = _typical(stage.op.flops) / all_rows if stage.op else 0
+        row_cycles = row_flops / (4 * isa.lanes()) + _row_bytes(stage) / isa.vector_bytes * 4
         saved += rows * _row_bytes(stage) * _CYCLES_PER_BYTE + _LAUNCH_CYCLES - _WARM_UPS * halo * row_cycles
     return saved

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,8 +18,11 @@ from oarlock.backends.cpu.dense.weights import precomputed
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
-from oarlock.ir import Array, DType, Size, TensorType, Value, ravel, sizes
-from oarlock.lang import Index, Ptr, fma, loop, otherwise, register, select_pointer, when
+from oarlock.ir import DType, Size, TensorType, Value, ravel, sizes
+from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, select_pointer, when
+
+#: Whether the pixel this many columns into a run is inside the image.
+Presence: TypeAlias = Callable[[int], Val | bool]
 
 _MOST_UNROLLED = 32  # terms of one line of the filter
 _RUN = 8  # pixels: enough independent sums to keep two FMA units busy
@@ -77,56 +81,59 @@ class DepthwiseConv(Dense):
         write = site.writer(k, (*place, pixel, channel), channel)
 
         located = [axis.locate(at) for axis, at in zip(outer, outputs)]
-        coordinates = [
-            axis.input(*at, tap) for axis, at, tap in zip(outer, located, digits(line, g.taps[:-1]))
-        ]
-        column_at = last.input(position, phase, 0)
-        row_at = x.address([image, *coordinates, column_at, channel])
-        filter_at = w.address(
-            [ravel([*(p for _, p in located), phase], g.phases), line * last.taps * g.depth, channel]
-        )
-        uses = defaultdict(list)  # which sums and taps each column of the input serves
-        for i, tap in np.ndindex(_RUN, last.taps):
-            uses[i * last.stride + tap * last.dilation].append((i, tap))
+        line_taps = digits(line, g.taps[:-1])
+        coordinates = [axis.input(*at, tap) for axis, at, tap in zip(outer, located, line_taps)]
+        column, bounds = last.input(position, phase, 0), g.input_bounds(coordinates)
+        pixels_at = x.address([image, *coordinates, column, channel])
+        own_phase = ravel([*(p for _, p in located), phase], g.phases)
+        terms = last.taps * g.depth
+        filter_at = w.address([own_phase, line * terms, channel])
+        reach = (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
 
         with loop(begin, end) as run, loop(last.phases) as p, loop(0, channels, lanes) as unaligned:
             c = lang.minimum(unaligned, channels - count)  # the last vector overlaps the one before it
             at = {**place, position: run * _RUN, phase: p, channel: c}
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
             sums = [register(start) for _ in range(_RUN)]
-            zeros = np.zeros(lanes, x.dtype)
-            for guarded in _variants(k.index(column_at, at), max(uses), k.size(last.inputs), zeros):
-                with (
-                    loop(k.size(line.limit)) as t,
-                    when(is_inside(k, g.input_bounds(coordinates), {**at, line: t})),
-                ):
-                    row = (k.pointer(x.buffer) + k.index(row_at, {**at, line: t})).pinned()
+            for is_present in _variants(k.index(column, at), reach, k.size(last.inputs)):
+                with loop(k.size(line.limit)) as t, when(is_inside(k, bounds, {**at, line: t})):
+                    pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
                     taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
-                    weights = [
-                        taps.load(term * k.size(w.strides[1]), lanes, count)
-                        for term in range(last.taps * g.depth)
-                    ]
-                    for column in sorted(uses):
-                        seen = guarded(row + column * k.size(x.strides[-2]), column).load(0, lanes, count)
-                        # Each input of a group in turn, in all the lanes of that group's outputs.
-                        for member in range(g.depth):
-                            picks = [lane - lane % g.depth + member for lane in range(lanes)]
-                            factor = lang.shuffle(seen, None, picks) if g.depth > 1 else seen
-                            for i, tap in uses[column]:
-                                sums[i].set(fma(factor, weights[tap * g.depth + member], sums[i].get()))
+                    weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]
+                    self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, count)
+            is_whole = last.outputs % (_RUN * last.phases) == 0
             for i, total in enumerate(sums):
                 here = {**at, position: run * _RUN + i}
-                with when(
-                    last.outputs % (_RUN * last.phases) == 0 or k.index(pixel, here) < k.size(last.outputs)
-                ):
+                with when(is_whole or k.index(pixel, here) < k.size(last.outputs)):
                     write(here, total.get(), count)
 
+    def _slide(
+        self,
+        sums: Sequence[Register[Val]],
+        weights: Sequence[Val],
+        pixels: Ptr,
+        stride: Index,
+        is_present: Presence,
+        count: int,
+    ) -> None:
+        """Adds one line of the filter to the sums of a run. Each pixel is loaded once."""
+        last, depth, lanes = self.geometry.axes[-1], self.geometry.depth, weights[0].lanes
+        uses = defaultdict(list)
+        for i, tap in np.ndindex(_RUN, last.taps):
+            uses[i * last.stride + tap * last.dilation].append((sums[i], tap))
+        zeros = lang.table(np.zeros(lanes, pixels.dtype))
+        for column in sorted(uses):
+            seen = select_pointer(is_present(column), pixels + column * stride, zeros).load(0, lanes, count)
+            for member in range(depth):  # each input of a group, in the lanes of all its outputs
+                picks = [lane - lane % depth + member for lane in range(lanes)]
+                factor = lang.shuffle(seen, None, picks) if depth > 1 else seen
+                for total, tap in uses[column]:
+                    total.set(fma(factor, weights[tap * depth + member], total.get()))
 
-def _variants(first: Index, reach: int, width: Index, zeros: Array) -> Iterator[Callable[[Ptr, int], Ptr]]:
-    """Opens a branch for runs inside the image and one for runs at its edges, where zeros stand in."""
+
+def _variants(first: Index, reach: int, width: Index) -> Iterator[Presence]:
+    """Opens a branch for runs inside the image, and one for runs at its edges."""
     with when((first >= 0) & (first + reach < width)):
-        yield lambda pointer, column: pointer
+        yield lambda column: True
     with otherwise():
-        yield lambda pointer, column: select_pointer(
-            is_below(first + column, width), pointer, lang.table(zeros)
-        )
+        yield lambda column: is_below(first + column, width)

@@ -34,9 +34,8 @@ class PackedMatMul(Dense):
     @classmethod
     def apply(cls, tile: Tile, result: TensorType, a: Value, b: Value) -> Value:
         depth = b.shape[-2]  # a number, if a guard makes a's equal to it
-        return cls(result, 2 * result.count * depth, tile)(
-            *pack(tile, b), ops.reshape(a, [*a.shape[:-1], depth])
-        )
+        a = ops.reshape(a, [*a.shape[:-1], depth])
+        return cls(result, 2 * result.count * depth, tile)(*pack(tile, b), a)
 
     @property
     def name(self) -> str:
@@ -98,14 +97,11 @@ class FilterGradient(Dense):
     @classmethod
     def apply(cls, isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
         pixels, columns = dy.shape[:-1], dy.shape[-1] // op.groups
-        tile = best_tile(
-            isa, x.dtype, sizes.product(result.shape[:-1]), sizes.product(pixels), columns, run=1
-        )
-        grouped = ops.transpose(ops.reshape(dy, [sizes.product(pixels), op.groups, columns]), [1, 0, 2])
-        flops = 2 * result.count * sizes.product(pixels)
-        return cls(result, flops, op, pixels, tile)(
-            ops.pad(x, [(0, 0), *op.pads, (0, 0)]), tile.pack(grouped)
-        )
+        rows, depth = sizes.product(result.shape[:-1]), sizes.product(pixels)
+        tile = best_tile(isa, x.dtype, rows, depth, columns, run=1)
+        grouped = ops.transpose(ops.reshape(dy, [depth, op.groups, columns]), [1, 0, 2])
+        padded = ops.pad(x, [(0, 0), *op.pads, (0, 0)])
+        return cls(result, 2 * result.count * depth, op, pixels, tile)(padded, tile.pack(grouped))
 
     @property
     def algorithm(self) -> str:
