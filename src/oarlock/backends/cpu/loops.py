@@ -42,8 +42,7 @@ def launches(site: Site, isa: Isa) -> Iterator[Launch]:
 def launch(nest: Nest, isa: Isa, work: Work) -> Launch:
     choice = vectorize(nest, isa)
     tiling = _tiling(nest, choice)
-    if nest.row and choice.lane and slope(nest.store.address, choice.lane) == 1:
-        nest = nest.remembering(is_dear)
+    nest = _remembering(nest, choice)
     with Kernel(isa) as k:
         outermost = VectorScope(k, choice.width, streams=_may_stream(nest, choice, isa))
         with tiling.each_box(k) as box:
@@ -62,8 +61,17 @@ def emit_box(k: Kernel, isa: Isa, site: Site, box: Sequence[tuple[Index, Index] 
             index[axis] = symbol = Symbol(f"i{axis}", limit=size)
             ranges[symbol] = part
     nest = Nest.of(site, tuple(index), kept=ranges)
-    choice = vectorize(nest, isa)
+    # A box may be a single element thick where it cuts, so vectors run along a loop that it leaves whole.
+    whole = tuple(i for i in nest.loops if i not in ranges)
+    choice = vectorize(replace(nest, loops=whole or nest.loops[-1:]), isa)
+    if ranges.keys().isdisjoint(nest.row):  # or the first pass would write outside the box
+        nest = _remembering(nest, choice)
     _emit(VectorScope(k, choice.width), nest, choice, ranges, is_aligned=False)
+
+
+def _remembering(nest: Nest, choice: Vectorization) -> Nest:
+    is_in_order = choice.lane and slope(nest.store.address, choice.lane) == 1
+    return nest.remembering(is_dear) if nest.row and is_in_order else nest
 
 
 def _is_same(a: Index, b: Index) -> bool:
@@ -104,8 +112,6 @@ def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, i
             emit_tiles(scope, nest.store, choice, box, is_aligned)
         return
     short = choice.unrolled
-    if short and short in box:
-        loops, short = [*loops, short], None
     for scope in outermost.nested(
         loops,
         box,
