@@ -1,5 +1,8 @@
 """Graphs: their order, guards, rebuilding, printing, verifying and interpreting."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -126,3 +129,13 @@ def test_the_interpreter_checks_real_shapes_and_can_work_in_float64():
     assert interpret(graph, [big, one], precise=True)[0].tolist() == [1, 1]
     with pytest.raises(GraphError, match="2 is not 3"):
         interpret(graph, [big, np.float32([1, 2, 3])])
+
+
+def test_arithmetic_on_a_size_from_data_does_not_keep_its_graph_alive():
+    found = ops.nonzero(ops.parameter("x", "float32", [5]))
+    halves = ops.slice_axis(found, 1, 0, None, 2)
+    ops.pad(found, [(0, 0), (0, halves.shape[1] // 3)])
+    alive = weakref.ref(found)
+    del found, halves
+    gc.collect()
+    assert alive() is None

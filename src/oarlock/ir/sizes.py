@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from numbers import Integral
@@ -126,7 +125,9 @@ class Atom(Expr):
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        #: What is known of the expressions whose newest atom this is. Kept here, it is freed with them.
+        # What is remembered of the expressions whose newest atom this is. Kept here, it is freed with them:
+        # a table of the whole process would keep their symbols alive, and so their binders' graphs.
+        self.interned: dict[tuple[type[Binary], Size, Size], Binary] = {}
         self.proofs: dict[tuple[Expr, int], bool] = {}
         super().__init__({(self,): 1})
 
@@ -143,6 +144,8 @@ class Symbol(Atom):
         super().__init__()
         self.name = name
         self.limit = limit
+        #: What `slope` has given, which is kept here for the same reason as `interned`.
+        self.slopes: dict[Size, Size | None] = {}
         self.symbols = frozenset({self})
         self.interval = (low, max(low, interval(limit)[1] - 1))
 
@@ -159,22 +162,20 @@ class Binary(Atom):
     """`function(left, right)`, where no simplification applies."""
 
     function: ClassVar[str]
-    _interned: ClassVar[weakref.WeakValueDictionary[Any, Binary]] = weakref.WeakValueDictionary()
 
     def __init__(self, left: Size, right: Size) -> None:
         super().__init__()
         self.left = left
         self.right = right
         self.symbols = symbols_of((left, right))
-        inner = itertools.chain(*terms_of(left), *terms_of(right))
-        self.nesting = 1 + max((atom.nesting for atom in inner), default=0)
+        self.nesting = 1 + max(atom.nesting for atom in atoms_of(left, right))
         if self.nesting > _MOST_NESTING:
             raise Unsupported(*_TOO_INVOLVED)
 
     @classmethod
     def of(cls, left: Size, right: Size) -> Binary:
-        key = cls, left, right
-        return cls._interned.get(key) or cls._interned.setdefault(key, cls(left, right))
+        key, interned = (cls, left, right), _newest(left, right).interned
+        return interned.get(key) or interned.setdefault(key, cls(left, right))
 
     def __repr__(self) -> str:
         return f"{self.function}({self.left}, {self.right})"
@@ -224,6 +225,15 @@ def _is_size(operand: object) -> bool:
 
 def terms_of(size: Size) -> Terms:
     return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
+
+
+def atoms_of(*sizes: Size) -> Iterator[Atom]:
+    """The factors of their terms, but not the atoms inside those."""
+    return (atom for size in sizes for monomial in terms_of(size) for atom in monomial)
+
+
+def _newest(*sizes: Size) -> Atom:
+    return max(atoms_of(*sizes), key=_serial)
 
 
 def from_terms(terms: Terms) -> Size:
@@ -360,12 +370,29 @@ def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
     return from_terms(slope), from_terms(rest)
 
 
+def slope(size: Size, symbol: Symbol) -> Size | None:
+    """How much `size` grows with each step of `symbol`; None if that varies."""
+    if size not in symbol.slopes:
+        line = linear_in(size, symbol)
+        symbol.slopes[size] = line and line[0]
+    return symbol.slopes[size]
+
+
+def coefficients(size: Size, varies: Callable[[Atom], bool]) -> dict[Monomial, Size]:
+    """`size` as a polynomial in just the atoms that vary: each product of those, with its coefficient."""
+    groups: dict[Monomial, Terms] = {}
+    for monomial, coefficient in terms_of(size).items():
+        fixed = tuple(itertools.filterfalse(varies, monomial))
+        groups.setdefault(tuple(filter(varies, monomial)), {})[fixed] = coefficient
+    return {monomial: from_terms(terms) for monomial, terms in groups.items()}
+
+
 def is_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     """Whether size >= 0 can be proved, by putting a bound in place of its newest atom, again and again."""
     low, high = interval(size)
     if low >= 0 or high < 0 or not depth or not isinstance(size, Expr):
         return low >= 0
-    atom = max((atom for monomial in size.terms for atom in monomial), key=_serial)
+    atom = _newest(size)
     if (size, depth) not in atom.proofs:
         atom.proofs[size, depth] = _is_nonnegative_for_all(atom, size, depth)
     return atom.proofs[size, depth]
