@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 from oarlock import ir, ops
-from tests.onnx_frontend.harness import assert_same, interpreted, onnx_runtime
+from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, parse
 
 rng = np.random.default_rng(0)
 
@@ -211,6 +211,15 @@ CASES = BOXES | OLD_OPSETS | WINDOWS | QUANTIZED | FUSED
 def test_op_matches_onnx_runtime(name):
     operands, attributes = CASES[name]
     check(*operands, **attributes)
+
+
+def test_compiled_integer_products_are_exact_for_weights_of_uneven_rows(rng):
+    """Such weights are large and dense enough for kernels that round more than a plain sum."""
+    a = rng.integers(0, 256, (40, 256), np.uint8) >> rng.integers(0, 4, (40, 256), np.uint8)
+    b = (rng.integers(-127, 128, (256, 256)) * rng.choice([1, 0.3, 0.02], (256, 1))).astype(np.int8)
+    model = parse("product (uint8[n, 256] a) => (int32[n, 256] y) { y = MatMulInteger (a, b) }")
+    model.graph.initializer.append(numpy_helper.from_array(b, "b"))
+    assert_same(compiled(model, {"a": a}), [a.astype(np.int32) @ b])
 
 
 @settings(max_examples=150)
