@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock import ops
@@ -9,7 +10,7 @@ from oarlock.ir import Expr, Node, Shape, Size, Symbol, Value, sizes
 
 #: The ops whose elements can be worked out one at a time, inside the kernel of whatever reads them.
 INLINABLE = (
-    *ops.POINTWISE,
+    ops.Pointwise,
     ops.IndexMap,
     ops.Pad,
     ops.Concat,
@@ -58,7 +59,7 @@ def accesses(node: Node, index: Shape, loops: list[Symbol]) -> list[Access]:
         case ops.Pad():
             x, fill = operands
             inner = tuple(i - before for i, (before, _) in zip(index, op.pads, strict=True))
-            return [Access(x, inner, _margins(inner, x.shape)), _broadcast(fill, index)]
+            return [Access(x, inner, margins_of(inner, x.shape)), _broadcast(fill, index)]
         case ops.Concat():
             return _concatenated(operands, op.axis, index)
         case ops.Gather():
@@ -70,10 +71,10 @@ def accesses(node: Node, index: Shape, loops: list[Symbol]) -> list[Access]:
     return [_broadcast(x, index) for x in operands]
 
 
-def _margins(index: Shape, shape: Shape) -> Shape:
-    """The distances from `index` to the ends of `shape` that might be negative."""
-    both = (margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i))
-    return tuple(margin for margin in both if not sizes.is_nonnegative(margin))
+def margins_of(index: Sequence[Size], shape: Shape, *others: Size) -> Shape:
+    """Those of `others`, and of the distances from `index` to the ends of `shape`, that may be negative."""
+    distances = [margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i)]
+    return tuple(margin for margin in (*distances, *others) if not sizes.is_nonnegative(margin))
 
 
 def _broadcast(x: Value, index: Shape) -> Access:
@@ -113,9 +114,8 @@ def _reduced(x: Value, axes: tuple[int, ...], index: Shape, loops: list[Symbol])
 
 def _pooled(x: Value, op: ops.Pool, index: Shape) -> Access:
     taps = loop_index(op.kernel)
-    axes = zip(index[1:-1], taps, op.strides, op.dilations, op.pads, strict=True)
-    spatial = tuple(o * stride + t * dilation - before for o, t, stride, dilation, (before, _) in axes)
+    spatial = op.seen_by(index[1:-1], taps)
     overlaps = any(extent != stride for extent, stride in zip(op.extents(op.kernel), op.strides, strict=True))
     repeats = frozenset({IRREGULAR} if overlaps else ())
     source = (index[0], *spatial, index[-1])
-    return Access(x, source, _margins(spatial, x.shape[1:-1]), tuple(loops_of(taps)), repeats)
+    return Access(x, source, margins_of(spatial, x.shape[1:-1]), tuple(loops_of(taps)), repeats)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from oarlock import ops
 from oarlock.backends.accesses import loop_index
-from oarlock.backends.evaluation import slope
 from oarlock.backends.views import inverse
 from oarlock.ir import Graph, Node, Op, Shape, Symbol, Value, ravel
+from oarlock.ir.sizes import slope
 
 _MOST_OPS = 40  # a kernel holds its epilogue once for each accumulator
 
@@ -64,7 +64,7 @@ def _grow(
             break
         value = node.output
         members[value] = moves
-        if not waiting and isinstance(node.op, ops.POINTWISE) and _keeps_rows(anchor.output, value, moves):
+        if not waiting and isinstance(node.op, ops.Pointwise) and _keeps_rows(anchor.output, value, moves):
             best = Epilogue(anchor, tuple(members), moves)
     return best
 
@@ -75,7 +75,7 @@ def _moves_to(node: Node, members: Mapping[Value, tuple[Value, ...]]) -> tuple[V
     moves = members[inside[0]]
     if isinstance(node.op, ops.Reshape | ops.Transpose):
         return (*moves, node.output)
-    if isinstance(node.op, ops.POINTWISE):
+    if isinstance(node.op, ops.Pointwise):
         return moves if all(members[x] == moves and x.shape == node.output.shape for x in inside) else None
     return None
 

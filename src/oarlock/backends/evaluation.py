@@ -26,6 +26,7 @@ from oarlock.backends.formulas import (
 )
 from oarlock.backends.kernel import BaseKernel
 from oarlock.ir import Expr, Size, Symbol, sizes
+from oarlock.ir.sizes import slope as slope
 from oarlock.lang import Index, Val
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.lang.values import overloaded
@@ -37,13 +38,6 @@ SHORT_STRIDE = 4
 #: A fold with at most this many terms has no loop.
 _UNROLLED_TERMS = 9
 _BLOCK_TERMS = 128
-
-
-@functools.lru_cache(maxsize=1024)
-def slope(size: Size, symbol: Symbol) -> Size | None:
-    """How much `size` grows with each step of `symbol`; None if that varies."""
-    line = sizes.linear_in(size, symbol)
-    return line and line[0]
 
 
 class Scope:
@@ -163,9 +157,8 @@ class Scope:
         if stride is None:
             return self.k.pointer(access.buffer), lang.as_val(self.size(access.address), lanes=self.lanes)
         is_short = isinstance(stride, int) and abs(stride) * self.lanes < 2**31
-        return self.start(access), lang.iota(self.lanes, lang.i32 if is_short else lang.i64) * self.first(
-            stride
-        )
+        lane_numbers = lang.iota(self.lanes, lang.i32 if is_short else lang.i64)
+        return self.start(access), lane_numbers * self.first(stride)
 
     def _load(self, load: Load) -> Val:
         stride, is_full = self._stride(load.address), self.mask is None and self.count is None

@@ -51,7 +51,7 @@ class Fusion:
         self.viewed: set[Value] = set()
 
         self._in_epilogue = {value for epilogue in found for value in epilogue.values[:-1]}
-        self._bound_at = {symbol: self.order[node] for node in graph.nodes for symbol in node.op.binds}
+        self._bound_at = {symbol: self.order[node] for symbol, node in graph.binders.items()}
         self._uses = Uses(graph.nodes, self.epilogues)
         self._wanted: dict[Value, bool] = {}  # as a view; and whether with unit stride
         self._strided: dict[Value, View] = {}

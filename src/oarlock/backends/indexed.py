@@ -26,6 +26,13 @@ def copy_nest(source: View, destination: View) -> Nest:
     return Nest(tuple(loops_of(index)), store(destination, index, load(source, index))).simplified()
 
 
+def lines(shape: Shape, axis: int) -> tuple[Shape, Symbol, list[Symbol]]:
+    """An index over `shape`, its loop along `axis`, and the other loops, which choose a line."""
+    along = Symbol("along", limit=shape[axis])
+    index = ops.replaced(loop_index(shape), axis, along)
+    return index, along, [i for i in loops_of(index) if i is not along]
+
+
 @dataclass(frozen=True)
 class Updates:
     """A scatter's `store` for each step of `loops`, with each symbol of `positions` looked up first."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from oarlock import ops
 from oarlock.ir import Graph, Node, Op, Value, compute_dtype
 
-_CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
+CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
 
 
 def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple[type[Op], ...]) -> Graph:
@@ -20,7 +20,7 @@ def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple
         return node.op.lower(*node.inputs) or _widened_scatter(node) or _separated_pool(node)
 
     graph = _expanded(choose_kernels(graph), definition)
-    if any(isinstance(node.op, _CONTRACTIONS) for node in graph.nodes):  # out of a definition
+    if any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):  # out of a definition
         graph = _expanded(choose_kernels(graph), definition)
     return graph
 

@@ -7,27 +7,21 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from oarlock import ops
 from oarlock.backends import formulas
 from oarlock.backends.accesses import loop_index, loops_of
-from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Formula, Load, Memory, Store, is_fold, is_guard, walk
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import Shape, Size, Symbol, ravel, sizes
-from oarlock.ir.sizes import Binary, FloorDiv
+from oarlock.ir.sizes import Binary, FloorDiv, slope
 
 _TYPICAL_SIZE = 64
 _LARGE_SIZE = 1 << 20
 
 
-def _guess(size: Size, each_symbol: int) -> int:
-    return ops.numbers([sizes.substitute(size, dict.fromkeys(sizes.symbols_of([size]), each_symbol))])[0]
-
-
 def typical(size: Size) -> int:
     """A guess at a size, for choices that must be made before it is known."""
-    return size if isinstance(size, int) else max(_guess(size, _TYPICAL_SIZE), _TYPICAL_SIZE)
+    return size if isinstance(size, int) else max(sizes.estimate(size, _TYPICAL_SIZE), _TYPICAL_SIZE)
 
 
 def volume(loops: Collection[Symbol]) -> Size:
@@ -144,7 +138,8 @@ def _in_reading_order(loops: Sequence[Symbol], body: Formula) -> tuple[Symbol, .
     addresses = [part.address for part in walk(body) if isinstance(part, Load)]
 
     def longest_step(i: Symbol) -> int:
-        return max((abs(_guess(slope(address, i) or 0, _LARGE_SIZE)) for address in addresses), default=0)
+        steps = (sizes.estimate(slope(address, i) or 0, _LARGE_SIZE) for address in addresses)
+        return max(map(abs, steps), default=0)
 
     return tuple(sorted(loops, key=longest_step, reverse=True))
 

@@ -9,6 +9,9 @@ from typing import TypeAlias
 from oarlock.ir import Array, DType, Guard, Node, Shape, Size, TensorType, row_major_strides
 from oarlock.ir.sizes import total
 
+#: Where a CPU's constants, temporaries, outputs and scratch begin. Inputs are aligned only to their elements.
+ALIGNMENT_BYTES = 64
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:

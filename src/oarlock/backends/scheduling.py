@@ -53,13 +53,11 @@ def _with_own_outputs(graph: Graph) -> Graph:
     """An output that is an input, a constant or another output becomes a copy."""
     outputs: dict[Value, None] = {}
     for value in graph.outputs:
-        outputs[copy_of(value) if value in outputs or isinstance(value.op, Input | Constant) else value] = (
-            None
-        )
+        is_shared = value in outputs or isinstance(value.op, Input | Constant)
+        outputs[copy_of(value) if is_shared else value] = None
     if tuple(outputs) == graph.outputs:
         return graph
-    binders = {symbol: node for node in graph.nodes for symbol in node.op.binds}
-    return Graph(graph.inputs, list(outputs), guards=graph.guards, binders=binders)
+    return Graph(graph.inputs, list(outputs), guards=graph.guards, binders=graph.binders)
 
 
 class _Scheduler:

@@ -76,10 +76,10 @@ class Uses:
             self._cost[value] = 0
         elif isinstance(op, ops.SizeTensor):
             self._cost[value] = len(op.elements)
-        elif isinstance(op, (ops.Iota, ops.IndexMap, *ops.POINTWISE)):
+        elif isinstance(op, (ops.Iota, ops.IndexMap, ops.Pointwise)):
             self._cost[value] = 1 + sum(self._cost[x] for x in node.inputs)
         totals = (x for x in node.inputs if x in self._from_totals and x.type.count == value.type.count)
-        if isinstance(op, ops.Reduce) or (isinstance(op, (*ops.POINTWISE, ops.Reshape)) and any(totals)):
+        if isinstance(op, ops.Reduce) or (isinstance(op, (ops.Pointwise, ops.Reshape)) and any(totals)):
             self._from_totals.add(value)
 
     def start_kernel(self, root: Value) -> None:

@@ -83,7 +83,11 @@ class Function:
 FUNCTIONS: dict[str, Function] = {}
 
 
-class Elementwise(Op):
+class Pointwise(Op):
+    """Each element of the result depends only on the operands' elements in the same place."""
+
+
+class Elementwise(Pointwise):
     """One of `FUNCTIONS`, on operands of one dtype."""
 
     function: str
@@ -109,7 +113,7 @@ class Elementwise(Op):
         return [cotangents] if isinstance(cotangents, Value) else cotangents
 
 
-class Where(Op):
+class Where(Pointwise):
     """`a` where `condition` holds, else `b`."""
 
     arithmetic = False
@@ -126,7 +130,7 @@ class Where(Op):
         return None, *_routed(dy, condition)
 
 
-class Cast(Op):
+class Cast(Pointwise):
     """Floats round to nearest even. To integers they truncate and saturate, and NaN becomes 0."""
 
     dtype: DType
@@ -147,7 +151,7 @@ class Cast(Op):
         return (cast(dy, x.dtype),)
 
 
-class Bitcast(Op):
+class Bitcast(Pointwise):
     """The same bits as another dtype of the same width."""
 
     arithmetic = False
@@ -163,7 +167,7 @@ class Bitcast(Op):
         return x.astype(self.source, copy=False).view(self.dtype)  # a precise run passes a float64
 
 
-POINTWISE = (Elementwise, Where, Cast, Bitcast)
+POINTWISE = (Pointwise,)
 
 
 def as_values(*operands: Operand) -> list[Value]:

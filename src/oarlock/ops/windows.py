@@ -47,6 +47,11 @@ class Windowed(Op):
             counts.append((n + before + after - extent) // stride + 1)
         return tuple(counts)
 
+    def seen_by(self, positions: Sequence[Size], taps: Sequence[Size]) -> Shape:
+        """The input position that a tap of an output position reads, on each spatial axis."""
+        axes = zip(positions, taps, self.strides, self.dilations, self.pads, strict=True)
+        return tuple(o * stride + t * dilation - before for o, t, stride, dilation, (before, _) in axes)
+
     def padded(self, x: Array, fill: float = 0) -> Array:
         pads = [(0, 0), *map(numbers, self.pads), (0, 0)]
         grown = np.pad(x, np.maximum(pads, 0), constant_values=x.dtype.type(fill))

@@ -1,7 +1,8 @@
 """Graph rewriting: named rules on one engine, and the pipeline of stages that applies them."""
 
+from oarlock.ops import Pointwise
 from oarlock.passes.engine import Event, Trace, rewrite
-from oarlock.passes.patterns import Const, P, Pointwise, Scalar, Values
+from oarlock.passes.patterns import Const, P, Scalar, Values
 from oarlock.passes.pipeline import RULES, STAGES, fold_constants, optimize, stages
 from oarlock.passes.rules import Decline, Outcome, Rule, Site, rule
 

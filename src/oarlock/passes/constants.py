@@ -6,7 +6,7 @@ from oarlock.ir import Constant, Op, Symbol, Value, regions, run_node
 from oarlock.passes.patterns import P, Values
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
-_SPREADING = (*ops.POINTWISE, ops.Broadcast, ops.Repeat, ops.Pad, ops.Iota, ops.Gather, ops.MatMul)
+_SPREADING = (ops.Pointwise, ops.Broadcast, ops.Repeat, ops.Pad, ops.Iota, ops.Gather, ops.MatMul)
 _ALWAYS_FOLDED = 1 << 16  # elements
 _MOST_GROWTH = 16
 _LARGEST = 1 << 28  # elements to which anything may grow, however gradually

@@ -4,9 +4,9 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.ir import BOOL, Constant, Shape, Value, is_float, is_integer, value_range
-from oarlock.ops import Broadcast, Cast, Repeat, Reshape
+from oarlock.ops import Broadcast, Cast, Pointwise, Repeat, Reshape
 from oarlock.passes.movement import with_rank
-from oarlock.passes.patterns import COMMUTATIVE, Const, P, Pointwise, Scalar, Values, array_of
+from oarlock.passes.patterns import COMMUTATIVE, Const, P, Scalar, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 _TAKES_EPILOGUE = Pointwise | ops.Convolution | ops.MatMul

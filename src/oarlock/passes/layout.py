@@ -11,10 +11,10 @@ from typing import TypeAlias
 
 from oarlock import ops
 from oarlock.ir import Constant, Graph, Node, Op, Value
-from oarlock.ops import Transpose, inverse_permutation
+from oarlock.ops import Pointwise, Transpose, inverse_permutation
 from oarlock.passes.cost import elements
 from oarlock.passes.movement import moves_only_ones, with_rank
-from oarlock.passes.patterns import P, Pointwise, Values
+from oarlock.passes.patterns import P, Values
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 Layout: TypeAlias = tuple[int, ...]

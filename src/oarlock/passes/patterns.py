@@ -19,7 +19,7 @@ Const: TypeAlias = Annotated[Value, lambda x: x if isinstance(x.op, Constant) el
 #: A constant of rank 0, as a number.
 Scalar: TypeAlias = Annotated[float, lambda x: None if x.rank else ops.scalar_of(x)]
 Values: TypeAlias = tuple[Value, ...]
-Pointwise: TypeAlias = ops.Elementwise | ops.Where | ops.Cast | ops.Bitcast
+
 
 COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "equal", "not_equal"})
 

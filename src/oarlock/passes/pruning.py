@@ -9,9 +9,9 @@ import numpy as np
 from oarlock import ops
 from oarlock.ir import Array, Constant, Node, Value
 from oarlock.ir.graph import in_order
-from oarlock.ops import Conv
+from oarlock.ops import Conv, Pointwise
 from oarlock.passes.cost import LANES
-from oarlock.passes.patterns import Const, P, Pointwise, array_of
+from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 _LONGEST_ACTIVATION = 32  # nodes

@@ -4,7 +4,8 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.ir import Graph, Node, Value, is_float
-from oarlock.passes.patterns import Const, Pointwise, array_of
+from oarlock.ops import Pointwise
+from oarlock.passes.patterns import Const, array_of
 from oarlock.passes.rules import Decline
 
 _STEPS = frozenset({"floor", "ceil", "trunc", "rint", "sign", "floor_divide", "mod", "fmod"})

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.evaluation import SHORT_STRIDE, slope
+from oarlock.backends.evaluation import SHORT_STRIDE
 from oarlock.backends.formulas import (
     Apply,
     Fold,
@@ -21,6 +21,7 @@ from oarlock.backends.formulas import (
 )
 from oarlock.backends.nests import Nest, typical
 from oarlock.ir import Symbol, compute_dtype
+from oarlock.ir.sizes import slope
 
 _CHEAP = {
     *("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where"),
@@ -101,12 +102,8 @@ def _step_cost(body: Formula, choice: Vectorization) -> float:
         if part in choice.transposed:
             cost += _TRANSPOSED
         elif isinstance(part, Memory):
-            is_joined = (
-                lane
-                and choice.unrolled
-                and not isinstance(part, Load)
-                and interleaves(part, lane, choice.unrolled)
-            )
+            short = None if isinstance(part, Load) else choice.unrolled
+            is_joined = lane and short and interleaves(part, lane, short)
             cost += _TRANSPOSED if is_joined else _access_cost(part, lane, choice.width)
         elif isinstance(part, Lookup):
             cost += 2 * choice.width if lane in part.operands[0].symbols else 1

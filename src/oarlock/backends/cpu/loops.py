@@ -12,13 +12,13 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.tasks import TASK_WORK, Box, Tiling
 from oarlock.backends.cpu.transposition import emit_tiles
 from oarlock.backends.cpu.vectors import ACCUMULATORS, VectorScope, known_divisor
-from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Store, walk
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.nests import Nest, typical, volume
 from oarlock.backends.program import Launch, Work
 from oarlock.backends.sites import Site
 from oarlock.ir import BOOL, Symbol, sizes
+from oarlock.ir.sizes import slope
 from oarlock.lang import Index
 
 _SHORTEST_CHUNK = 64  # terms that a partial total stands for

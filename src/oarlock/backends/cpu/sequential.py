@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.accesses import loops_of
 from oarlock.backends.cpu import loops
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.cpu.vectors import VectorScope
 from oarlock.backends.formulas import Given
-from oarlock.backends.indexed import Updates, copy_nest, load, store
+from oarlock.backends.indexed import Updates, copy_nest, lines, load, store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.nests import volume
 from oarlock.backends.program import Launch
 from oarlock.backends.sites import Site
-from oarlock.ir import Symbol, compute_dtype
+from oarlock.ir import compute_dtype
 from oarlock.lang.elementwise import FUNCTIONS
 
 _ELEMENT_WORK = 8
@@ -28,9 +28,8 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
     op = site.result.op
     assert isinstance(op, ops.Scan)
     (x,), y = site.operands, site.views[site.result]
-    along, dtype = Symbol("along", limit=x.shape[op.axis]), compute_dtype(x.dtype)
-    index = ops.replaced(loop_index(x.shape), op.axis, along)
-    free = [i for i in loops_of(index) if i is not along]
+    index, along, free = lines(x.shape, op.axis)
+    dtype = compute_dtype(x.dtype)
     lane = free[-1] if free and free[-1] is loops_of(index)[-1] else None
     width, so_far = isa.lanes(dtype), Given(dtype)
     tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {lane: width} if lane else {})

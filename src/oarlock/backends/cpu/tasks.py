@@ -55,8 +55,6 @@ class Tiling:
                 if position < len(self.steps):
                     rest, chunk = lang.divide_index(rest, k.size(sizes.ceil_div(i.limit, step)))
                 begin = chunk * k.size(step)
-                box[i] = (
-                    begin,
-                    begin + 1 if step == 1 else lang.minimum(begin + k.size(step), k.size(i.limit)),
-                )
+                end = begin + 1 if step == 1 else lang.minimum(begin + k.size(step), k.size(i.limit))
+                box[i] = begin, end
             yield box

@@ -8,9 +8,9 @@ from oarlock import lang
 from oarlock.backends.cpu.costs import Vectorization
 from oarlock.backends.cpu.tasks import Box
 from oarlock.backends.cpu.vectors import VectorScope, known_divisor
-from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Load, Store
 from oarlock.ir import Symbol
+from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val
 
 

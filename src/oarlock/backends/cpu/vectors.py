@@ -147,10 +147,8 @@ class VectorScope(Scope):
 
     def _fold_row(self, fold: Fold, lane: Symbol) -> Val:
         stretches = self.stretches(0, self.first(lane.limit), ACCUMULATORS, known_divisor(lane.limit))
-        total, longest = (
-            lang.const(fold.identity, fold.dtype, stretches[0].lanes),
-            sizes.interval(lane.limit)[1],
-        )
+        total = lang.const(fold.identity, fold.dtype, stretches[0].lanes)
+        longest = sizes.interval(lane.limit)[1]
 
         def narrowed(x: Val, lanes: int) -> Val:
             while x.lanes > lanes:
