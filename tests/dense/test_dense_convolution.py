@@ -17,6 +17,8 @@ LAYERS = {  # input shape, output channels, kernel, attributes, the algorithm th
     "pointwise, strided": ((2, 7, 9, 20), 32, (1, 1), dict(strides=[2, 2]), "direct"),
     "stem": ((2, 21, 53, 3), 16, (3, 3), dict(strides=[2, 2], pads=same(3, 3)), "direct"),
     "wide stem": ((1, 20, 40, 3), 64, (7, 7), dict(strides=[2, 2], pads=same(7, 7)), "direct"),
+    "patches": ((2, 18, 23, 3), 32, (4, 4), dict(strides=[4, 4]), "direct 1x1"),
+    "one channel": ((2, 9, 40, 1), 1, (3, 5), dict(pads=same(3, 5), strides=[2, 1]), "loop"),
     "deep, in chunks": ((1, 5, 6, 400), 64, (3, 3), dict(strides=[2, 2], pads=same(3, 3)), "direct"),
     "cropping pads": ((1, 9, 9, 5), 8, (2, 2), dict(pads=[(-1, 2), (3, -2)]), "direct"),
     "groups": ((2, 6, 7, 16), 24, (3, 3), dict(groups=4, pads=same(3, 3)), "direct"),
@@ -24,10 +26,10 @@ LAYERS = {  # input shape, output channels, kernel, attributes, the algorithm th
     "3-D": ((1, 4, 5, 6, 8), 10, (3, 2, 3), dict(pads=same(3, 2, 3), strides=[1, 2, 1]), "direct"),
     "depthwise": ((2, 6, 27, 40), 40, (3, 3), dict(groups=40, pads=same(3, 3)), "depthwise"),
     "depthwise, strided": (
-        (1, 9, 41, 3),
-        3,
+        (1, 9, 41, 5),
+        5,
         (5, 5),
-        dict(groups=3, strides=[2, 2], pads=same(5, 5)),
+        dict(groups=5, strides=[2, 2], pads=same(5, 5)),
         "depthwise",
     ),
     "depthwise, multiplied": (
@@ -91,6 +93,11 @@ def test_a_layer_matches_the_reference(name, isa, rng):
     layer = convolution(rng, shape[-1], outputs, kernel, **attributes)
     dynamic = range(len(shape) - 1) if isa == host_isas()[0] else ()
     check(layer, [small_integers(rng, shape)], dynamic=dynamic, isa=isa, algorithm=algorithm)
+
+
+def test_a_blur_of_planes_runs_along_their_pixels(rng):
+    blur = convolution(rng, 3, 3, (3, 3), groups=3, pads=same(3, 3), channels_last=False)
+    assert check(blur, [small_integers(rng, (2, 3, 9, 40))], dynamic=[0, 2, 3]) == "loop"
 
 
 @settings(max_examples=40)

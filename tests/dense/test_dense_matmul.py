@@ -14,6 +14,7 @@ PRODUCTS = {  # the shapes of a and b
     "no rows": ((1, 0, 30), (30, 8)),
     "deeper than the cache": ((13, 9001), (9001, 40)),
     "leading axes are rows": ((2, 3, 7, 12), (12, 20)),
+    "a row for each matrix": ((3, 1, 40), (3, 40, 21)),
     "batches": ((2, 3, 7, 12), (2, 3, 12, 20)),
     "broadcast batches": ((2, 1, 7, 12), (3, 12, 5)),
 }

@@ -25,8 +25,8 @@ CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
-_NARROW = 4  # output channels too few to fill a vector
-_MOST_SUMMED_TAPS = 49  # each is a kernel of its own
+_NARROW = 4  # channels too few to fill a vector
+_MOST_SUMMED_TAPS = 49  # each is written out
 
 
 def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
@@ -46,6 +46,21 @@ def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
     while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
         graph = graph.rebuild(visit)
     return graph
+
+
+def _with_few_channels(
+    op: ops.Convolution, g: Geometry, y: TensorType, x: Value, w: Value, bias: Value
+) -> Value | None:
+    """The kernels' vectors run along channels, so a layer with hardly any is better off in another form."""
+    is_narrow = g.groups * g.columns <= _NARROW
+    if not isinstance(op, ops.Conv):
+        return rewrites.phases_as_channels(g, x, w, bias) if is_narrow and g.groups == 1 else None
+    is_planar = g.groups == 1 or isinstance(x.op, ops.Transpose)
+    if is_narrow and is_planar and g.depth == g.columns == 1 and math.prod(g.taps) <= _MOST_SUMMED_TAPS:
+        return rewrites.as_stencil(op, y.shape, x, w, bias)
+    if g.groups == 1 and g.depth <= _NARROW and all(axis.is_tiled for axis in g.axes):
+        return rewrites.as_patches(op, y.shape, x, w, bias)
+    return None
 
 
 def _parts(tile: Tile) -> int:
@@ -72,7 +87,10 @@ class _Chooser:
             ):
                 return rewrites.depthwise_filter_gradient(op, a, b)
             return FilterGradient.apply(self.isa, op, result, a, b)
-        if not is_float(result.dtype) or b.shape[-2] == 0:
+        is_used_once = (
+            a.shape[-2] == 1 and b.shape[:-2] == result.shape[:-2] and not isinstance(b.op, Constant)
+        )
+        if not is_float(result.dtype) or b.shape[-2] == 0 or is_used_once:  # then packing b would not pay
             return rewrites.product_as_sum(a, b)
         x, w = self._factors(b.shape[-2], a, b)
         tile = PackedMatMul.tile_for(self.isa, result, w)
@@ -84,8 +102,8 @@ class _Chooser:
         if isinstance(op, ops.ConvTranspose):
             op, w = rewrites.in_phases(op, w)
         isa, g = self.isa, Geometry.of(op, x, w, result.shape)
-        if isinstance(op, ops.ConvTranspose) and g.groups == 1 and g.columns <= _NARROW:
-            return rewrites.phases_as_channels(g, x, w, bias)
+        if rewritten := _with_few_channels(op, g, result, x, w, bias):
+            return rewritten
         if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels
             x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
             g = replace(g, groups=g.groups * g.columns, columns=1)

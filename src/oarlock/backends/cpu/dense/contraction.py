@@ -56,6 +56,7 @@ class Contraction:
     index_bounds: Sequence[Bound] = ()  # outside these, nothing is stored
     #: A quicker reading with rows `row_stride` apart, for the tiles whose first row is inside its bounds.
     interior: Reading | None = None
+    may_be_one_row: bool = False  # as in a decoder's step, which then gets a tile of its own
 
 
 def panel_depth(isa: Isa, tile: Tile) -> int:

@@ -44,6 +44,16 @@ class Axis:
             return (self.taps, self.pad, self.positions) != (1, 0, self.inputs)
         return not (sizes.is_nonnegative(-self.pad) and sizes.is_nonnegative(-self.pad_after))
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether windows of several taps lie side by side, with no gap and no overlap."""
+        return (self.stride, self.dilation, self.pad, self.pad_after) == (
+            self.kernel,
+            1,
+            0,
+            0,
+        ) and self.kernel > 1
+
     def first_tap(self, phase: Size) -> Size:
         """The taps before this one are zeros that make the phase's filter as long as the others."""
         return self.taps - sizes.ceil_div(self.kernel - phase, self.phases)

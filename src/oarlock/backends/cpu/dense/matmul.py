@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from oarlock import ops
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.contraction import Contraction, Reading, panel_depth
@@ -50,7 +52,9 @@ class PackedMatMul(Dense):
         batch = counter("batch", sizes.product(leading[:split]))
         row = counter("row", sizes.product(leading[split:]))
         index = (*digits(batch, leading[:split]), *digits(row, leading[split:]))
-        return emitter_for(k, site, self._contraction(k.isa, site, batch, row, index)).emit_tasks()
+        contraction = self._contraction(k.isa, site, batch, row, index)
+        is_free = not isinstance(row.limit, int)
+        return emitter_for(k, site, replace(contraction, may_be_one_row=is_free)).emit_tasks()
 
     def emit_rows(self, k: Kernel, site: Site, matrix: Bindings, begin: Index, end: Index) -> None:
         """Rows [begin, end) of the one matrix whose leading coordinates are bound."""

@@ -122,6 +122,11 @@ class Product:
                 yield full, interior
             with otherwise():
                 yield full, None
+        elif self.c.may_be_one_row and half > 1:
+            with when(rows == 1):
+                yield 1, None
+            with otherwise():
+                yield from ((height, None) for height in self.tile.heights(rows))
         elif half == full or (isinstance(rest, int) and not 0 < rest <= half):
             yield full, None
         else:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.weights import precomputed
-from oarlock.ir import Op, Value, sizes
+from oarlock.ir import Op, Shape, Value, sizes
 
 _SLICE = 16  # channels: a cache line
 
@@ -29,13 +31,41 @@ def in_parts(op: Op, parts: int, x: Value, w: Value, bias: Value | None = None) 
     return functools.reduce(operator.add, terms)
 
 
+def _seen_by_taps(op: ops.Windowed, x: Value, kernel: Shape, y: Shape) -> list[Value]:
+    """For each tap in order, what it reads at every output."""
+    seen = []
+    for tap in np.ndindex(ops.numbers(kernel)):
+        view = ops.pad(x, [(0, 0), *op.pads, (0, 0)])  # its own, so that it becomes a mask and not a copy
+        for axis, (t, stride, dilation) in enumerate(zip(tap, op.strides, op.dilations), 1):
+            view = ops.narrow(view, axis, t * dilation, y[axis], stride)
+        seen.append(view)
+    return seen
+
+
 def depthwise_filter_gradient(op: ops.ConvFilterGradient, x: Value, dy: Value) -> Value:
     """Nothing is shared between channels, so each tap is a plain sum of products."""
-    taps = [ops.pad(x, [(0, 0), *op.pads, (0, 0)])]
-    for axis, (k, stride, dilation) in enumerate(zip(op.kernel, op.strides, op.dilations), 1):
-        taps = [ops.narrow(v, axis, t * dilation, dy.shape[axis], stride) for v in taps for t in range(k)]
-    sums = [ops.reduce_sum(seen * dy, range(x.rank - 1)) for seen in taps]
+    sums = [
+        ops.reduce_sum(seen * dy, range(x.rank - 1)) for seen in _seen_by_taps(op, x, op.kernel, dy.shape)
+    ]
     return ops.reshape(ops.stack(sums), [*op.kernel, 1, op.groups])
+
+
+def as_stencil(op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value:
+    """A filter on each channel as a sum of shifted pictures, whose loop runs along the pixels."""
+    weights = [precomputed(weight) for weight in ops.unstack(ops.reshape(w, [-1, y[-1]]), 0)]
+    return sum(map(operator.mul, _seen_by_taps(op, x, w.shape[:-2], y), weights), bias)
+
+
+def as_patches(op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value:
+    """A convolution whose windows tile the input, as a pointwise one on the windows' pixels side by side."""
+    n, (*kernel, channels, columns) = x.rank - 2, w.shape
+    for axis, k in enumerate(kernel, 1):
+        x = ops.narrow(x, axis, 0, y[axis] * k)
+    x = ops.reshape(x, [y[0], *(size for pair in zip(y[1:], kernel) for size in pair), channels])
+    # Channel by channel, because a picture arrives channels first and so is copied in runs.
+    x = ops.transpose(x, [0, *range(1, 2 * n, 2), 2 * n + 1, *range(2, 2 * n + 1, 2)])
+    w = ops.reshape(ops.move_axis(w, -2, 0), [*[1] * n, -1, columns])
+    return op.replace(strides=(1,) * n)(ops.reshape(x, [*y[:-1], w.shape[-2]]), w, bias)
 
 
 def in_phases(op: ops.ConvTranspose, w: Value) -> tuple[ops.Convolution, Value]:
