@@ -144,7 +144,8 @@ def assembly(text: str, target: Target) -> str:
 
 @cache
 def _linker() -> Any:
-    _initialise()
+    binding.initialize_native_target()  # the others would cost a start from the cache 10 MB
+    binding.initialize_native_asmprinter()
     # JITLink keeps an object's code and constants together, as the small code model needs.
     return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
