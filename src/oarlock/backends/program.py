@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from oarlock.ir import Array, DType, Guard, Node, Shape, Size, TensorType, row_major_strides
@@ -40,11 +40,9 @@ class View:
     offset: Size = 0
 
     @classmethod
-    def allocate(cls, type_: TensorType, data: Array | None = None, private: bool = False) -> View:
+    def allocate(cls, type_: TensorType, data: Array | None = None) -> View:
         """A row-major tensor in a buffer of its own."""
-        return cls(
-            Buffer(type_.dtype, type_.count, data, private), type_.shape, row_major_strides(type_.shape)
-        )
+        return cls(Buffer(type_.dtype, type_.count, data), type_.shape, row_major_strides(type_.shape))
 
     @property
     def dtype(self) -> DType:
@@ -52,11 +50,6 @@ class View:
 
     def address(self, index: Sequence[Size]) -> Size:
         return self.offset + total(i * stride for i, stride in zip(index, self.strides, strict=True))
-
-    def transposed(self, axes: Sequence[int]) -> View:
-        return replace(
-            self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes)
-        )
 
 
 @dataclass(frozen=True)

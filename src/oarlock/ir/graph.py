@@ -21,9 +21,9 @@ Visitor: TypeAlias = Callable[[Node, Node], Sequence[Value] | None]
 class Graph:
     """An immutable function from tensors to tensors. As an op's attribute it is a region of an if or while.
 
-    A region takes the outer values that it uses as inputs, but may mention outer sizes freely. Pass the
-    `next_serial()` at which its construction began as `since`, so that their binders stay outside.
-    `binders` names the node that gives each size from data its value, where that is not `Symbol.binder`.
+    A region takes the outer values that it uses as inputs, but may mention outer sizes freely. The
+    node that gives a size from data its value belongs to any graph that mentions that size. It is the one in
+    `binders` if those are given, and else `Symbol.binder`.
     """
 
     def __init__(
@@ -35,7 +35,6 @@ class Graph:
         name: str = "graph",
         metadata: Mapping[str, str] | None = None,
         guards: Iterable[Guard] = (),
-        since: int = 0,
         binders: Mapping[Symbol, Node] | None = None,
     ) -> None:
         self.name = name
@@ -44,9 +43,7 @@ class Graph:
         self.output_names = tuple(output_names) or tuple(f"output_{i}" for i in range(len(outputs)))
         self.metadata = dict(metadata or {})
 
-        def binder(symbol: Symbol) -> Node | None:
-            node = symbol.binder if binders is None else binders.get(symbol)
-            return node if node and node.serial >= since else None
+        binder = attrgetter("binder") if binders is None else binders.get
 
         def needs(symbols: Iterable[Symbol]) -> Iterator[Node]:
             return filter(None, map(binder, sorted(symbols, key=attrgetter("serial"))))
