@@ -124,14 +124,15 @@ def single_op(op_type, inputs, attrs, outputs, constants=()):
     return ir.Graph(list(parameters), values), list(parameters.values())
 
 
-def predictor(folder):
-    """A function from inputs to outputs: Paddle Inference with its passes and oneDNN off."""
+def predictor(folder, tuned=False):
+    """A function from inputs to outputs: Paddle Inference, with its passes and oneDNN off unless `tuned`."""
     files = frontends.locate(folder)
     config = inference.Config(str(files.program), str(files.parameters))
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(1)
-    config.switch_ir_optim(False)
-    config.disable_mkldnn()
+    config.switch_ir_optim(tuned)
+    if not tuned:
+        config.disable_mkldnn()
     engine = inference.create_predictor(config)
 
     def run(arrays):

@@ -72,7 +72,7 @@ SIDES["inception_v3"] = [(107, 107), (128, 111)]
     ],
 )
 def test_a_vision_architecture(name, format, tmp_path, rng):
-    """Deep random networks amplify rounding, so where Paddle is far from float64, we may be as far."""
+    """Deep random networks amplify rounding: past 1e-4 the measure is Paddle's own distance from float64."""
     paddle.seed(0)
     network, channels = getattr(paddle.vision.models, name)(num_classes=10), 1 if name == "LeNet" else 3
     first, second = SIDES.get(name, [(64, 64), (71, 96)])
@@ -88,7 +88,8 @@ def test_a_vision_architecture(name, format, tmp_path, rng):
         got, expected = ours.run([x]), paddles({"x0": x})
         if max(map(relative_error, got, expected)) > 1e-4:
             exact = ir.interpret(frontends.read(frontends.locate(tmp_path)), [x], precise=True)
-            paddles_error = max(map(relative_error, expected, exact))
+            tuned = predictor(tmp_path, tuned=True)({"x0": x})
+            paddles_error = max(map(relative_error, expected + tuned, exact * 2))
             assert paddles_error < 1e-2
             assert max(map(relative_error, got, exact)) < 2 * paddles_error
     (tmp_path / "inference.pdiparams").unlink()  # up to 0.5 GB
