@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require
-from oarlock.ops.axes import normalize_axis
+from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require, require_at_least
+from oarlock.ops.axes import normalize_axis, numbers, replaced
 from oarlock.ops.combiners import Combiner
 from oarlock.ops.elementwise import cast, equal, not_equal, where
 from oarlock.ops.indexing import nonzero, take, take_along_axis
@@ -21,24 +21,31 @@ _LONGEST_KEY = 64  # `unique` sorts once for each element of a slice
 
 
 class ArgSort(Op):
-    """The indices that sort `axis`. Equal elements keep their order, and NaN is greater than every number."""
+    """The first `count` of the indices that sort `axis`.
+
+    Equal elements keep their order, and NaN is greater than every number.
+    """
 
     axis: int
     descending: bool
+    count: Size
 
     def infer(self, x: TensorType) -> TensorType:
         require(0 <= self.axis < x.rank, f"axis {self.axis} is out of range")
-        return TensorType(I64, x.shape)
+        require_at_least(x.shape[self.axis], self.count, f"axis {self.axis} is too short for k")
+        require_at_least(self.count, 0, "k is negative")
+        return TensorType(I64, replaced(x.shape, self.axis, self.count))
 
     def reference(self, x: Array) -> Any:
-        if not self.descending:
-            return np.argsort(x, self.axis, kind="stable")
-        backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
-        return x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        order = np.argsort(np.flip(x, self.axis) if self.descending else x, self.axis, kind="stable")
+        if self.descending:
+            order = x.shape[self.axis] - 1 - np.flip(order, self.axis)
+        return order.take(np.arange(*numbers([self.count])), self.axis)
 
 
-def argsort(x: Value, axis: int = -1, descending: bool = False) -> Value:
-    return ArgSort(normalize_axis(axis, x.rank), descending)(x)
+def argsort(x: Value, axis: int = -1, descending: bool = False, count: Size | None = None) -> Value:
+    axis = normalize_axis(axis, x.rank)
+    return ArgSort(axis, descending, x.shape[axis] if count is None else count)(x)
 
 
 def sort(x: Value, axis: int = -1, descending: bool = False) -> Value:
@@ -47,9 +54,7 @@ def sort(x: Value, axis: int = -1, descending: bool = False) -> Value:
 
 def top_k(x: Value, k: Size, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     """The k largest (or smallest) elements in order, and their indices."""
-    x = expect_at_least(x, x.shape[normalize_axis(axis, x.rank)], k, f"axis {axis} is too short for k")
-    is_argmax = k == 1 and largest
-    indices = argmax(x, axis, keepdims=True) if is_argmax else narrow(argsort(x, axis, largest), axis, 0, k)
+    indices = argmax(x, axis, keepdims=True) if k == 1 and largest else argsort(x, axis, largest, k)
     return take_along_axis(x, indices, axis), indices
 
 

@@ -1,4 +1,4 @@
-"""A stable merge sort of each row, on integer keys."""
+"""A stable merge sort of each row, or of its least elements, on integer keys."""
 
 from __future__ import annotations
 
@@ -16,37 +16,61 @@ from oarlock.backends.indexed import load, store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch
 from oarlock.backends.sites import Site
-from oarlock.ir import I64, Symbol, is_float
+from oarlock.ir import I64, Symbol, is_float, sizes
 from oarlock.lang import Index, Ptr, Val
 
 _ELEMENT_WORK = 256
+_BLOCK = 16  # keys that are compared with the bar at once
+_LEAST_KEY, _GREATEST_KEY = -(2**63), 2**63 - 1
 
 
 def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
+    """Candidates gather until there are twice as many as are wanted. Then the better half stays.
+
+    Its last key is the bar that later elements must beat, so a top-k looks at most elements only once.
+    """
     op = site.result.op
     assert isinstance(op, ops.ArgSort)
     (x,), y = site.operands, site.views[site.result]
-    along, position = Symbol("along", limit=x.shape[op.axis]), Given(I64)
-    index = ops.replaced(loop_index(x.shape), op.axis, along)
+    along, rank = Symbol("along", limit=x.shape[op.axis]), Symbol("rank", limit=op.count)
+    index, position = ops.replaced(loop_index(x.shape), op.axis, along), Given(I64)
     free = [i for i in loops_of(index) if i is not along]
     tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {})
+    room = sizes.minimum(along.limit, 2 * op.count + _BLOCK)
+
+    def key_in(scope: VectorScope) -> Val:
+        key = _key(scope.value(load(x, index)))
+        return ~key if op.descending else key
+
     with Kernel(isa) as k, tiling.each_box(k) as box:
-        pairs, spare = (k.pointer(Buffer(I64, 2 * along.limit, private=True)) for _ in range(2))
+        pairs, spare = (k.pointer(Buffer(I64, 2 * room + 2, private=True)) for _ in range(2))
+        n, wanted = k.size(along.limit), k.size(op.count)
         for row in VectorScope(k, 1).nested(free, box):
-            for scope in row.nested([along], {}):
-                i, key = scope.bindings[along], _key(scope.value(load(x, index)))
-                pairs[2 * i], pairs[2 * i + 1] = ~key if op.descending else key, i
-            in_order = _merge_sort(pairs, spare, k.size(along.limit))
-            for scope in row.nested([along], {}):
-                scope.values[position] = in_order[2 * scope.bindings[along] + 1]
-                scope.store(store(y, index, position))
+            held, worst_allowed = lang.register(0), lang.register(_GREATEST_KEY)
+            with lang.loop(0, n, _BLOCK) as first:
+                end = lang.minimum(first + _BLOCK, n)
+                keys = key_in(row.along(along, first, _BLOCK, n - first))
+                with lang.when(lang.any_lane(keys <= worst_allowed.get())), lang.loop(first, end) as i:
+                    key = key_in(row.inner({along: i}))
+                    pairs[2 * held.get()], pairs[2 * held.get() + 1] = key, i
+                    held.set(held.get() + lang.cast(key <= worst_allowed.get(), I64))
+                with lang.when((held.get() >= 2 * wanted) | (end >= n)):
+                    in_order = _merge_sort(pairs, spare, held.get())
+                    with lang.loop(wanted) as i:
+                        pairs.store(2 * i, in_order.load(2 * i, 2))
+                    held.set(wanted)
+                    bar = pairs[2 * lang.maximum(wanted - 1, 0)]
+                    worst_allowed.set(lang.maximum(bar, _LEAST_KEY + 1) - 1)
+            for scope in row.nested([rank], {}):
+                scope.values[position] = pairs[2 * scope.bindings[rank] + 1]
+                scope.store(store(y, ops.replaced(index, op.axis, rank), position))
     yield k.launch(tiling.count, site.work("merge sort"))
 
 
 def _key(x: Val) -> Val:
     """An int64 in the order of x, in which both zeros are equal and every NaN follows infinity."""
     if not is_float(x.dtype):
-        return lang.cast(x, I64) ^ (-(2**63) if x.dtype == np.uint64 else 0)
+        return lang.cast(x, I64) ^ (_LEAST_KEY if x.dtype == np.uint64 else 0)
     signed = np.dtype(f"i{x.dtype.itemsize}")
     bits, infinity = lang.cast(lang.bitcast(x, signed), I64), int(np.array(np.inf, x.dtype).view(signed))
     magnitude = bits & int(np.iinfo(signed).max)

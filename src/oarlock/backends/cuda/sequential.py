@@ -91,5 +91,6 @@ def argsort(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
             rank.set(rank.get() + is_before)
         placed = own.inner({along: rank.get()})
         placed.values[position] = lang.cast(i, I64)
-        placed.store(store(y, index, position))
-    yield k.launch(sizes.ceil_div(site.result.type.count, _THREADS), site.work("ranks by counting"))
+        with lang.when(rank.get() < k.size(op.count)):
+            placed.store(store(y, index, position))
+    yield k.launch(sizes.ceil_div(sizes.product(x.shape), _THREADS), site.work("ranks by counting"))
