@@ -73,3 +73,20 @@ def test_emitted_values_must_keep_their_shape(run):
     )
     with pytest.raises(InputError, match="cannot be stacked"):
         run(x, [emitted])
+
+
+@pytest.mark.parametrize("trips", [0, 1, 2, 5])
+def test_a_fold_hands_its_state_from_trip_to_trip(trips):
+    x, rows = matrix(), np.arange(2 * trips, dtype=np.float32).reshape(trips, 2)
+    start = [ops.constant(np.float32([1, 2])), ops.constant(np.float32([3, 5]))]
+    graph = ir.Graph([x], ops.fold(lambda a, b, row: [b, a * 2 + row, a - b], start, [x]))
+    for result, expected in zip(oarlock.compile(graph).run([rows]), ir.interpret(graph, [rows]), strict=True):
+        np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_a_bad_index_in_a_late_trip_is_reported():
+    ids, table = ops.parameter("ids", "int64", [ir.Symbol("n")]), ops.constant(X)
+    model = oarlock.compile(ir.Graph([ids], ops.fold(lambda i: [ops.take(table, i)], [], [ids])))
+    np.testing.assert_array_equal(model([2, 0, 1]), X[[2, 0, 1]])
+    with pytest.raises(InputError, match="out of range"):
+        model([2, 0, 3])

@@ -8,15 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from oarlock.ir import I64, Value, require, sizes
+from oarlock.ir import I64, Value, require
 from oarlock.ops.control import fold
-from oarlock.ops.elementwise import cast, minimum, sigmoid, tanh, where
-from oarlock.ops.reshaping import expand_dims, positions, reshape, transpose
-from oarlock.ops.slicing import narrow, pad, split, stack, unstack
+from oarlock.ops.elementwise import cast, sigmoid, tanh, where
+from oarlock.ops.reshaping import expand_dims, positions, transpose
+from oarlock.ops.slicing import split
 
 Activation: TypeAlias = Callable[[Value], Value]
-
-_STEPS_A_TRIP = 8  # a trip round the loop costs about 10 us of Python, several times a small step
 
 
 @dataclass(frozen=True)
@@ -33,26 +31,24 @@ class Recurrence:
     def run(self, cell: Callable[..., Sequence[Value]], x: Value, state: Sequence[Value]) -> list[Value]:
         """Folds cell(projected input, *state) -> state over time. The first state is the output."""
         require(x.rank == 3, f"a recurrent layer takes [time, batch, features], not {x.type}")
-        time = x.shape[0]
-        steps = min(time, _STEPS_A_TRIP) if isinstance(time, int) and time else _STEPS_A_TRIP
-        trips = sizes.ceil_div(time, steps)
-        x = pad(x, [(0, trips * steps - time), (0, 0), (0, 0)])
-        ends = minimum(expand_dims(cast(self.lengths, I64), 1), time) if self.lengths else time
-        sequences = _project(x, self.input, self.input_bias), positions(x.shape, 0) < ends
+        projections = _project(x, self.input, self.input_bias)
 
-        def trip(*values: Value) -> Sequence[Value]:
-            *held, projections, liveness = values
-            rows, ys = list(zip(unstack(projections, 0), unstack(liveness, 0))), []
-            for projected, is_live in rows[::-1] if self.reverse else rows:
-                after = cell(projected, *held)
-                held = [where(is_live, new, old) for new, old in zip(after, held)]
-                ys.append(where(is_live, held[0], 0))
-            return [*held, stack(ys[::-1] if self.reverse else ys)]
+        def step(*values: Value) -> Sequence[Value]:
+            *before, projected = values
+            after = cell(projected, *before)
+            return [*after, after[0]]
 
-        *last, y = fold(
-            trip, state, [reshape(v, [trips, steps, *v.shape[1:]]) for v in sequences], self.reverse
-        )
-        return [narrow(reshape(y, [trips * steps, *y.shape[2:]]), 0, 0, time), *last]
+        def masked_step(*values: Value) -> Sequence[Value]:
+            *before, projected, is_live = values
+            *after, y = step(*before, projected)
+            return [*(where(is_live, new, old) for new, old in zip(after, before)), where(is_live, y, 0)]
+
+        if self.lengths is None:
+            *last, y = fold(step, state, [projections], self.reverse)
+        else:
+            liveness = positions(x.shape, 0) < expand_dims(cast(self.lengths, I64), 1)
+            *last, y = fold(masked_step, state, [projections, liveness], self.reverse)
+        return [y, *last]
 
 
 def _project(x: Value, weights: Value, bias: Value) -> Value:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from oarlock.backends.program import Buffer, Program
+from oarlock.backends.program import Buffer, HostCall, Program
 from oarlock.ir import Array, DType, Shape
 from oarlock.runtime import limits, linking
-from oarlock.runtime.executor import StageRunner
+from oarlock.runtime.executor import HostStage, StageRunner
 from oarlock.runtime.memory import ALIGNMENT_BYTES, Block, Shelf, address_of
 from oarlock.runtime.pool import worker_pool
 from oarlock.runtime.records import MOST_STEPS, MOST_THREADS
@@ -33,6 +33,12 @@ class Cpu:
 
     def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
         return Segment(stage, shapes, self).run
+
+    def host_call(self, call: HostCall) -> StageRunner:
+        # Imported late, since it brings in the ops, which most cached models never need.
+        from oarlock.runtime.loops import CountedLoop
+
+        return CountedLoop(call, self) if CountedLoop.suits(call, self) else HostStage(call, self)
 
     def shelf(self) -> Shelf:
         """Where one tensor's memory comes from, run after run."""

@@ -29,6 +29,7 @@ class Device(Protocol):
     def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
         """Checks the stage's guards, makes the tensors that are born in it with `shapes`, and runs it."""
 
+    def host_call(self, call: HostCall) -> StageRunner: ...
     def upload(self, array: Array) -> Any:
         """A tensor that holds a copy of an array."""
 
@@ -53,7 +54,7 @@ class Executor:
         for stage in device.stages(program):
             match stage.steps:
                 case [HostCall() as call]:
-                    self._stages.append((HostStage(call, device), stage.dying))
+                    self._stages.append((device.host_call(call), stage.dying))
                 case _ if stage.steps or stage.guards or stage.born:
                     self._stages.append((device.segment(stage, shapes), stage.dying))
         self._binds = any(isinstance(step, HostCall) for step in program.steps)
@@ -90,13 +91,18 @@ class HostStage:
         node, start = self._call.node, time.perf_counter()
         operands = [self._read(view, tensors, sizes) for view in self._call.inputs]
         try:
-            results = run_node(node, operands, sizes, [partial(r.run_region, sizes) for r in self._regions])
+            results = self.compute(operands, sizes)
         except MemoryError:
             raise InputError(f"{node.op.name} needs more memory than there is", where=node.where) from None
         tensors.update(zip(self._call.outputs, map(self._device.upload, results), strict=True))
         if timings is not None:
             work = Work(node.op.name, "host", tuple(x.type for x in node.inputs), where=node.where)
             timings.append(Timing.of(work, sizes, 1, time.perf_counter() - start))
+
+    def compute(self, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
+        return run_node(
+            self._call.node, operands, sizes, [partial(r.run_region, sizes) for r in self._regions]
+        )
 
     def _read(self, view: View, tensors: Tensors, sizes: Sizes) -> Array:
         def numbers(*group: Size) -> list[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.backends.kernel import SYMBOL
 from oarlock.backends.program import Buffer, Launch
 from oarlock.errors import InputError
-from oarlock.ir import Shape
+from oarlock.ir import Array, Shape
 from oarlock.runtime import arena
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.executor import Sizes, Tensors
@@ -114,22 +114,27 @@ class Segment:
         job.extend([0] * (Job.BASES + _SHARED + len(self._given) + len(self._born) - len(job)))
         return Plan(table, job, seats - 1, scratch_at, arena_bytes, list(zip(shapes, born_bytes)))
 
-    def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
+    def _begin(self, sizes: Sizes) -> tuple[Plan, array[int], Array | None]:
+        """The plan, a job that lacks only the shared buffers, and the reference that reserves its arena."""
         key = self._key(sizes)
         plan = self._plans.get(key) or self._plans.remember(key, self._plan(sizes))
-        table, job, helpers, scratch_at, arena_bytes, born = plan
-        cpu, job = self._cpu, job[:]
-        for buffer, word in self._given:
-            job[word] = address_of(tensors[buffer])
-        for (buffer, word, shelf), (shape, size_bytes) in zip(self._born, born):
-            block, reservation = shelf.take(size_bytes)
-            tensors[buffer] = np.ndarray(shape, buffer.dtype, reservation, block.start)
-            job[word] = block.address
+        _, job, helpers, scratch_at, arena_bytes, _ = plan
+        cpu, job, reservation = self._cpu, job[:], None
         if arena_bytes:
             block, reservation = cpu.arenas.take(arena_bytes)
             job[Job.BASES + _ARENA], job[Job.SCRATCH] = block.address, block.address + scratch_at
         if helpers and (wanted := helpers * (len(cpu.arenas.blocks) or 1)) > cpu.pool.demand:
             cpu.pool.hire(wanted)
+        return plan, job, reservation
+
+    def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
+        cpu, (plan, job, _reservation) = self._cpu, self._begin(sizes)
+        for buffer, word in self._given:
+            job[word] = address_of(tensors[buffer])
+        for (buffer, word, shelf), (shape, size_bytes) in zip(self._born, plan.born):
+            block, memory = shelf.take(size_bytes)
+            tensors[buffer] = np.ndarray(shape, buffer.dtype, memory, block.start)
+            job[word] = block.address
         if timings is not None:
             stamps = np.zeros(len(self._launches) + 1, np.int64)
             job[Job.STAMPS] = address_of(stamps)
@@ -137,8 +142,20 @@ class Segment:
             raise self._failure(job)
         if timings is not None:
             seconds = (np.diff(stamps) * cpu.pool.seconds_per_tick()).tolist()
-            for launch, tasks, taken in zip(self._launches, table[Row.TASKS :: Row.WORDS], seconds):
+            for launch, tasks, taken in zip(self._launches, plan.table[Row.TASKS :: Row.WORDS], seconds):
                 timings.append(Timing.of(launch.work, sizes, tasks, taken))
+
+    def repeat(self, times: int, addresses: Mapping[Buffer, int | Array], sizes: Sizes) -> None:
+        """Runs `times` over on the caller's memory. A shared buffer has one address, or one for each time."""
+        _plan, job, _reservation = self._begin(sizes)
+        jobs, run = np.tile(job, (times, 1)), self._cpu.pool.run
+        for buffer, word in [*self._given, *(birth[:2] for birth in self._born)]:
+            jobs[:, word] = addresses[buffer]
+        for time, address in enumerate(
+            range(address_of(jobs), address_of(jobs) + jobs.nbytes, jobs.strides[0])
+        ):
+            if run(address):
+                raise self._failure(array("q", jobs[time]))
 
     def _failure(self, job: array[int]) -> InputError:
         """Runs the job again on one thread, which stops at the step to blame."""

@@ -12,13 +12,13 @@ import numpy as np
 
 from oarlock.backends.cuda.gpu import VECTOR_BYTES
 from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
-from oarlock.backends.program import Buffer, Program
+from oarlock.backends.program import Buffer, HostCall, Program
 from oarlock.ir import Array, Shape
 from oarlock.runtime import limits
 from oarlock.runtime.cuda import driver as drivers
 from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.runtime.cuda.segment import Segment
-from oarlock.runtime.executor import StageRunner
+from oarlock.runtime.executor import HostStage, StageRunner
 from oarlock.runtime.stages import Stage, split
 
 _BYTE = np.dtype(np.uint8)
@@ -43,6 +43,9 @@ class Cuda:
                 if isinstance(buffer, Buffer) and buffer.data is not None and buffer not in self.residents:
                     self.residents[buffer] = self.upload(buffer.data)
         return Segment(stage, shapes, self).run
+
+    def host_call(self, call: HostCall) -> StageRunner:
+        return HostStage(call, self)
 
     def load(self, launches: Iterable[GridLaunch]) -> None:
         """Adds their kernels to `kernels`, compiled on all usable cores."""
