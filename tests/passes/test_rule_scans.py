@@ -102,6 +102,14 @@ def concats(m, inner, n, start, count, step):
     return ops.narrow(y, 0, start, count, step)
 
 
+@scans("extend_earlier_concat", axis=[0, 1], layers=[3, 1, 5])
+def growing_concats(m, axis, layers):
+    parts = [m.input(2, 2, fixed=[0, 1])]
+    for _ in range(layers):
+        parts.append(ops.reduce_max(-ops.concat(parts, 0), 0, keepdims=True) + parts[0])
+    return ops.concat(parts, axis)
+
+
 @scans("broadcast_last put_constant_last", shape=BESIDE, x=[(2, 4, 4, 4), (4,), ()], constant=EITHER)
 def broadcast_operands(m, shape, x, constant):
     c = m.weight(*shape) if constant else m.input(*shape, fixed=range(len(shape)))

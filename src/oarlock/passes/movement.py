@@ -1,7 +1,7 @@
 """Rules that merge or remove ops which only move elements."""
 
 from oarlock import ops
-from oarlock.ir import Value, sizes
+from oarlock.ir import Graph, Node, Value, sizes
 from oarlock.ops import Broadcast, Concat, Pad, Repeat, Reshape, Slice, Transpose
 from oarlock.passes.patterns import P, Values
 from oarlock.passes.rules import Decline, Outcome, Site, rule
@@ -76,6 +76,21 @@ def flatten_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
     return ops.concat(flat, concat.axis) if flat and flat != parts else None
 
 
+def _growing_concats(graph: Graph) -> set[Node]:
+    """Those that add one part to all the parts of an earlier one."""
+    concats = [node for node in graph.nodes if isinstance(node.op, Concat)]
+    order = {(node.op, node.inputs): position for position, node in enumerate(concats)}
+    return {node for at, node in enumerate(concats) if order.get((node.op, node.inputs[:-1]), at) < at}
+
+
+@rule(P.concat(*P.parts))
+def extend_earlier_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
+    """concat(a, b, c) = concat(concat(a, b), c), if that exists anyway: it can then grow in place."""
+    if len(parts) < 3 or site.original not in site.analysis(_growing_concats):
+        return None
+    return concat(concat(*parts[:-1]), parts[-1])
+
+
 @rule(P.cut(P.concat(*P.parts)), shared=True)
 def slice_one_part(cut: Slice, concat: Concat, parts: Values) -> Outcome:
     """A slice that lies within one part of a concatenation = a slice of that part."""
@@ -128,5 +143,6 @@ RULES = (
     merge_slices,
     merge_pads,
     flatten_concat,
+    extend_earlier_concat,
     slice_one_part,
 )
