@@ -43,8 +43,16 @@ EXACT = {  # a function, and the shapes of its operands
     "one long sum": (ops.reduce_sum, (300_007,)),
     "long columns": (lambda x: ops.reduce_sum(x, [1, 2]), (2, 70, 90, 24)),
     "argmax": (lambda x: ops.argmax(x, 1), (9, 77)),
+    "the top few, with ties": (lambda x: ops.top_k(x, 5)[1], (3, 333)),
+    "the bottom few of columns": (lambda x: ops.top_k(x, 19, 0, largest=False)[1], (150, 3)),
+    "the top of a rising row": (lambda x: ops.top_k(ops.cumsum(abs(x), 0), 9)[1], (200,)),
+    "all but the last in order": (lambda x: ops.top_k(x, x.shape[0] - 1)[1], (35,)),
     "max pool": (lambda x: ops.pool(x, [3, 3], strides=[2, 2], pads=SAME, channels_last=True), (2, 9, 8, 20)),
     "max pool, channels first": (lambda x: ops.pool(x, [3, 3], pads=SAME), (1, 2, 6, 21)),
+    "a strided pool, channels first": (
+        lambda x: ops.pool(x, [3, 3], strides=[2, 3], pads=SAME),
+        (1, 2, 6, 71),
+    ),
     "a wide pool": (lambda x: ops.pool(x, [5, 3], dilations=[2, 1], channels_last=True), (1, 11, 6, 17)),
     "a pool taken axis by axis": (
         lambda x: ops.pool(x, [5, 7], pads=[(2, 1), (3, 3)], channels_last=True),
@@ -61,6 +69,7 @@ ROUNDED = {
     "softmax inside a reduction": (lambda x: ops.reduce_min(ops.softmax(x), 0), (5, 9, 21)),
     "layer norm": (lambda x, w, b: ops.layer_norm(x, w, b, 1, 1e-5), (9, 120), (120,), (120,)),
     "instance norm, channels last": (lambda x: ops.standardize(x, [1, 2], 1e-5), (2, 5, 7, 20)),
+    "group norm, channels last": (lambda x: ops.standardize(x + 9, [1, 2, 4], 1e-5), (2, 5, 7, 6, 3)),
     "average pool": (
         lambda x: ops.pool(x, [3, 3], average=True, pads=SAME, channels_last=True),
         (1, 5, 6, 9),

@@ -166,10 +166,17 @@ class Scope:
             return self.start(load).load(mask=None if self.mask is None else lang.any_lane(self.mask))
         if stride == 1:
             return self.start(load).load(0, self.lanes, self.count, self.mask)
-        if is_full and isinstance(stride, int) and abs(stride) <= SHORT_STRIDE:
-            return _load_strided(self.start(load), stride, self.lanes)
+        if isinstance(stride, int) and abs(stride) <= SHORT_STRIDE:
+            if is_full:
+                return _load_strided(self.start(load), stride, self.lanes)
+            if stride > 0 and self.k.isa.has_masks:
+                return _load_some_strided(self.start(load), stride, self._live_lanes())
         base, offsets = self._scattered(load, stride)
         return base.gather(offsets, self.count, self.mask)
+
+    def _live_lanes(self) -> Val:
+        counted = lang.first_lanes(self.lanes if self.count is None else self.count, self.lanes)
+        return counted if self.mask is None else counted & self.mask
 
     def store(self, store: Store) -> None:
         value, stride = lang.splat(self.value(store.operands[0]), self.lanes), self._stride(store.address)
@@ -270,3 +277,14 @@ def _load_strided(first: lang.Ptr, stride: int, lanes: int) -> Val:
     loaded = lang.concat([lowest.load(start, lanes) for start in starts])
     picks = [at // lanes * lanes + at - starts[at // lanes] for at in range(0, span, abs(stride))]
     return lang.shuffle(loaded, None, picks if stride > 0 else picks[::-1])
+
+
+def _load_some_strided(first: lang.Ptr, stride: int, live: Val) -> Val:
+    """first[0], first[stride] ... in the `live` lanes, from masked vectors that touch nothing else."""
+    lanes, span = live.lanes, range(stride * live.lanes)
+    owners = [lanes if at % stride else at // stride for at in span]
+    loaded = [
+        first.load(start, lanes, mask=lang.shuffle(live, live.like(False), owners[start : start + lanes]))
+        for start in span[::lanes]
+    ]
+    return lang.shuffle(lang.concat(loaded), None, span[::stride])

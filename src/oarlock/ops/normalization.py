@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import Array, Op, TensorType, Value, is_float, require
+from oarlock.ir import Array, Op, TensorType, Value, is_float, require, sizes
 from oarlock.ops.axes import normalize_axes, normalize_axis
 from oarlock.ops.elementwise import cast, equal, exp, log1p, sqrt, where, widening
 from oarlock.ops.maths import rsqrt, square
 from oarlock.ops.rearranging import split_into_groups
 from oarlock.ops.reduction import mean, reduce_max, reduce_sum, variance
-from oarlock.ops.reshaping import along, reshape
+from oarlock.ops.reshaping import along, broadcast_to, flatten, reshape
 from oarlock.ops.slicing import pad_axis
 from oarlock.ops.windows import Unfold
 
@@ -68,8 +68,24 @@ class Standardize(Op):
 
     @widening
     def lower(self, x: Value) -> Value:
+        if len(self.axes) > 1 and x.rank - 1 in self.axes and x.rank - 2 not in self.axes:
+            return self._in_interleaved_groups(x)
         centred = x - mean(x, self.axes, keepdims=True)  # E[x^2] - E[x]^2 would cancel
         return centred * rsqrt(mean(square(centred), self.axes, keepdims=True) + self.epsilon)
+
+    def _in_interleaved_groups(self, x: Value) -> Value:
+        """Of [..., groups, members]: statistics for each channel, so that passes run along whole pixels."""
+        channels, count = flatten(x, x.rank - 2), sizes.product(x.shape[axis] for axis in self.axes)
+
+        def group_mean(y: Value) -> Value:
+            totals = reduce_sum(y, self.axes[:-1], keepdims=True)
+            grouped = reshape(totals, [*totals.shape[:-1], *x.shape[-2:]])
+            shared = broadcast_to(reduce_sum(grouped, -1, keepdims=True), grouped.shape)
+            return reshape(shared, totals.shape) / count
+
+        centre = group_mean(channels)
+        factor = rsqrt(group_mean(square(channels - centre)) + self.epsilon)
+        return reshape((channels - centre) * factor, x.shape)  # subtracting again is cheaper than storing
 
 
 def softmax(x: Value, axis: int = -1) -> Value:

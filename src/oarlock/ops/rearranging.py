@@ -79,16 +79,21 @@ def extend(x: Value, pads: Sequence[tuple[Size, Size]], mode: Literal["reflect",
     for axis, (n, (before, after)) in enumerate(zip(x.shape, pads, strict=True)):
         if (before, after) == (0, 0):
             continue
-        i = iota(before + n + after) - before
-        if mode == "edge":
-            i = clip(i, 0, n - 1)
-        elif mode == "wrap":
-            i = i % n
-        else:
-            period = sizes.maximum(2 * n - 2, 1)
-            i = minimum(i % period, -i % period)
-        x = take(x, i, axis)
+        front, back = (
+            take(x, _folded_back(i, n, mode), axis) for i in (iota(before) - before, iota(after) + n)
+        )
+        x = concat([front, x, back], axis)
     return x
+
+
+def _folded_back(i: Value, n: Size, mode: str) -> Value:
+    """The position within n elements that stands for i."""
+    if mode == "edge":
+        return clip(i, 0, n - 1)
+    if mode == "wrap":
+        return i % n
+    period = sizes.maximum(2 * n - 2, 1)
+    return minimum(i % period, -i % period)
 
 
 def depth_to_space(x: Value, block: int, *, blocks_first: bool, channels_last: bool = False) -> Value:
