@@ -40,9 +40,11 @@ class View:
     offset: Size = 0
 
     @classmethod
-    def allocate(cls, type_: TensorType, data: Array | None = None) -> View:
+    def allocate(cls, type_: TensorType, data: Array | None = None, private: bool = False) -> View:
         """A row-major tensor in a buffer of its own."""
-        return cls(Buffer(type_.dtype, type_.count, data), type_.shape, row_major_strides(type_.shape))
+        return cls(
+            Buffer(type_.dtype, type_.count, data, private), type_.shape, row_major_strides(type_.shape)
+        )
 
     @property
     def dtype(self) -> DType:
