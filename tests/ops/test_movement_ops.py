@@ -93,6 +93,9 @@ ROWS = {
         fixed=[1],
     ),
     **{f"{mode} padding": extending(mode) for mode in ("reflect", "edge", "wrap")},
+    "reflect at one end and crop the other": row(
+        lambda x: ops.extend(x, [(-1, 2)], "reflect"), lambda x: np.pad(x, (0, 2), "reflect")[1:], [5]
+    ),
     "repeat": row(lambda x: ops.repeat(x, [2, 3]), lambda x: x.repeat(2, 0).repeat(3, 1), [2, 3]),
     "tile": row(lambda x: ops.tile(x, [2, 3]), lambda x: np.tile(x, [2, 3]), [2, 3]),
     "roll": row(lambda x: ops.roll(x, [7, -1], [0, 1]), lambda x: np.roll(x, [7, -1], [0, 1]), [3, 4]),

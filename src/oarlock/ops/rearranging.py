@@ -21,7 +21,7 @@ from oarlock.ops.reshaping import (
     swap_axes,
     transpose,
 )
-from oarlock.ops.slicing import concat, split
+from oarlock.ops.slicing import concat, narrow, split
 from oarlock.ops.sources import iota
 
 
@@ -73,16 +73,17 @@ def roll(x: Value, shifts: Sequence[Size], axes: Sequence[int]) -> Value:
 
 
 def extend(x: Value, pads: Sequence[tuple[Size, Size]], mode: Literal["reflect", "edge", "wrap"]) -> Value:
-    """Pads x with its own elements, as `numpy.pad` does."""
+    """Pads x with its own elements, as `numpy.pad` does. A negative pad crops."""
     require(mode in ("reflect", "edge", "wrap"), f"{mode!r} is not a padding mode")
     require(len(pads) == x.rank, f"pad needs two amounts for every axis of {x.type}")
     for axis, (n, (before, after)) in enumerate(zip(x.shape, pads, strict=True)):
         if (before, after) == (0, 0):
             continue
+        ahead, behind = sizes.maximum(before, 0), sizes.maximum(after, 0)
         front, back = (
-            take(x, _folded_back(i, n, mode), axis) for i in (iota(before) - before, iota(after) + n)
+            take(x, _folded_back(i, n, mode), axis) for i in (iota(ahead) - ahead, iota(behind) + n)
         )
-        x = concat([front, x, back], axis)
+        x = narrow(concat([front, x, back], axis), axis, ahead - before, before + n + after)
     return x
 
 
