@@ -14,10 +14,16 @@ from typing import Any, TypeVar, get_args
 
 from oarlock import ir, ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.ir.graph import ancestors
+
+#: What Python itself raises when arithmetic meets a stride of 0, or a list that is too short.
+BAD_ARGUMENT_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+#: Limits on what a file may ask for: the axes of a tensor, and the parts of a split or of a list of sizes.
+MOST_AXES, MOST_PARTS = 32, 1 << 12
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: For a parameter's annotation, what turns the file's argument into that type.
 Converters = Mapping[Any, Callable[[Any], Any]]
-"""For a parameter's annotation, what turns the file's argument into that type."""
 
 
 @dataclass(frozen=True)
@@ -121,24 +127,20 @@ class Registry:
             listed = ", ".join(
                 name if uses == 1 else f"{name} ({uses} uses)" for name, uses in sorted(missing.items())
             )
-            with located(lambda: where):
-                raise Unsupported(
-                    f"{self.format} ops that Oarlock does not have: {listed}",
-                    hint="docs/operators.md lists the ops that it has",
-                )
+            hint = "docs/operators.md lists the ops that it has"
+            raise Unsupported(f"{self.format} ops that Oarlock does not have: {listed}", hint, where)
 
 
 @contextmanager
-def located(where: Callable[[], str]) -> Iterator[None]:
+def located(where: str) -> Iterator[None]:
     """Give the nodes made and the errors raised inside their place in the file; the innermost place wins.
 
-    Attributes are untrusted and reach the mappers' arithmetic as they are, so a stride of 0 or a list that
-    is too short surfaces as one of Python's own errors. Those are the file's fault too.
+    Attributes reach the mappers' arithmetic as they are, so Python's own errors are the file's fault too.
     """
-    with ir.located(where()):
+    with ir.located(where):
         try:
             yield
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except BAD_ARGUMENT_ERRORS as error:
             raise ModelFileError(f"it is malformed ({type(error).__name__}: {error})") from error
         except (MemoryError, RecursionError) as error:
             raise ModelFileError("it is too large or too deeply nested for this process") from error
@@ -149,11 +151,6 @@ def contents_of(x: ir.Value) -> ir.Array:
     contents = ops.known(x)
     if contents is not None and contents.dtype != object:
         return contents
-    ancestors = [x]
-    seen = {x}
-    for value in ancestors:
-        ancestors += [v for v in dict.fromkeys(value.node.inputs) if v not in seen]
-        seen.update(value.node.inputs)
-    if names := tuple(value.op.label for value in ancestors if isinstance(value.op, ir.Input)):
+    if names := tuple(node.op.label for node in ancestors([x]) if isinstance(node.op, ir.Input)):
         raise NeedsValues(names)
     raise Unsupported(f"{x.type} is worked out at run time, but must be known when the model is loaded")

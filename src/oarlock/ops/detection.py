@@ -10,10 +10,8 @@ import numpy as np
 
 from oarlock.ir import I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
 
-__all__ = ["GreedySuppression", "MatrixSuppression", "Suppression"]
 
-
-def overlaps(a: Array, b: Array, offset: int) -> Any:
+def _overlaps(a: Array, b: Array, offset: int) -> Any:
     """Intersection over union of boxes that broadcast. A box that is inside out has no area."""
 
     def area(sides: Array) -> Any:
@@ -108,7 +106,7 @@ class GreedySuppression(Suppression):
             kept.append(best)
             if self.eta < 1 and threshold > 0.5:
                 threshold *= boxes.dtype.type(self.eta)
-            worst[waiting] = np.maximum(worst[waiting], overlaps(boxes[best], boxes[waiting], self.offset))
+            worst[waiting] = np.maximum(worst[waiting], _overlaps(boxes[best], boxes[waiting], self.offset))
             waiting = waiting[worst[waiting] <= threshold]
         return np.array(kept, I64), scores[kept]
 
@@ -121,7 +119,7 @@ class MatrixSuppression(Suppression):
 
     def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
         is_better = np.tri(len(boxes), k=-1, dtype=bool)
-        iou = np.where(is_better, overlaps(boxes[:, None], boxes, self.offset), 0)
+        iou = np.where(is_better, _overlaps(boxes[:, None], boxes, self.offset), 0)
         worst = iou.max(1, initial=0)
         decay = (1 - iou) / (1 - worst) if self.sigma is None else np.exp((worst**2 - iou**2) * self.sigma)
         decayed = scores * np.fmin.reduce(decay, 1, where=is_better, initial=1)

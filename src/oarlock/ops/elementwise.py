@@ -167,9 +167,6 @@ class Bitcast(Pointwise):
         return x.astype(self.source, copy=False).view(self.dtype)  # a precise run passes a float64
 
 
-POINTWISE = (Pointwise,)
-
-
 def as_values(*operands: Operand) -> list[Value]:
     """Numbers, sizes and arrays become constants with the dtype of the first value among `operands`."""
     dtypes = (x.dtype for kind in (Value, np.ndarray) for x in operands if isinstance(x, kind))

@@ -12,14 +12,11 @@ from oarlock.ops.elementwise import cast, ceil, floor, maximum, rint, where
 from oarlock.ops.indexing import Gather
 from oarlock.ops.reduction import reduce_max, reduce_sum
 from oarlock.ops.reshaping import along, broadcast_to, expand_dims, move_axis, reshape, transpose
-from oarlock.ops.resize import cubic_weight as cubic_weight
+from oarlock.ops.resize import Filter, cubic_weight
 from oarlock.ops.shapes import sizes_of
 from oarlock.ops.slicing import pad, stack, unstack
 from oarlock.ops.sources import iota, size_tensor
 
-__all__ = ["Border", "affine_grid", "deformable_conv", "grid_sample", "roi_align"]
-
-Filter = Literal["nearest", "linear", "cubic"]
 Border = Literal["zeros", "border", "reflection"]
 #: A whole-numbered position on one axis, and its weight.
 Tap = tuple[Value, Value | float]

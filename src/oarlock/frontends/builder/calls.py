@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from oarlock.errors import GraphError
+from oarlock.frontends.mapping import BAD_ARGUMENT_ERRORS
 from oarlock.ir import Value, located, require
 
 Methods = TypeVar("Methods", bound=type)
@@ -24,7 +25,7 @@ def signed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
                     require_value(given, parameter)
             try:
                 return function(*args, **kwargs)
-            except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            except BAD_ARGUMENT_ERRORS as error:
                 listed = ", ".join(f"{key}={given!r}" for key, given in arguments.items() if key != "self")
                 raise GraphError(f"it cannot take {listed} ({error})") from error
 

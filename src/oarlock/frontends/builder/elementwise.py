@@ -6,7 +6,7 @@ from oarlock import ops
 from oarlock.frontends.builder.calls import signed, signing
 from oarlock.frontends.paddle.mappers import elementwise as paddle
 from oarlock.frontends.paddle.mappers.normalization import dropout
-from oarlock.ir import BOOL, DTypeLike, Value, as_dtype, is_integer, require
+from oarlock.ir import BOOL, DTypeLike, Value, as_dtype, require
 from oarlock.ops import Operand
 
 
@@ -44,10 +44,6 @@ class Binary:
         return self.function(*paddle.aligned(a, b, axis))
 
 
-def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: x if is_integer(x.dtype) else function(x)
-
-
 @signing
 class ElementwiseMethods:
     abs = Unary(ops.absolute)
@@ -59,13 +55,13 @@ class ElementwiseMethods:
     atanh = Unary(ops.atanh)
     bitwise_not = Unary(ops.bitwise_not)
     cbrt = Unary(ops.cbrt)
-    ceil = Unary(_rounding(ops.ceil))
+    ceil = Unary(paddle.rounding(ops.ceil))
     clz = Unary(ops.clz)
     cos = Unary(ops.cos)
     cosh = Unary(ops.cosh)
     erf = Unary(ops.erf)
     exp = Unary(ops.exp)
-    floor = Unary(_rounding(ops.floor))
+    floor = Unary(paddle.rounding(ops.floor))
     gelu = Unary(ops.gelu)
     identity = Unary(lambda x: x)
     is_finite = Unary(ops.is_finite)
@@ -79,7 +75,7 @@ class ElementwiseMethods:
     popc = Unary(ops.popcount)
     reciprocal = Unary(ops.reciprocal)
     relu = Unary(ops.relu)
-    round = Unary(_rounding(ops.rint))
+    round = Unary(paddle.rounding(ops.rint))
     rsqrt = Unary(ops.rsqrt)
     sigmoid = Unary(ops.sigmoid)
     sign = Unary(ops.sign)
@@ -88,7 +84,7 @@ class ElementwiseMethods:
     sqrt = Unary(ops.sqrt)
     tan = Unary(ops.tan)
     tanh = Unary(ops.tanh)
-    trunc = Unary(_rounding(ops.trunc))
+    trunc = Unary(paddle.rounding(ops.trunc))
 
     add = Binary(ops.add)
     elementwise_add = Binary(ops.add)

@@ -6,8 +6,9 @@ from typing import Any, Literal, TypeAlias
 from oarlock import ops
 from oarlock.frontends.builder.calls import signing
 from oarlock.frontends.builder.tensors import Axes, listed
+from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.mappers.convolution import conv
-from oarlock.frontends.paddle.mappers.normalization import affine_channel, channel_axis, log_softmax, softmax
+from oarlock.frontends.paddle.mappers.normalization import affine_channel, log_softmax, softmax
 from oarlock.frontends.paddle.mappers.pooling import pool
 from oarlock.frontends.paddle.mappers.products import flattened_matmul, matmul
 from oarlock.ir import Size, Value, compute_dtype, require

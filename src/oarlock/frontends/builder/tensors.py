@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from oarlock import ops
 from oarlock.frontends.builder.calls import signing
+from oarlock.frontends.paddle.data_formats import is_channels_last
 from oarlock.frontends.paddle.mappers import shaping as paddle
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last
 from oarlock.frontends.paddle.mappers.normalization import transfer_layout
 from oarlock.ir import BOOL, I64, DTypeLike, Size, Value, require
 from oarlock.ops import Operand

@@ -44,5 +44,5 @@ def translate(
     path: Path | None = None,
 ) -> Graph:
     """The graph of a parsed model. Without the `path` of its file, it can have no external data."""
-    with located(lambda: str(path or "")):
+    with located(str(path or "")):
         return Importer(model, path).translate(values or {}, lengths or {})

@@ -15,11 +15,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths
-from oarlock.frontends.mapping import located
+from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.registry import small_inputs
-from oarlock.frontends.onnx.signature import MOST_AXES, declare_input, declared_type, merge_namesakes
+from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
 from oarlock.ir import Array, Graph, Value
 
@@ -89,7 +89,7 @@ class Importer:
             node = nodes[position]
             where = f"{scope.place}, node {position}, {node.op_type}"
             where += f" {node.name!r}" if node.name else ""
-            with located(partial(str, where)):
+            with located(where):
                 results = self._node(node, replace(scope, place=where))
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
-from oarlock.frontends.mapping import Registry, contents_of
+from oarlock.frontends.mapping import MOST_PARTS, Registry, contents_of
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Array, DType, Input, Shape, Size, Value
 
@@ -22,7 +22,6 @@ Floats: TypeAlias = tuple[float, ...]
 #: A graph attribute: applying it to values translates its nodes.
 Subgraph: TypeAlias = Callable[..., list[Value]]
 
-MOST_SIZES = 1 << 12
 
 #: The inputs of the model being read that are so small that there can be a graph for each of their values.
 small_inputs: ContextVar[Mapping[str, Value]] = ContextVar("small_inputs")
@@ -52,9 +51,9 @@ def shape(argument: Any) -> Shape:
     One size that the caller passes in, such as a position, tends to change with every call. A whole list,
     such as a shape, tends not to, and is worth a graph of its own.
     """
-    if isinstance(argument, Value) and argument.type.count not in range(MOST_SIZES + 1):
+    if isinstance(argument, Value) and argument.type.count not in range(MOST_PARTS + 1):
         raise Unsupported(
-            f"a list of sizes must have a fixed length of at most {MOST_SIZES}, unlike {argument.type}"
+            f"a list of sizes must have a fixed length of at most {MOST_PARTS}, unlike {argument.type}"
         )
     if not isinstance(argument, Value) or (is_specialisable(argument) and argument.type.count != 1):
         return ints(argument)

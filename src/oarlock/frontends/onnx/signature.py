@@ -8,10 +8,9 @@ import onnx
 from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends import Lengths
+from oarlock.frontends.mapping import MOST_AXES
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Graph, Size, Symbol, TensorType, Value, sizes
-
-MOST_AXES = 32
 
 
 def declared_type(info: onnx.ValueInfoProto) -> TensorType:

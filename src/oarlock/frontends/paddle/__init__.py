@@ -31,7 +31,7 @@ def read(
     files: ModelFiles, values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
 ) -> Graph:
     data = read_bytes(files.program)
-    with located(lambda: str(files.program)):
+    with located(str(files.program)):
         program = (pir if files.format == "pir" else legacy).parse(data, files.program.name)
         weights = read_parameters(program.parameters, files.parameters)
         return to_graph(program, weights, values, lengths)
@@ -40,7 +40,7 @@ def read(
 def apply_op(op_type: str, inputs: Mapping[str, Value | Sequence[Value]], **attrs: Any) -> dict[str, Any]:
     """One legacy op on values, by Paddle's names: for each output slot, its value or list of values."""
     slots = {slot: list(given) if isinstance(given, Sequence) else [given] for slot, given in inputs.items()}
-    with located(lambda: op_type):
+    with located(op_type):
         return Layouts().apply(Operation(op_type, {}, {}, attrs), slots)
 
 

@@ -1,7 +1,7 @@
 """The types of a mapper's parameters, and how an op's arguments become them.
 
-Paddle passes the same argument as an attribute, as a tensor or as a list of tensors, by version and by
-whim. A mapper only says what it needs: `int` must be known now, and `Size` may be symbolic.
+Paddle passes the same argument as an attribute, as a tensor or as a list of tensors, depending on the op
+and the version. A mapper only says what it needs: `int` must be known now, and `Size` may be symbolic.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
-from oarlock.frontends.mapping import Converters, contents_of
+from oarlock.frontends.mapping import MOST_PARTS, Converters, contents_of
 from oarlock.frontends.paddle.arrays import TensorArray
-from oarlock.frontends.paddle.program import MAX_PARTS, dtype_of
+from oarlock.frontends.paddle.program import dtype_of
 from oarlock.ir import I64, DType, Shape, Size, Value, is_integer, require
 
 Tensors: TypeAlias = list[Value]
@@ -71,7 +71,7 @@ def _elements(x: Value) -> Shape:
         case ops.Elementwise("add") if (step := ops.known(operands[1])) is not None and step.size == 1:
             return tuple(size + step.item() for size in _elements(operands[0]))
     if _SIZES not in vars(x):
-        require(ops.fixed(x.type.count, "a number of sizes") <= MAX_PARTS, f"{x.type} holds too many sizes")
+        require(ops.fixed(x.type.count, "a number of sizes") <= MOST_PARTS, f"{x.type} holds too many sizes")
         vars(x)[_SIZES] = ops.sizes_of(x)
     sizes: Shape = vars(x)[_SIZES]
     return sizes

@@ -101,7 +101,7 @@ class TensorArray:
 
 
 def _padded(x: Value, axis: int, length: Size) -> Value:
-    return ops.pad(x, ops.replaced([(0, 0)] * x.rank, axis, (0, length - x.shape[axis])))
+    return ops.pad_axis(x, axis, 0, length - x.shape[axis])
 
 
 def _with_row(rows: Value, index: Size, row: Value) -> Value:

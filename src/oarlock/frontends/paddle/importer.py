@@ -12,10 +12,10 @@ import numpy as np
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths
-from oarlock.frontends.mapping import located
+from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.paddle import control
 from oarlock.frontends.paddle.layouts import Layouts
-from oarlock.frontends.paddle.program import MAX_RANK, Block, Operation, Program, Variable
+from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
 from oarlock.ir import Array, Graph, Size, Symbol, Value, require
 
@@ -43,7 +43,7 @@ def to_graph(
         error.inputs = {name: x.type for name, x in inputs.items()}
         error.outputs = {y.name: _input(y).type for y in program.declared_outputs}
         raise
-    with located(lambda: program.name):
+    with located(program.name):
         outputs = [_fetch(scope, variable) for _, variable in program.outputs]
         graph = Graph(
             list(inputs.values()), outputs, [name for name, _ in program.outputs], name=program.name
@@ -121,7 +121,7 @@ class _Importer:
 
     def run(self, block: Block, scope: Scope) -> None:
         for op in block.ops:
-            with located(partial(self.where, op, scope)):
+            with located(self.where(op, scope)):
                 STRUCTURAL_OPS.get(op.type, _Importer.mapped)(self, op, scope)
 
     def where(self, op: Operation, scope: Scope) -> str:
@@ -133,7 +133,7 @@ class _Importer:
         for slot, result in self.layouts.apply(op, slots).items():
             names = op.outputs.get(slot, ())
             if isinstance(result, Value):
-                require(result.rank <= MAX_RANK, f"its result has the absurd rank {result.rank}")
+                require(result.rank <= MOST_AXES, f"its result has the absurd rank {result.rank}")
                 if not result.rank and not self.vectors.isdisjoint(names):
                     result = ops.reshape(result, [1])
             is_spread = isinstance(result, list) and not slot.isdigit() and names

@@ -34,6 +34,6 @@ class Layouts:
                 return {"Out": x}
             if op.attrs["dst_layout"] == NHWC:
                 self._channels_last.add(results["Out"])
-        elif tag == NHWC and isinstance(y, Value) and isinstance(y.op, (*ops.POINTWISE, ops.Reshape)):
+        elif tag == NHWC and isinstance(y, Value) and isinstance(y.op, (ops.Pointwise, ops.Reshape)):
             self._channels_last.add(y)
         return results

@@ -6,18 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends.mapping import MOST_AXES
+from oarlock.ir import BF16, DType
+from oarlock.ir.sizes import LARGEST_SIZE
 
 PIR_PREFIX = "pd_op."
-MAX_NESTING = 32
-MAX_RANK = 32
-MAX_PARTS = 1 << 12  # of a split, or of a list of sizes
-MAX_ELEMENTS = 1 << 48
+_MOST_NESTING = 32
 
-_DTYPES: dict[int, np.dtype[Any]] = {
+_DTYPES: dict[int, DType] = {
     0: np.dtype(np.bool_),
     1: np.dtype(np.int16),
     2: np.dtype(np.int32),
@@ -27,14 +26,14 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     6: np.dtype(np.float64),
     20: np.dtype(np.uint8),
     21: np.dtype(np.int8),
-    22: np.dtype(ml_dtypes.bfloat16),
+    22: BF16,
     36: np.dtype(np.uint16),
     37: np.dtype(np.uint32),
     38: np.dtype(np.uint64),
 }
 
 
-def dtype_of(code: Any) -> np.dtype[Any]:
+def dtype_of(code: Any) -> DType:
     """The dtype for a legacy type code, a PIR type name or a NumPy dtype."""
     for number, dtype in _DTYPES.items():
         if code == (number if isinstance(code, int) else dtype.name) or code is dtype:
@@ -47,12 +46,12 @@ class Variable:
     """A declared tensor. A size of -1 is known only at run time."""
 
     name: str
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        known = [size for size in self.shape[:MAX_RANK] if size > 0]
-        if len(self.shape) > MAX_RANK or np.prod(known, dtype=float) > MAX_ELEMENTS:
+        known = [size for size in self.shape[:MOST_AXES] if size > 0]
+        if len(self.shape) > MOST_AXES or np.prod(known, dtype=float) > LARGEST_SIZE:
             raise ModelFileError(f"{self.name} declares the absurd shape {list(self.shape[:40])}")
 
 
@@ -105,5 +104,5 @@ class Program:
 
 
 def check_nesting(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise ModelFileError(f"its blocks are nested more than {MAX_NESTING} deep")
+    if depth > _MOST_NESTING:
+        raise ModelFileError(f"its blocks are nested more than {_MOST_NESTING} deep")

@@ -3,7 +3,8 @@
 from typing import Any
 
 from oarlock import ops
-from oarlock.frontends.onnx.registry import MOST_SIZES, Ints, choose, maps, pairs
+from oarlock.frontends.mapping import MOST_PARTS
+from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
 from oarlock.ir import Expr, Shape, Size, Symbol, Value, require, sizes
 
 
@@ -84,7 +85,7 @@ def slice_(
 
 
 def chunks(n: Size, length: Size, count: int) -> list[Size]:
-    require(0 < count <= MOST_SIZES, f"a tensor cannot be split into {count} parts")
+    require(0 < count <= MOST_PARTS, f"a tensor cannot be split into {count} parts")
     return [*[length] * (count - 1), n - length * (count - 1)]
 
 

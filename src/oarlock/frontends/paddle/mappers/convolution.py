@@ -6,11 +6,9 @@ from functools import partial
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints
+from oarlock.frontends.paddle.data_formats import is_channels_last, spatial_shape
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import BF16, F32, Shape, Size, Value, require
-
-_LAYOUTS = dict.fromkeys(["NCHW", "NCDHW", "NCL", "NCW", "NC", "ANYLAYOUT", "UNDEFINED(ANYLAYOUT)"], False)
-_LAYOUTS |= dict.fromkeys(["NHWC", "NDHWC", "NLC", "NWC"], True)
 
 # fuse_activation -> f(y, fuse_alpha, fuse_beta), with the meaning that oneDNN gives the two numbers.
 _ACTIVATIONS: dict[str, Callable[[Value, float, float], Value]] = {
@@ -32,15 +30,6 @@ _ACTIVATIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "swish": lambda y, alpha, beta: y * ops.sigmoid(y * alpha),
     "tanh": lambda y, alpha, beta: ops.tanh(y),
 }
-
-
-def is_channels_last(data_format: str) -> bool:
-    require(data_format.upper() in _LAYOUTS, f"data_format={data_format!r} is neither NCHW nor NHWC")
-    return _LAYOUTS[data_format.upper()]
-
-
-def spatial_shape(x: Value, data_format: str) -> Shape:
-    return x.shape[1:-1] if is_channels_last(data_format) else x.shape[2:]
 
 
 def activated(y: Value, activation: str, alpha: float = 0, beta: float = 0) -> Value:

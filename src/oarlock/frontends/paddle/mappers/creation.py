@@ -8,9 +8,8 @@ from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, is_float, require
 
 _SHAPE_TENSORS = "ShapeTensor ShapeTensorList"
-LISTED_VALUES = (
-    "fp16_values fp32_values fp64_values int32_values int64_values bool_values"  # before Paddle 2.6
-)
+#: The attributes that held `values` before Paddle 2.6.
+LISTED_VALUES = "fp16_values fp32_values fp64_values int32_values int64_values bool_values"
 
 
 @maps(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
-from oarlock.frontends.paddle.mappers.normalization import channel_axis
+from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import F32, DType, Value, is_float, require
 
@@ -17,7 +17,8 @@ def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda x: function(x if is_float(x.dtype) else ops.cast(x, F32))
 
 
-def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+def rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    """Rounding leaves integers as they are."""
     return lambda x: function(x) if is_float(x.dtype) else x
 
 
@@ -28,7 +29,7 @@ _REAL += " sigmoid sin sinh softsign sqrt tan tanh tanh_shrink"
 # attributes, which Paddle's kernels ignore.
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: _on_floats(getattr(ops, name)) for name in _REAL.split()},
-    **{name: _rounding(getattr(ops, name)) for name in ("ceil", "floor", "trunc")},
+    **{name: rounding(getattr(ops, name)) for name in ("ceil", "floor", "trunc")},
     "abs": ops.absolute,
     "bitwise_not": ops.bitwise_not,
     "hard_swish/hardswish": ops.hard_swish,
@@ -97,12 +98,15 @@ def _binary(function: Callable[[Value, Value], Value], X: Value, Y: Value, *, ax
     return function(*promoted(*aligned(X, Y, axis)))
 
 
+def _spellings(names: str, operands: str) -> tuple[str, str]:
+    legacy, _, pir = names.partition("/")
+    return legacy, f"{pir or legacy}({operands})"
+
+
 for _names, _function in _UNARY.items():
-    maps(_names.split("/")[0], f"{_names.split('/')[-1]}(X)")(functools.partial(_unary, _function))
+    maps(*_spellings(_names, "X"))(functools.partial(_unary, _function))
 for _names, _operator in _BINARY.items():
-    maps(_names.split("/")[0], f"{_names.split('/')[-1]}(X, Y)", X="X1", Y="X2")(
-        functools.partial(_binary, _operator)
-    )
+    maps(*_spellings(_names, "X, Y"), X="X1", Y="X2")(functools.partial(_binary, _operator))
 
 
 @maps("sum", "add_n(X)")

@@ -4,8 +4,7 @@ from typing import Literal
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last
-from oarlock.frontends.paddle.mappers.normalization import channel_axis
+from oarlock.frontends.paddle.data_formats import channel_axis, is_channels_last
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Value, require, sizes
 
@@ -117,5 +116,5 @@ def temporal_shift(X: Value, *, seg_num: int, shift_ratio: float = 0.25, data_fo
     clips, channels = ops.reshape(x, [-1, seg_num, *x.shape[1:]]), ops.fixed(x.shape[1], "the channels")
     first, second = int(channels * shift_ratio), int(channels * 2 * shift_ratio)
     parts = zip(ops.split(clips, 2, [first, second - first, channels - second]), (1, -1, 0))
-    shifted = [ops.pad(part, ops.replaced([(0, 0)] * 5, 1, (delay, -delay))) for part, delay in parts]
+    shifted = [ops.pad_axis(part, 1, delay, -delay) for part, delay in parts]
     return ops.move_axis(ops.reshape(ops.concat(shifted, 2), x.shape), 1, channel_axis(data_format))

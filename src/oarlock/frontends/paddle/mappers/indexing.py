@@ -1,17 +1,15 @@
 """Ops that read or write part of a tensor: slices, gathers and scatters."""
 
-from typing import Literal
-
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors, is_from_data
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BOOL, I64, Shape, Size, Value, require, sizes
+from oarlock.ir import BOOL, I64, Shape, Size, Value, require
 
 _STARTS, _ENDS = "StartsTensor StartsTensorList", "EndsTensor EndsTensorList"
 _STRIDES = "StridesTensor StridesTensorList StepsTensorList steps"
-_COMBINERS: dict[str, Literal["assign", "add", "multiply", "maximum", "minimum"]] = {
+_COMBINERS: dict[str, ops.Update] = {
     "assign": "assign",
     "add": "add",
     "mul": "multiply",
@@ -50,8 +48,7 @@ def slice_(
     for axis, start, end, step in zip(axes, starts, ends, strides or (1,) * len(axes), strict=True):
         # x[i : i + 1] for an i from data must exist as x[i] must, or no later rank would be known.
         if axis in decrease_axis or (end - start == step == 1 and is_from_data(start)):
-            is_negative = sizes.minimum(sizes.maximum(-start, 0), 1)
-            x = ops.narrow(x, axis, start + is_negative * x.shape[axis], 1)
+            x = ops.narrow(x, axis, ops.wrapped_index(start, x.shape[axis]), 1)
         else:
             x = ops.slice_axis(x, axis, start, end, step)
     return ops.squeeze(x, decrease_axis)

@@ -4,7 +4,7 @@ from functools import partial
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Floats
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last
+from oarlock.frontends.paddle.data_formats import is_channels_last
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Value, require, sizes
 
@@ -51,7 +51,7 @@ def interpolate(
     for i, (axis, length) in enumerate(zip(axes, lengths)):
         up, down = (scaled[i].scale if scaled else None) or (length, X.shape[axis])
         if how.coordinates == "half_pixel":  # for a lone sample, Paddle's step through the input is 0
-            down *= sizes.minimum(sizes.maximum(length - 1, 0), 1)
+            down *= sizes.one_if_positive(length - 1)
         stretches[axis] = ops.Stretch(length, (up, down))
     return ops.resize(X, stretches, how)
 

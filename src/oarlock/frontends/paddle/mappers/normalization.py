@@ -2,16 +2,12 @@
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last
+from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
 
 _EVAL_HINT = "call eval() on the model before saving it"
 NHWC, NCHW = 1, 2  # the layout codes of transfer_layout
-
-
-def channel_axis(data_format: str) -> int:
-    return -1 if is_channels_last(data_format) else 1
 
 
 @maps(

@@ -6,7 +6,8 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
-from oarlock.frontends.paddle.mappers.convolution import is_channels_last, spatial_shape, window_pads
+from oarlock.frontends.paddle.data_formats import is_channels_last, spatial_shape
+from oarlock.frontends.paddle.mappers.convolution import window_pads
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import I32, Shape, Size, Value, require, sizes
 

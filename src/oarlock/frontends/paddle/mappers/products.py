@@ -14,9 +14,8 @@ from oarlock.ir import Value, require, sizes
     trans_y="transpose_Y transpose_y",
 )
 def matmul(X: Value, Y: Value, *, trans_x: bool = False, trans_y: bool = False, alpha: float = 1) -> Value:
-    x = ops.swap_axes(X, -1, -2) if trans_x and X.rank > 1 else X
-    y = ops.swap_axes(Y, -1, -2) if trans_y and Y.rank > 1 else Y
-    return x @ y if alpha == 1 else (x @ y) * alpha
+    product = ops.transposed_if(trans_x, X) @ ops.transposed_if(trans_y, Y)
+    return product if alpha == 1 else product * alpha
 
 
 @maps("mul", "matmul_with_flatten(X, Y)")

@@ -4,9 +4,8 @@ from oarlock import ops
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
 
-_STATISTICS = (
-    "ZeroPoint InAccum InState"  # Paddle's quantisation is symmetric: its kernels never read the zero
-)
+# Paddle's quantisation is symmetric: its kernels never read the zero point.
+_STATISTICS = "ZeroPoint InAccum InState"
 
 
 def _step(x: Value, scale: Value, axis: int, levels: int) -> Value:

@@ -128,9 +128,8 @@ def equal_all(X: Value, Y: Value) -> Value:
     x, y, common = X, Y, list(map(sizes.minimum, X.shape, Y.shape))
     for axis, size in enumerate(common):
         x, y = ops.narrow(x, axis, 0, size), ops.narrow(y, axis, 0, size)
-    return ops.reduce_all(ops.equal(x, y)) & ops.reduce_all(
-        ops.equal(*map(ops.size_tensor, (X.shape, Y.shape)))
-    )
+    same_shape = ops.reduce_all(ops.equal(ops.size_tensor(X.shape), ops.size_tensor(Y.shape)))
+    return ops.reduce_all(ops.equal(x, y)) & same_shape
 
 
 @maps("unique", "unique(X)", out="Out Indices Index Counts")
@@ -138,12 +137,5 @@ def unique(X: Value, *, axis: Ints = (), dtype: DType = I64, is_sorted: bool = F
     """The distinct elements, where each first occurs, which one each element is, and their counts."""
     if not is_sorted or (axis and X.rank > 1):
         raise Unsupported("only the sorted unique elements of a whole tensor are supported")
-    ordered, order = argsort(ops.flatten(X))
-    position = ops.iota(ordered.shape[0])
-    is_first = ops.not_equal(ordered, ops.take(ordered, position - 1)) | ops.equal(position, 0)
-    starts = ops.compress(position, is_first)
-    inverse = ops.take(ops.cumsum(ops.cast(is_first, I64), 0) - 1, ops.argsort(order))
-    counts = ops.slice_axis(ops.concat([starts, ops.size_tensor(position.shape)]), 0, 1, None) - starts
-    return ops.take(ordered, starts), *(
-        ops.cast(x, dtype) for x in (ops.take(order, starts), inverse, counts)
-    )
+    first, inverse, counts = ops.unique(flat := ops.flatten(X))
+    return ops.take(flat, first), *(ops.cast(x, dtype) for x in (first, inverse, counts))

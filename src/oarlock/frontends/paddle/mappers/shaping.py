@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from oarlock import ops
+from oarlock.frontends.mapping import MOST_PARTS
 from oarlock.frontends.paddle.arguments import Ints, Tensors, as_tensor, is_from_data
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.elementwise import promoted
 from oarlock.frontends.paddle.mappers.sampling import owners
-from oarlock.frontends.paddle.program import MAX_PARTS
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Size, Value, require, sizes
 
@@ -107,7 +107,7 @@ def stack(X: Tensors, *, axis: int = 0) -> Value:
 )
 def split(X: Value, *, sections: Shape = (), num: int = 0, axis: int = 0) -> Tensors:
     n = X.shape[ops.normalize_axis(axis, X.rank)]
-    require(num <= MAX_PARTS, f"num={num} is too many parts")
+    require(num <= MOST_PARTS, f"num={num} is too many parts")
     lengths = _with_inferred(sections, n - sizes.total(sections) - 1) or [n // num] * num
     message = f"the parts {lengths} do not add up to the axis"
     return ops.split(ops.expect_equal(X, sizes.total(lengths), n, message), axis, lengths)
