@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import json
-from fractions import Fraction
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -72,8 +71,7 @@ class _Writer:
                 return [thing.function, thing.left, thing.right]
             case Expr():
                 return ["sum", *((coefficient, *monomial) for monomial, coefficient in thing.terms.items())]
-            case Fraction():
-                return ["fraction", thing.numerator, thing.denominator]
+
             case np.dtype():
                 return ["dtype", thing.name]
             case np.generic():
@@ -124,8 +122,7 @@ def _make(kind: str, parts: list[Any]) -> Any:
             return Symbol(*parts)
         case "sum", _:
             return Expr({tuple(sorted(atoms, key=attrgetter("serial"))): c for c, *atoms in parts})
-        case "fraction", _:
-            return Fraction(*parts)
+
         case "dtype", [name]:
             return as_dtype(name)
         case "scalar", [array]:

@@ -10,11 +10,9 @@ same side of a slot, and seldom to a line in the other's cache: that saves 3% on
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
-from oarlock.backends.program import Buffer
-from oarlock.ir.sizes import Size, Symbol, substitute, symbols_of
-from oarlock.runtime.memory import ALIGNMENT_BYTES
+from oarlock.backends.program import ALIGNMENT_BYTES, Buffer
+from oarlock.ir.sizes import estimate
 from oarlock.runtime.size_code import SizeCode
 
 _TYPICAL_LENGTH = 256
@@ -41,8 +39,7 @@ def _half(buffer: Buffer, code: SizeCode) -> str:
 def _slots(lives: Mapping[Buffer, tuple[int, int]]) -> list[list[Buffer]]:
     """The largest buffer first, each goes into the first slot that is free throughout its life."""
     sizes = {buffer: buffer.size_bytes for buffer in lives}
-    lengths: dict[Symbol, Size] = dict.fromkeys(symbols_of(sizes.values()), _TYPICAL_LENGTH)
-    typical: dict[Size, Any] = {size: substitute(size, lengths) for size in set(sizes.values())}
+    typical = {size: estimate(size, _TYPICAL_LENGTH) for size in set(sizes.values())}
     slots: list[list[Buffer]] = []
     taken: list[int] = []  # of each slot, with a bit for each step
     for buffer in sorted(lives, key=lambda buffer: -typical[sizes[buffer]]):

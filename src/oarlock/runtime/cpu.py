@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from oarlock.backends.program import Buffer, HostCall, Program
+from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
 from oarlock.ir import Array, DType, Shape
 from oarlock.runtime import limits, linking
 from oarlock.runtime.executor import HostStage, StageRunner
-from oarlock.runtime.memory import ALIGNMENT_BYTES, Block, Shelf, address_of
+from oarlock.runtime.memory import Block, Shelf, address_of
 from oarlock.runtime.pool import worker_pool
 from oarlock.runtime.records import MOST_STEPS, MOST_THREADS
 from oarlock.runtime.segment import Segment

@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -111,6 +111,14 @@ def store(name: str, *parts: Any) -> None:
         _trim()
 
 
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """An entry's bytes, which are made and stored if it is missing."""
+    if (contents := load(name)) is not None:
+        return contents.tobytes()
+    store(name, made := make())
+    return made
+
+
 def _trim() -> None:
     """Removes the entries that have gone unused for longest, until the rest fit the capacity."""
     entries = []
@@ -120,8 +128,9 @@ def _trim() -> None:
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))
     excess = sum(size for _, size, _ in entries) - CAPACITY_BYTES
-    for _, size, path in sorted(entries) if excess > 0 else ():
-        if excess > 0:
-            with suppress(OSError):
-                path.unlink()
-            excess -= size
+    for _, size, path in sorted(entries):
+        if excess <= 0:
+            break
+        with suppress(OSError):
+            path.unlink()
+        excess -= size

@@ -12,7 +12,7 @@ import numpy as np
 from oarlock.backends.program import Buffer, HostCall, Program, View, Work
 from oarlock.errors import InputError
 from oarlock.ir import Array, Shape, Size, Symbol, run_node
-from oarlock.ir.sizes import substitute
+from oarlock.ir.sizes import value_at
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing
 
@@ -105,8 +105,8 @@ class HostStage:
         )
 
     def _read(self, view: View, tensors: Tensors, sizes: Sizes) -> Array:
-        def numbers(*group: Size) -> list[Any]:
-            return [substitute(size, sizes) for size in group]
+        def numbers(*group: Size) -> list[int]:
+            return [value_at(size, sizes) for size in group]
 
         shape, (offset, *strides) = numbers(*view.shape), numbers(view.offset, *view.strides)
         if 0 in shape:

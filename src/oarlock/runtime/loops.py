@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oarlock import ops
-from oarlock.backends.program import Buffer, HostCall, View
+from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, HostCall, View
 from oarlock.ir import Array, Shape
-from oarlock.ir.sizes import substitute
+from oarlock.ir.sizes import value_at
 from oarlock.runtime.executor import HostStage, Sizes
-from oarlock.runtime.memory import ALIGNMENT_BYTES, address_of, aligned
+from oarlock.runtime.memory import address_of, aligned
 from oarlock.runtime.segment import Segment
 
 if TYPE_CHECKING:
@@ -66,4 +66,4 @@ class CountedLoop(HostStage):
 
 
 def _numbers(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
-    return ops.numbers(substitute(size, sizes) for size in shape)
+    return tuple(value_at(size, sizes) for size in shape)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.backends.program import ALIGNMENT_BYTES
 from oarlock.errors import InputError
 from oarlock.ir import Array, DTypeLike
 from oarlock.runtime import limits
 
-ALIGNMENT_BYTES = 64
 HUGE_PAGE_BYTES = 2 << 20
 LARGEST_KEPT_BYTES = 1 << 30
 
@@ -24,12 +24,12 @@ _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would n
 _SWEEP_PERIOD = 64
 _MOST_WASTE = 4
 _DATA_POINTER_AT = object.__basicsize__  # NumPy's ABI puts it first after the object header
-_read_pointer: Any = ctypes.c_size_t.from_address
+_read_pointer = ctypes.c_size_t.from_address
 
 
 def address_of(array: Array) -> int:
     """`array.ctypes.data` in a tenth of the time."""
-    return _read_pointer(id(array) + _DATA_POINTER_AT).value  # type: ignore[no-any-return]
+    return _read_pointer(id(array) + _DATA_POINTER_AT).value
 
 
 def aligned(size_bytes: int, alignment: int = ALIGNMENT_BYTES) -> int:

@@ -42,14 +42,15 @@ def _scheduler_library() -> llvm.Library:
     isa = host_isas()[-1]
     if isa.arch == "x86" and get_host_cpu_features().get("prfchw"):
         isa = replace(isa, features=f"{isa.features},+prfchw")
-    key = disk_cache.key("scheduler", disk_cache.source_fingerprint(), repr(isa))
-    if (cached := disk_cache.load(key)) is not None:
-        code = cached.tobytes()
-    else:
+
+    def compiled() -> bytes:
         from oarlock.runtime.scheduler import write_scheduler
 
-        code = llvm.compile_object(write_scheduler(isa), isa)
-        disk_cache.store(key, code)
+        return llvm.compile_object(write_scheduler(isa), isa)
+
+    code = disk_cache.cached(
+        disk_cache.key("scheduler", disk_cache.source_fingerprint(), repr(isa)), compiled
+    )
     imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _IMPORTS}
     return llvm.Library(code, ["run", "serve", "ticks"], imports)
 

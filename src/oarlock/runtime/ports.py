@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import BF16, Array, DType, Shape, Symbol
+from oarlock.ir import BF16, Array, DType, Shape, Symbol, is_float
 from oarlock.runtime.dlpack import from_dlpack
 
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
@@ -57,9 +57,10 @@ class Port:
             raise InputError(message) from error
 
 
-def _is_castable(kind: DType, dtype: DType) -> bool:
-    order = "biuf"
-    return kind.kind in order and order.index(kind.kind) <= order.find(dtype.kind) % len(order)
+def _is_castable(given: DType, wanted: DType) -> bool:
+    """Bools may become integers, and integers floats, but not the other way."""
+    kinds = "biuf"
+    return given.kind in (kinds if is_float(wanted) else kinds[: kinds.index(wanted.kind) + 1])
 
 
 def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) -> dict[Symbol, int]:

@@ -46,6 +46,6 @@ class SizeCode:
         groups = "".join(f"({''.join(f'{name},' for name in group)})," for group in results)
         body = [f"{variable} = {formula}" for formula, variable in self._variables.items()]
         lines = [f"def sizes({', '.join(self.parameters.values())}):", *body, f"return ({groups})"]
-        scope: dict[str, Any] = {}
+        scope: dict[str, Callable[..., Any]] = {}
         exec("\n ".join(lines), {"__builtins__": {"min": min, "max": max}}, scope)
-        return scope["sizes"]  # type: ignore[no-any-return]
+        return scope["sizes"]

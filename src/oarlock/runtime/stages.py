@@ -56,13 +56,8 @@ def split(program: Program, most_launches: int, use_arena: bool = True) -> list[
     edges = {*inputs, *outputs}
     for buffer, using in users.items():
         using = using or [stages[-1]]  # an empty output, which nothing writes
-        if (
-            buffer.data is None
-            and use_arena
-            and buffer not in edges
-            and len(using) == 1
-            and using[0].launches
-        ):
+        is_temporary = buffer.data is None and buffer not in edges
+        if use_arena and is_temporary and len(using) == 1 and using[0].launches:
             continue
         for stage in using:
             stage.lives.pop(buffer, None)

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.cpu.vectors import VectorScope
 from oarlock.backends.formulas import Given
-from oarlock.backends.indexed import load, store
+from oarlock.backends.indexed import lines, load, store
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer, Launch
 from oarlock.backends.sites import Site
@@ -32,9 +31,8 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
     op = site.result.op
     assert isinstance(op, ops.ArgSort)
     (x,), y = site.operands, site.views[site.result]
-    along, rank = Symbol("along", limit=x.shape[op.axis]), Symbol("rank", limit=op.count)
-    index, position = ops.replaced(loop_index(x.shape), op.axis, along), Given(I64)
-    free = [i for i in loops_of(index) if i is not along]
+    index, along, free = lines(x.shape, op.axis)
+    rank, position = Symbol("rank", limit=op.count), Given(I64)
     tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {})
     room = sizes.minimum(along.limit, 2 * op.count + _BLOCK)
 
