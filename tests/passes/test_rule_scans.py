@@ -323,6 +323,20 @@ def upsampled_convs(m, factors, **window):
 
 
 @scans(
+    "convolve_before_interpolation split_conv_of_concat",
+    joined=[False, True],
+    sides=[(12, 9), (3, 11), (2, 1)],
+    k=[1, 1, 3],
+    filter=["linear", "linear", "cubic"],
+)
+def interpolated_convs(m, joined, sides, k, filter):
+    x = m.input(2, 3, 2, 32, fixed=[1, 2, 3])
+    large = ops.resize(x, dict(enumerate(sides, 1)), ops.Interpolation(filter, "half_pixel"))
+    parts = [large, ops.narrow(-large, 3, 0, 2), large * 2] if joined else [large]
+    return m.conv(ops.concat(parts, 3), 4, k=k, pad=1 if k == 3 else 0)
+
+
+@scans(
     "split_conv_of_concat",
     factors=st.lists(st.sampled_from([8, 4, 1]), min_size=2, max_size=4),
     k=[3, 1],

@@ -1,12 +1,13 @@
 """Rules that convolve a tensor before it is upsampled, where it has fewer pixels."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from oarlock import ops
 from oarlock.ir import Size, Value
-from oarlock.ops import Concat, Conv, ConvTranspose, Repeat
+from oarlock.ops import Concat, Conv, ConvTranspose, Gather, Repeat
 from oarlock.passes.cost import NO_GAIN, conv_cost, traffic
 from oarlock.passes.patterns import Const, P, Values, array_of
 from oarlock.passes.rules import Decline, Outcome, Site, rule
@@ -25,12 +26,21 @@ def convolve_before_repeat(
     return y if cost < conv_cost(site.node.output) + traffic(large) else NO_GAIN
 
 
+@rule(P.conv(P.add(P.near, P.far).named("large"), P.w, P.b), exact=False)
+def convolve_before_interpolation(conv: Conv, large: Value, w: Const, b: Value, site: Site) -> Outcome:
+    """conv1x1(interpolate(x), w, b) = interpolate(conv1x1(x, w)) + b."""
+    if not (conv.is_per_pixel(w) and _blended(large)):
+        return None
+    y, cost = _conv_of_blend(conv, large, w)
+    return y + b if cost < conv_cost(site.node.output) + traffic(large) else NO_GAIN
+
+
 @rule(P.conv(P.concat(*P.parts), P.w, P.b), exact=False)
 def split_conv_of_concat(
     conv: Conv, concat: Concat, parts: Values, w: Const, b: Value, site: Site
 ) -> Outcome:
     """conv(concat(a, b), w) = conv(a, w[:n]) + conv(b, w[n:]), which pays where a part is upsampled."""
-    upsampled = [x for x in parts if _is_upsampled(x, conv, w)]
+    upsampled = [x for x in parts if _is_upsampled(x, conv, w) or (conv.is_per_pixel(w) and _blended(x))]
     if not upsampled or conv.groups > 1 or concat.axis != w.rank - 1:
         return None
     if not all(isinstance(x.shape[-1], int) and x.shape[-1] for x in parts):
@@ -38,7 +48,7 @@ def split_conv_of_concat(
     ends = np.cumsum(ops.numbers(x.shape[-1] for x in parts))
     shares = list(zip(parts, map(ops.constant, np.split(array_of(w), ends[:-1], axis=-2)), strict=True))
     biases = iter([b, *[ops.full_like(b, 0)] * len(parts)])
-    terms = [_conv_of_repeat(conv, x, share, next(biases)) for x, share in shares if x in upsampled]
+    terms = [_conv_of_upsampled(conv, x, share, next(biases)) for x, share in shares if x in upsampled]
     if rest := [(x, share) for x, share in shares if x not in upsampled]:
         xs, filters = zip(*rest, strict=True)
         y = conv(ops.concat(xs, -1), ops.concat(filters, -2), next(biases))
@@ -48,6 +58,36 @@ def split_conv_of_concat(
         return NO_GAIN
     total: Value = sum(others, first)
     return total
+
+
+def _conv_of_upsampled(conv: Conv, large: Value, w: Const, b: Value) -> tuple[Value, float]:
+    if isinstance(large.op, Repeat):
+        return _conv_of_repeat(conv, large, w, b)
+    y, cost = _conv_of_blend(conv, large, w)
+    return y + b, cost
+
+
+_BLEND = (P.left(P.x, P.i) * P.s + P.right(P.x, P.j) * P.t).constrained({"left": Gather, "right": Gather})
+
+
+def _blended(y: Value) -> dict[str, Any] | None:
+    """The parts of y = x[i] * s + x[j] * t, if it mixes pixels and treats all channels alike."""
+    for parts, _ in _BLEND.matches(y, ({}, ())):
+        are_alike = all(parts[name].shape[-1:] in ((), (1,)) for name in "ijst")
+        keeps_channels = y.rank - 1 not in (*parts["left"].axes, *parts["right"].axes)
+        if are_alike and keeps_channels and parts["x"].rank == y.rank:
+            return parts
+    return None
+
+
+def _conv_of_blend(conv: Conv, large: Value, w: Value) -> tuple[Value, float]:
+    """conv1x1(large, w) from the tensor that `large` interpolates, axis after axis, and its cost."""
+    if not (parts := _blended(large)):
+        y = conv(large, w, ops.full(w.shape[-1:], 0, w.dtype))
+        return y, conv_cost(y)
+    small, cost = _conv_of_blend(conv, parts["x"], w)
+    y = parts["left"](small, parts["i"]) * parts["s"] + parts["right"](small, parts["j"]) * parts["t"]
+    return y, cost + traffic(y)
 
 
 def _is_upsampled(large: Value, conv: Conv, w: Value) -> bool:
@@ -107,4 +147,4 @@ def _stretch_middle(x: Value, axis: int, length: int) -> Value:
     )
 
 
-RULES = (convolve_before_repeat, split_conv_of_concat)
+RULES = (convolve_before_repeat, convolve_before_interpolation, split_conv_of_concat)
