@@ -131,9 +131,9 @@ def test_an_absurd_size_is_refused_and_the_model_still_works(shape):
 
 def test_absurd_weights_are_refused_and_never_packed():
     ones = ops.broadcast_to(ops.constant(np.float32(1)), (10**6, 10**6))
-    model = oarlock.compile(graph_of(lambda x: x @ ones, x=[1, 10**6]))
+    model = oarlock.compile(graph_of(lambda x: x @ ones, x=[2, 10**6]))
     with pytest.raises(InputError, match="memory"):
-        model(np.ones((1, 10**6), "f"))
+        model(np.ones((2, 10**6), "f"))
 
 
 def test_the_containers_memory_limit_is_not_tried(monkeypatch):
