@@ -102,9 +102,9 @@ class Segment:
             call = Call(
                 kernel, facts.value(launch.tasks), launch.threads, facts.value(launch.scratch_bytes), words
             )
-            blanks.extend(
-                (call, at, buffer) for at, buffer in enumerate(launch.arguments) if buffer in shared
-            )
+            for at, argument in enumerate(launch.arguments):
+                if isinstance(argument, Buffer) and argument in shared:
+                    blanks.append((call, at, argument))
             return launch, call
 
         called = [[*map(call_of, site)] for site in sites if site]
