@@ -10,7 +10,7 @@ from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.patches import Patches
 from oarlock.backends.cpu.dense.tile import Tile
 
-_MEMORY_BYTES_PER_CYCLE = 6  # weights that one core can draw from memory
+_MEMORY_BYTES_PER_CYCLE = 7  # weights that one core can draw from memory
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
 _TAP_CYCLES = 2  # to find what one tap of one pixel reads
 _WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
@@ -30,24 +30,29 @@ class Algorithm:
         """For one branch on one core. Filters that arrive at run time must be packed on every run."""
         g, tile = self.geometry, self.tile
         rows = self.patches.count if self.patches else g.pixels
-        if not isinstance(rows, int):
-            rows = self._typical_rows(self.patches.outputs if self.patches else [1])
+        if isinstance(rows, int):
+            count, counted = float(rows), rows
+        else:  # a guess cannot say how full the last tile is
+            count, counted = self._typical_rows(self.patches.outputs if self.patches else [1]), tile.rows
         if self.patches:
             terms: float = math.prod(self.patches.points)
             vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2
-            arithmetic = terms * (tile.cycles(rows, g.depth, g.columns) + rows * vectors * _TRANSFORM_CYCLES)
-            arithmetic *= _WINOGRAD_MARGIN
+            per_row = terms * (
+                tile.cycles(counted, g.depth, g.columns) / counted + vectors * _TRANSFORM_CYCLES
+            )
+            per_row *= _WINOGRAD_MARGIN
         else:
             terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
-            arithmetic = tile.cycles(rows, round(terms * g.depth), g.columns) + terms * rows * _TAP_CYCLES
+            per_row = tile.cycles(counted, round(terms * g.depth), g.columns) / counted + terms * _TAP_CYCLES
+        arithmetic = count * per_row
         memory = terms * g.depth * g.columns * tile.operand.itemsize / _MEMORY_BYTES_PER_CYCLE
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 if is_packed else arithmetic + 2 * memory
 
-    def _typical_rows(self, outputs: Sequence[int]) -> int:
+    def _typical_rows(self, outputs: Sequence[int]) -> float:
         """A guess for an image whose size is not yet known. The last patch on each axis is partly empty.
 
         Sides tend to be multiples of powers of two, so patches of such sizes waste less.
         """
         pixels = max(_TYPICAL_LAYER / (self.geometry.depth * self.geometry.columns), _FEWEST_PIXELS)
         side: float = pixels ** (1 / len(outputs))
-        return round(math.prod((side + (m - 1) / (4 if m.bit_count() == 1 else 1)) / m for m in outputs))
+        return math.prod((side + (m - 1) / (4 if m.bit_count() == 1 else 1)) / m for m in outputs)
