@@ -92,9 +92,3 @@ class Blocking:
         else:
             most_tiles = _LEAST_BLOCK_CYCLES // self.tile_cycles
         self.most_tiles = sizes.maximum(most_tiles, _LEAST_BLOCK_TILES)
-
-    @property
-    def blocks(self) -> Size:
-        """One, or an even number."""
-        fewest = sizes.maximum(sizes.ceil_div(self.tiles, self.most_tiles), 1)
-        return fewest + fewest % 2 * sizes.minimum(fewest - 1, 1)

@@ -11,7 +11,7 @@ from oarlock import lang
 from oarlock.backends.cpu.dense.anchor import epilogue
 from oarlock.backends.cpu.dense.contraction import Blocking, Contraction, Reading
 from oarlock.backends.cpu.dense.indices import Bindings, is_inside, split_index
-from oarlock.backends.cpu.dense.sharing import Tasks
+from oarlock.backends.cpu.dense.sharing import Blocks, Tasks
 from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Sums
 from oarlock.backends.formulas import Load, is_guard, walk
 from oarlock.backends.kernel import Kernel
@@ -37,13 +37,12 @@ class Product:
 
     def emit_tasks(self) -> Size:
         """The whole contraction, in tasks. Returns their number."""
-        k, c, cut, blocks = self.k, self.c, self.cut, self.cut.blocks
-        shape = (c.batch.limit, blocks, c.branch.limit, cut.panels)
-        tasks = Tasks(sizes.product(shape), sizes.ceil_div(cut.tiles, blocks), cut.tile_cycles)
+        k, c, cut, blocks = self.k, self.c, self.cut, Blocks(self.cut.tiles, self.cut.most_tiles)
+        shape = (c.batch.limit, blocks.count, c.branch.limit, cut.panels)
+        tasks = Tasks(sizes.product(shape), blocks.longest, cut.tile_cycles)
         with tasks.runs(k) as (run, begin, end):
             batch, block, branch, panel = split_index(k, run, shape)
-            first, _ = lang.divide_index(block * k.size(cut.tiles), k.size(blocks))
-            last, _ = lang.divide_index((block + 1) * k.size(cut.tiles), k.size(blocks))
+            first, last = blocks.start(k, block), blocks.start(k, block + 1)
             end = lang.minimum(end, last - first)
             with when(begin < end):
                 bindings = {c.batch: batch, c.branch: branch}

@@ -36,6 +36,19 @@ class Tasks:
             yield row, begin, end
 
 
+class Blocks:
+    """`items` in nearly equal blocks of at most `most`: one block, or an even number, to share out evenly."""
+
+    def __init__(self, items: Size, most: Size) -> None:
+        fewest = sizes.maximum(sizes.ceil_div(items, most), 1)
+        self.items = items
+        self.count = fewest + fewest % 2 * sizes.minimum(fewest - 1, 1)
+        self.longest = sizes.ceil_div(items, self.count)
+
+    def start(self, k: Kernel, block: Index) -> Index:
+        return lang.divide_index(block * k.size(self.items), k.size(self.count))[0]
+
+
 def memo(k: Kernel) -> Ptr:
     """A word that is 0 at a worker's first call in a launch, and lasts until its next."""
     assert k.scratch_bytes == 0, "the runtime clears only the first word of scratch"

@@ -8,7 +8,7 @@ from oarlock import lang
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.indices import Bindings, split_index
 from oarlock.backends.cpu.dense.patches import PatchEmitter, Patches
-from oarlock.backends.cpu.dense.sharing import Tasks, memo
+from oarlock.backends.cpu.dense.sharing import Blocks, Tasks, memo
 from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Tile
 from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa
@@ -18,6 +18,7 @@ from oarlock.backends.sites import Site
 from oarlock.ir import F32, Size, TensorType, Value, sizes
 from oarlock.lang import Index, loop, when
 
+_L2_SHARE = 5 / 8
 _FEW_PATCHES, _MOST_PATCHES = 16, 48
 
 
@@ -48,7 +49,7 @@ class WinogradConv(Dense):
         return f"winograd {self.patches}, {self.tile}"
 
     def emit(self, k: Kernel, site: Site) -> Size:
-        return _Blocks(self, k, site).emit()
+        return _Emitter(self, k, site).emit()
 
 
 def _is_wide(isa: Isa, patches: Patches) -> bool:
@@ -57,7 +58,7 @@ def _is_wide(isa: Isa, patches: Patches) -> bool:
     return math.prod(patches.points) * g.depth * g.columns * F32.itemsize > 1.5 * isa.l2_bytes
 
 
-class _Blocks:
+class _Emitter:
     """Scratch memory holds a block's `data` and one panel's `products`, as a matrix for each point."""
 
     def __init__(self, op: WinogradConv, k: Kernel, site: Site) -> None:
@@ -68,9 +69,8 @@ class _Blocks:
 
         self.data_row, self.product_row = (-(-n // tile.lanes) * tile.lanes for n in (g.depth, tile.width))
         patch_bytes = self.points * (self.data_row + self.product_row) * F32.itemsize
-        self.most_patches = (
-            max(min(k.isa.l2_bytes * 5 // 8 // patch_bytes, _MOST_PATCHES) // tile.rows, 2) * tile.rows
-        )
+        fitting = min(int(k.isa.l2_bytes * _L2_SHARE) // patch_bytes, _MOST_PATCHES)
+        self.most_patches = max(fitting // tile.rows, 2) * tile.rows
         # A spare cache line between the matrices spreads them over the cache's sets.
         gap = CACHE_LINE_BYTES // F32.itemsize
         self.data_stride = self.most_patches * self.data_row + gap
@@ -82,14 +82,14 @@ class _Blocks:
     def emit(self) -> Size:
         k, g, tile, emitter = self.k, self.g, self.tile, self.emitter
         patches = emitter.patch.limit
-        blocks = sizes.ceil_div(patches, self.most_patches)
-        length = sizes.ceil_div(sizes.ceil_div(patches, tile.rows), blocks) * tile.rows
-        cycles = length * self.points * (g.depth // tile.fold + 8) * tile.vectors // 2
-        tasks = Tasks(blocks * g.branches, tile.panels(g.columns), cycles)
+        half = (tile.rows + 1) // 2
+        blocks = Blocks(sizes.ceil_div(patches, half), self.most_patches // half)
+        cycles = blocks.longest * half * self.points * (g.depth // tile.fold + 8) * tile.vectors // 2
+        tasks = Tasks(blocks.count * g.branches, tile.panels(g.columns), cycles)
         with tasks.runs(k) as (run, begin, end):
-            block, branch = split_index(k, run, (blocks, g.branches))
-            first = block * k.size(length)
-            count = lang.minimum(k.size(length), k.size(patches) - first)
+            block, branch = split_index(k, run, (blocks.count, g.branches))
+            first = blocks.start(k, block) * half
+            count = lang.minimum(blocks.start(k, block + 1) * half, k.size(patches)) - first
             at = {emitter.branch: branch, emitter.patch: first}
             with when(self.latest[0] != run + 1):  # else this worker has the data, from other panels
                 self.latest[0] = run + 1
