@@ -64,7 +64,8 @@ class PairedTile(Tile):
 
     @property
     def cycles_per_step(self) -> float:
-        return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * 1.08
+        """Measured: the units are not quite kept full, and less so with more of the panel to load."""
+        return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * (1 + self.vectors / 25)
 
     def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
         """Each row also takes some, as measured, to be balanced and restored."""
