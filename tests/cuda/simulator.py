@@ -1,6 +1,6 @@
 """A GPU on the host: the same kernel writers and the same runtime, with a stand-in for the driver.
 
-Each thread of a block is a coroutine. A warp runs as far as the next barrier before the next warp starts,
+Each thread of a block is a coroutine that runs as far as the next barrier before the next one starts,
 so a missing barrier gives a wrong result. Fresh memory holds NaNs, and ends at a page that faults.
 """
 
@@ -10,27 +10,25 @@ import re
 import threading
 import weakref
 from dataclasses import asdict, dataclass
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
-from oarlock.backends.cuda.gpu import SHARED, VECTOR_BYTES, WARP, Gpu
+from oarlock.backends.cuda.gpu import SHARED, VECTOR_BYTES, Gpu
 from oarlock.backends.kernel import SYMBOL
-from oarlock.lang import f32, i32, i64, loop, when
+from oarlock.lang import i32, i64, loop, when
 
 MOST_THREADS, MOST_SHARED_BYTES = 1024, 99 << 10
 STACK_BYTES, CONTEXT_BYTES = 64 << 10, 8 << 10
-READY, AT_WARP_SYNC, AT_BARRIER, DONE = range(4)
+WAITING, DONE = range(2)
 THREAD, BLOCK, MISALIGNED, SHARED_AT, KERNEL_AT, WORDS_AT = range(6)
 STARTED, FINISHED, COMMITTED = range(3)  # the counters at the head of a thread's queue of copies
 MOST_COPIES = 256
-SLOT_WORDS = 16  # what a thread gives to a warp-wide instruction, then from word 12 what it gets
 
 REGISTERS, STATES = np.zeros(6, np.int64), np.zeros(MOST_THREADS, np.int64)
-SLOTS = np.zeros(MOST_THREADS * SLOT_WORDS, np.int32)
 CONTEXTS = np.zeros((MOST_THREADS + 1) * CONTEXT_BYTES // 8, np.int64)  # the last is the scheduler's
 QUEUES = np.zeros((MOST_THREADS, 3 + 5 * MOST_COPIES), np.int64)
 STACKS = np.zeros(MOST_THREADS * STACK_BYTES, np.uint8)
@@ -42,16 +40,6 @@ def at(array):
 
 def context(thread):
     return at(CONTEXTS) + thread * (CONTEXT_BYTES // 8)
-
-
-def slot(thread):
-    return at(SLOTS) + thread * SLOT_WORDS
-
-
-def pause(state):
-    thread = at(REGISTERS)[THREAD]
-    at(STATES)[thread] = state
-    lang.call("swapcontext", i32, context(thread), context(MOST_THREADS))
 
 
 def queue_of(thread):
@@ -95,7 +83,9 @@ class SimulatedGpu(Gpu):
             return lang.pointer_at(at(REGISTERS)[SHARED_AT], lang.u8, SHARED)
 
     def barrier(self):
-        pause(AT_BARRIER)
+        thread = at(REGISTERS)[THREAD]
+        at(STATES)[thread] = WAITING
+        lang.call("swapcontext", i32, context(thread), context(MOST_THREADS))
 
     def copy_async(self, destination, source, size_bytes, valid):
         """The destination is spoilt at once, and gets its contents only when the copy is awaited."""
@@ -114,47 +104,8 @@ class SimulatedGpu(Gpu):
     def await_copies(self, pending):
         lang.call("await_copies", None, pending)
 
-    def load_matrices(self, row, transposed):
-        own = slot(self.thread())
-        own.store(0, row.view(i32).load(0, 4, aligned=True))
-        lang.call("load_columns" if transposed else "load_rows", None)
-        return [own[12 + n] for n in range(4)]
 
-    def mma(self, dtype, a, b, c):
-        own = slot(self.thread())
-        own.store(0, lang.concat([*a, *b]))
-        lang.call(f"mma_{dtype.name}", None)
-        return [total + own.view(f32)[12 + n] for n, total in enumerate(c)]
-
-
-def load_matrices(lane, first, out, transposed):
-    for q in range(4):
-        for e in range(2):
-            row, column = (lane % 4 * 2 + e, lane // 4) if transposed else (lane // 4, lane % 4 * 2 + e)
-            out.view(lang.u16)[2 * q + e] = slot(first + 8 * q + row).view(lang.u16)[column]
-
-
-def mma(lane, first, out, dtype):
-    """The fragments of m16n8k16, as the PTX manual lays them out."""
-
-    def element(holder, register, k):
-        return lang.widened(slot(first + 4 * holder + k % 8 // 2).view(dtype)[2 * register + k % 2])
-
-    for n in range(4):
-        total = lang.register(0, f32)
-        with loop(16) as k:
-            a, b = element(lane // 4, n // 2 + k // 8 * 2, k), element(lane % 4 * 2 + n % 2, 4 + k // 8, k)
-            total.set(lang.fma(a, b, total.get()))
-        out.view(f32)[n] = total.get()
-
-
-WARP_INSTRUCTIONS = {
-    "load_rows": partial(load_matrices, transposed=False),
-    "load_columns": partial(load_matrices, transposed=True),
-    "mma_float16": partial(mma, dtype=lang.f16),
-    "mma_bfloat16": partial(mma, dtype=lang.bf16),
-}
-HELPERS = [*WARP_INSTRUCTIONS, "await_copies", "check_alignment"]
+HELPERS = ["await_copies", "check_alignment"]
 
 
 def run_block(entry, threads):
@@ -164,13 +115,11 @@ def run_block(entry, threads):
         own[1] = context(MOST_THREADS).address()  # glibc's uc_link, ss_sp and ss_size
         own[2], own[4] = (at(STACKS) + thread * STACK_BYTES).address(), STACK_BYTES
         lang.call("makecontext", None, own, entry, "i32 0")
-        at(STATES)[thread] = READY
-    with lang.while_loop(lambda: at(STATES)[0] != DONE), loop(0, threads, WARP) as first:
-        with lang.forever():
-            with loop(first, lang.minimum(first + WARP, threads)) as thread, when(at(STATES)[thread] != DONE):
-                at(REGISTERS)[THREAD], at(STATES)[thread] = thread, DONE
-                lang.call("swapcontext", i32, context(MOST_THREADS), context(thread))
-            lang.break_if(at(STATES)[first] != AT_WARP_SYNC)
+        at(STATES)[thread] = WAITING
+    with lang.while_loop(lambda: at(STATES)[0] != DONE):
+        with loop(threads) as thread, when(at(STATES)[thread] != DONE):
+            at(REGISTERS)[THREAD], at(STATES)[thread] = thread, DONE
+            lang.call("swapcontext", i32, context(MOST_THREADS), context(thread))
 
 
 def compiled(module, names, imports=None):
@@ -180,12 +129,6 @@ def compiled(module, names, imports=None):
 @cache
 def machinery():
     module = lang.Module(host_isas()[0])
-    for name, instruction in WARP_INSTRUCTIONS.items():
-        with module.function(name, []):
-            thread = at(REGISTERS)[THREAD]
-            pause(AT_WARP_SYNC)
-            instruction(thread % WARP, thread // WARP * WARP, slot(thread) + 12)
-            pause(AT_WARP_SYNC)
     with module.function("await_copies", [i64]) as (pending,):
         await_copies(pending)
     with module.function("check_alignment", [i64, i64]) as (address, alignment):

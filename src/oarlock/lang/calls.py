@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, TypeAlias, overload
 
 import numpy as np
@@ -50,15 +49,6 @@ def call(callee: str | Held, result: Any, *arguments: Argument) -> Val | None:
         return None
     dtype, lanes = result if isinstance(result, tuple) else (np.dtype(result), 1)
     return Val(*current().effect(call_text(callee, spell(dtype, lanes), *arguments)), dtype, lanes)
-
-
-def call_for_fields(callee: str, fields: Sequence[DType], *arguments: Argument) -> list[Val]:
-    """Calls a function that returns a struct of scalars."""
-    emitter, struct = current(), f"{{{', '.join(map(spell, fields))}}}"
-    result = emitter.effect(call_text(callee, struct, *arguments)).text
-    return [
-        Val(*emitter.pure(f"extractvalue {struct} {result}, {n}"), dtype) for n, dtype in enumerate(fields)
-    ]
 
 
 def intrinsic(name: str, result: ValType, *arguments: Argument) -> Val:

@@ -27,5 +27,5 @@ class Options:
             if (value := getattr(self, name)) not in choices:
                 raise OarlockError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         if self.target == "cuda" and self.precision != "fp32":
-            hint = "on a GPU, tensors that the model itself declares float16 or bfloat16 use the tensor cores"
+            hint = "on a GPU, leave it out: the model's own float16 and bfloat16 tensors still work"
             raise OarlockError(f"precision={self.precision!r} is for the CPU only", hint)

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock import lang
-from oarlock.ir import DType
-from oarlock.lang import Ptr, Val, f32, i32
-from oarlock.lang.calls import call_for_fields
+from oarlock.lang import Ptr, Val, i32
 from oarlock.lang.emitter import Name, current
 
 WARP = 32
@@ -21,7 +18,6 @@ OLDEST = 80  # the compute capability that brought asynchronous copies and bfloa
 class Gpu(lang.Target):
     """The methods write instructions into the current kernel."""
 
-    overlaps_launches: bool  # a kernel may start up before the last has ended
     processors: int  # streaming multiprocessors
 
     @classmethod
@@ -34,7 +30,6 @@ class Gpu(lang.Target):
             features="+ptx78",
             has_fma=True,
             has_f16c=True,
-            overlaps_launches=capability >= 90,
             processors=processors,
         )
 
@@ -65,12 +60,6 @@ class Gpu(lang.Target):
         )
         return Ptr(Name("@shared", 0), lang.u8, SHARED)
 
-    def await_earlier_kernels(self) -> None:
-        """Waits for the results of the last kernel, and lets the next one start up while this one runs."""
-        if self.overlaps_launches:
-            lang.call("llvm.nvvm.griddepcontrol.wait", None)
-            lang.call("llvm.nvvm.griddepcontrol.launch.dependents", None)
-
     def barrier(self) -> None:
         """Waits for the whole block, and makes its writes visible."""
         lang.call("llvm.nvvm.barrier.cta.sync.aligned.all", None, "i32 0")
@@ -87,22 +76,3 @@ class Gpu(lang.Target):
     def await_copies(self, pending: int) -> None:
         """Waits for all of this thread's groups but the latest `pending`."""
         lang.call("llvm.nvvm.cp.async.wait.group", None, f"i32 {pending}")
-
-    def load_matrices(self, row: Ptr, transposed: bool) -> list[Val]:
-        """Four 8x8 matrices of 16-bit elements, where lane 8q + r names row r of matrix q.
-
-        Lane 4r + c gets elements 2c and 2c + 1 of each matrix's row r (or column r), as one int32.
-        """
-        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.b16.p{SHARED}"
-        return call_for_fields(name, [i32] * 4, row)
-
-    def mma(self, dtype: DType, a: Sequence[Val], b: Sequence[Val], c: Sequence[Val]) -> list[Val]:
-        """c[16, 8] + a[16, 16] @ b[16, 8] on the tensor cores, summed in float32.
-
-        `a` is four 8x8 matrices as `load_matrices` gives them, down and then across; `b` is two, transposed.
-        Lane 4r + c holds columns 2c and 2c + 1 of rows r and r + 8 of the sums.
-        """
-        if dtype == lang.bf16:
-            return call_for_fields("llvm.nvvm.mma.m16n8k16.row.col.bf16", [f32] * 4, *a, *b, *c)
-        pairs = [f"<2 x half> {current().pure(f'bitcast {x.typed} to <2 x half>').text}" for x in (*a, *b)]
-        return call_for_fields("llvm.nvvm.mma.m16n8k16.row.col.f32.f32", [f32] * 4, *pairs, *c)

@@ -51,7 +51,6 @@ class GridKernel(BaseKernel[Gpu]):
         function = self.module.function(SYMBOL, [], None, **self.isa.kernel_header(self.threads))
         self._parameters: list[Any] = self._context.enter_context(function)
         self.thread, self.block = self.isa.thread(), self.isa.block()
-        self.isa.await_earlier_kernels()
         return self
 
     def _receive_size(self, size: Size, dtype: DType = i32) -> Val:

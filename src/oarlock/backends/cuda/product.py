@@ -20,7 +20,7 @@ from oarlock.backends.cuda.kernel import (
     vector_lanes,
 )
 from oarlock.backends.cuda.loops import nest_launches
-from oarlock.backends.cuda.tiles import Layout, ThreadSums, Tiling, WarpSums
+from oarlock.backends.cuda.tiles import Layout, ThreadSums, Tiling
 from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Given, Load, Memory, Store, walk
 from oarlock.backends.nests import Nest, volume
@@ -145,7 +145,7 @@ def _kernel(
         share = sizes.ceil_div(volume(c.depth), tiling.k * part.limit)
         steps, end = lang.as_val(k.index(share, at), lang.i32), k.index(volume(c.depth), at)
         ring = k.shared(dtype, max(min(stages, most_steps), 1) * stage_count)
-        sums = (WarpSums if tiling.on_tensor_cores else ThreadSums)(k, tiling, a.layout, b.layout)
+        sums = ThreadSums(k, tiling, a.layout, b.layout)
         with lang.loop(1 - stages, steps) as step:
             gpu.await_copies(stages - 2)
             gpu.barrier()
@@ -167,7 +167,7 @@ def _finish(
     k: GridKernel,
     c: Contraction,
     tiling: Tiling,
-    sums: ThreadSums | WarpSums,
+    sums: ThreadSums,
     ending: _Ending,
     at: Mapping[Symbol, Index],
     row: Index,

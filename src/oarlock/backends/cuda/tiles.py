@@ -1,4 +1,4 @@
-"""How a block multiplies two tiles in shared memory: on the tensor cores, or by each thread's own FMAs."""
+"""How a block multiplies two tiles in shared memory, each thread keeping its own few sums."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Layout:
 class Tiling:
     """A block sums m x n results, k terms at a step. `slices` crews of threads each take a part of a step.
 
-    A worker, which is a warp on the tensor cores and else a thread, holds `own_m` x `own_n` of the results.
+    A thread holds `own_m` x `own_n` of the results.
     """
 
     m: int
@@ -57,16 +57,14 @@ class Tiling:
     own_m: int
     own_n: int
     slices: int
-    on_tensor_cores: bool
 
     @classmethod
     def choose(cls, batch: int, m: int, n: int, k: int, dtype: DType, processors: int) -> Tiling:
         """The largest tile that wastes little and still gives every processor a block or two."""
-        on_tensor_cores = dtype in (lang.f16, lang.bf16)
         largest = 128 if dtype.itemsize <= 4 and k >= 128 else 64
         sides = [side for side in (128, 64, 32, 16) if side <= largest]
         columns = next((side for side in sides if -n % side <= n / 4), min(power_of_two(n), _SMALLEST_SIDE))
-        columns = max(columns, _SMALLEST_SIDE if on_tensor_cores else 4)
+        columns = max(columns, 4)
         rows = min(
             largest * (2 if columns <= 32 and largest == 64 else 1), power_of_two(max(m, _SMALLEST_SIDE))
         )
@@ -77,37 +75,27 @@ class Tiling:
             rows, columns = (rows // 2, columns) if rows > columns else (rows, columns // 2)
 
         area = rows * columns
-        if on_tensor_cores:
-            own_m, own_n = {16384: (64, 32), 8192: (32, 32), 4096: (32, 32), 2048: (32, 16)}.get(
-                area, (16, 16)
-            )
-            own_m, own_n = min(own_m, rows), min(own_n, columns)
-        else:
-            own_m, own_n = {16384: (8, 8), 8192: (8, 4)}.get(area, (4, 4))
-        crew = area // (own_m * own_n) * (WARP if on_tensor_cores else 1)
-        step = 32 if on_tensor_cores else 16 if crew >= 64 else 8
+        own_m, own_n = {16384: (8, 8), 8192: (8, 4)}.get(area, (4, 4))
+        crew = area // (own_m * own_n)
+        step = 16 if crew >= 64 else 8
         is_sparse = batch * m * n < 4 * processors * area
         slices = max(min(_THREADS // crew, power_of_two(k / step / 2)) if is_sparse else 1, WARP // crew, 1)
-        step = min(step, max(power_of_two(k / slices), 16 if on_tensor_cores else 4))
+        step = min(step, max(power_of_two(k / slices), 4))
         while step > 4 and (rows + columns) * step * slices * dtype.itemsize > _STEP_BYTES:
             step //= 2
-        return cls(rows, columns, step * slices, own_m, own_n, slices, on_tensor_cores)
+        return cls(rows, columns, step * slices, own_m, own_n, slices)
 
     @property
     def threads(self) -> int:
-        return (
-            self.m // self.own_m * self.n // self.own_n * self.slices * (WARP if self.on_tensor_cores else 1)
-        )
+        return self.m // self.own_m * self.n // self.own_n * self.slices
 
     def place(self, thread: Val) -> tuple[Val, Val, Val]:
-        """The slice of a thread's worker, and its place down and across the tile."""
-        worker, across = thread // (WARP if self.on_tensor_cores else 1), self.n // self.own_n
-        down = self.m // self.own_m
-        return worker // (across * down), worker // across % down, worker % across
+        """A thread's slice, and its place down and across the tile."""
+        down, across = self.m // self.own_m, self.n // self.own_n
+        return thread // (across * down), thread // across % down, thread % across
 
     def __str__(self) -> str:
-        unit = "tensor-core" if self.on_tensor_cores else "FMA"
-        return f"{unit} tiles {self.m}x{self.n}x{self.k}" + f" in {self.slices} slices" * (self.slices > 1)
+        return f"tiles {self.m}x{self.n}x{self.k}" + f" in {self.slices} slices" * (self.slices > 1)
 
 
 class ThreadSums:
@@ -122,16 +110,16 @@ class ThreadSums:
         self._sums = [[lang.register(zero) for _ in self._columns] for _ in self._rows]
 
     @staticmethod
-    def _spread(worker: Val, side: int, own: int, run: int) -> list[Val]:
-        """Workers take runs in turn, so that neighbours read neighbouring banks."""
-        return [worker * run + (x // run * (side // own * run) + x % run) for x in range(own)]
+    def _spread(thread: Val, side: int, own: int, run: int) -> list[Val]:
+        """Threads take runs in turn, so that neighbours read neighbouring banks."""
+        return [thread * run + (x // run * (side // own * run) + x % run) for x in range(own)]
 
     @staticmethod
     def _read(tile: Ptr, layout: Layout, places: list[Val], k: Index) -> list[list[Val]]:
         """Four terms from `k` on, for each place."""
 
         def four(x: Val, k: Index) -> list[Val]:
-            vector = tile.load(layout.offset(x, k), 4, aligned=layout.dtype.itemsize <= 4)
+            vector = lang.widened(tile.load(layout.offset(x, k), 4, aligned=layout.dtype.itemsize <= 4))
             return [lang.extract(vector, lane) for lane in range(4)]
 
         if layout.along_depth:
@@ -152,41 +140,3 @@ class ThreadSums:
         for i, sums in zip(self._rows, self._sums, strict=True):
             for j in range(0, len(sums), 4):
                 yield i, self._columns[j], lang.concat([total.get() for total in sums[j : j + 4]])
-
-
-class WarpSums:
-    """Each warp reads 16x16 squares from both tiles, and multiplies them on the tensor cores."""
-
-    def __init__(self, k: GridKernel, tiling: Tiling, a: Layout, b: Layout) -> None:
-        self._gpu, self._tiling, self._layouts, self._lane = k.isa, tiling, (a, b), k.thread % WARP
-        self.slice, down, across = tiling.place(k.thread)
-        self._rows = [down * tiling.own_m + i for i in range(0, tiling.own_m, 16)]
-        self._columns = [across * tiling.own_n + j for j in range(0, tiling.own_n, 8)]
-        self._sums = [
-            [[lang.register(0, lang.f32) for _ in range(4)] for _ in self._columns] for _ in self._rows
-        ]
-
-    def _square(self, tile: Ptr, layout: Layout, x: Val, k: Index) -> list[Val]:
-        """The 8x8 quarters at (x, k), (x + 8, k), (x, k + 8) and (x + 8, k + 8)."""
-        line, x, k = self._lane % 8, x + (self._lane & 8), k + self._lane // 16 * 8
-        start = layout.offset(x + line, k) if layout.along_depth else layout.offset(x, k + line)
-        return self._gpu.load_matrices(tile + start, transposed=not layout.along_depth)
-
-    def add_product(self, a_tile: Ptr, b_tile: Ptr) -> None:
-        share = self._tiling.k // self._tiling.slices
-        for step in range(0, share, 16):
-            k = self.slice * share + step
-            squares = [self._square(b_tile, self._layouts[1], j, k) for j in self._columns[::2]]
-            halves = [square[half::2] for square in squares for half in (0, 1)]
-            for i, row in zip(self._rows, self._sums, strict=True):
-                a = self._square(a_tile, self._layouts[0], i, k)
-                for b, sums in zip(halves, row, strict=True):
-                    for total, value in zip(sums, self._gpu.mma(a_tile.dtype, a, b, [t.get() for t in sums])):
-                        total.set(value)
-
-    def results(self) -> Iterator[tuple[Val, Val, Val]]:
-        """A row, a first column and the sums from there on."""
-        for i, row in zip(self._rows, self._sums, strict=True):
-            for (j, sums), half in itertools.product(zip(self._columns, row, strict=True), (0, 1)):
-                pair = lang.concat([total.get() for total in sums[2 * half : 2 * half + 2]])
-                yield i + self._lane // 4 + 8 * half, j + self._lane % 4 * 2, pair

@@ -147,11 +147,6 @@ class Driver:
         config.gridDimX, config.gridDimY, config.gridDimZ = call.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = call.threads, 1, 1
         config.sharedMemBytes, config.hStream = call.shared_bytes, self._stream if stream is None else stream
-        if self.gpu.overlaps_launches:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
 
         def launch() -> None:
             self._check(cu.cuLaunchKernelEx(config, call.kernel.function, call.pointers.buffer_info()[0], 0))
