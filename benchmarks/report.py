@@ -9,7 +9,7 @@ from benchmarks.engines import TITLES
 from benchmarks.results import Entry, Results, Row
 from benchmarks.rows import GROUPS
 
-MEANS = {"models": "fixed-shape models"}
+MEANS = {"models": "fixed-shape models", "held-out": "held-out models and sizes"}
 
 
 def _figure(value: float | None, style: str) -> str:

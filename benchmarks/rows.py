@@ -139,6 +139,18 @@ OPS = {
     ),
 }
 
+# Models and sizes that were picked after the kernels had been tuned.
+HELD_OUT = {
+    "squeezenet": network("SqueezeNet 1.1", "squeezenet1_1", (1, 3, 227, 227), goal=1.0),
+    "resnext50": network("ResNeXt-50 32x4d", "resnext50_32x4d", (1, 3, 224, 224), goal=1.0),
+    "resnet18": network("ResNet-18", "resnet18", (8, 3, 160, 160), goal=1.0),
+    "mobilenetv1": network("MobileNetV1", "mobilenet_v1", (1, 3, 300, 300), goal=1.0),
+    "mobilenetv2": network("MobileNetV2", "mobilenet_v2", (4, 3, 192, 192), goal=1.0),
+    "v6-det-wide": detector("PP-OCRv6 small det, a wide strip", "v6-det", 224, 1600, goal=1.0),
+    "v4-rec-long": line_reader("PP-OCRv4 rec, one long line", "v4-rec", 1, 1234, goal=1.0),
+    "minilm-batch": encoder("all-MiniLM-L6-v2, a batch", "minilm", 8, 43, goal=1.0),
+}
+
 _DET = replace(MODELS["v4-det"], goal=None)
 
 GROUPS = {
@@ -146,6 +158,7 @@ GROUPS = {
     "models": MODELS,
     "streams": STREAMS,
     "ops": OPS,
+    "held-out": HELD_OUT,
     "extras": {
         "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),
         "piper": Workload("Piper speech", "50 phonemes", phonemes, "piper", static=False),
