@@ -160,7 +160,7 @@ def test_no_function_needs_a_helper_on_any_instruction_set(isa):
 @pytest.mark.skipif(not host_isas()[0].has_bf16_dot, reason="needs AVX512-BF16")
 def test_products_of_bfloat16_pairs():
     def body(x, out):
-        pairs = lang.bitcast(lang.concat([lang.bf16_operand(x.load(at, 16)) for at in (0, 16)]), lang.u32)
+        pairs = lang.bitcast(lang.concat([lang.cast(x.load(at, 16), lang.bf16) for at in (0, 16)]), lang.u32)
         out.store(0, lang.dot_pairs(pairs, pairs, lang.const(1, lang.f32, 16)))
 
     x, out = np.arange(250, 282, dtype=np.float32), np.empty(16, np.float32)

@@ -26,7 +26,6 @@ from oarlock.backends.formulas import (
 )
 from oarlock.backends.kernel import BaseKernel
 from oarlock.ir import Expr, Size, Symbol, sizes
-from oarlock.ir.sizes import slope as slope
 from oarlock.lang import Index, Val
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.lang.values import overloaded
@@ -134,7 +133,7 @@ class Scope:
         """The step of `size` from one lane to the next, if it has one."""
         if self.lane is None or not isinstance(size, Expr):
             return 0
-        return None if self._looks_up_lanes(size.symbols) else slope(size, self.lane)
+        return None if self._looks_up_lanes(size.symbols) else sizes.slope(size, self.lane)
 
     def first(self, size: Size) -> Index:
         """Its value in the first lane."""

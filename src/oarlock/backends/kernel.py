@@ -17,25 +17,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.program import Buffer, Launch, Work
+from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, Launch, Work
 from oarlock.ir import Size
-from oarlock.ir.sizes import (
-    Atom,
-    Binary,
-    Expr,
-    FloorDiv,
-    Min,
-    Monomial,
-    Symbol,
-    Terms,
-    ceil_div,
-    from_terms,
-    is_nonnegative,
-)
+from oarlock.ir.sizes import Atom, Binary, Expr, FloorDiv, Min, Symbol, ceil_div, coefficients, is_nonnegative
 from oarlock.lang import Index, Ptr, Val
 
 SYMBOL = "kernel"
-ALIGNMENT_BYTES = 64
+
 
 TargetT = TypeVar("TargetT", bound=lang.Target)
 
@@ -95,15 +83,12 @@ class BaseKernel(Generic[TargetT]):
         """
         if not isinstance(size, Expr):
             return int(size)
-        groups: dict[Monomial, Terms] = {}  # a product of varying atoms -> its coefficient
-        for monomial, coefficient in size.terms.items():
-            varying = tuple(atom for atom in monomial if any(s in bound for s in atom.symbols))
-            fixed = tuple(atom for atom in monomial if not any(atom is other for other in varying))
-            groups.setdefault(varying, {})[fixed] = coefficient
-        constant = groups.get((), {}).pop((), 0)
+        constant = size.terms.get((), 0)
         terms: list[Index] = []
-        for varying, coefficient_terms in groups.items():
-            term = self.size(from_terms(coefficient_terms))
+        for varying, coefficient in coefficients(
+            size, lambda atom: not atom.symbols.isdisjoint(bound)
+        ).items():
+            term = self.size(coefficient if varying else coefficient - constant)
             for atom in varying:
                 term = term * self._atom(atom, bound)
             terms.append(term)

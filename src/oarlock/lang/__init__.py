@@ -5,7 +5,7 @@ A Python `for` or `if` acts while the kernel is written; `loop` and `when` act w
 
 from oarlock.lang.arithmetic import ceil_div, clamp, divide_index, fma, maximum, minimum, where
 from oarlock.lang.calls import call, cycle_counter, intrinsic, spin_hint
-from oarlock.lang.casts import bf16_operand, bitcast, cast, dot_pairs, widened
+from oarlock.lang.casts import bitcast, cast, dot_pairs, widened
 from oarlock.lang.control import (
     Register,
     break_if,
@@ -64,7 +64,6 @@ __all__ = [
     "as_val",
     "at_entry",
     "bf16",
-    "bf16_operand",
     "bitcast",
     "boolean",
     "break_if",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oarlock.lang.calls import call_text, intrinsic
+from oarlock.lang.calls import intrinsic
 from oarlock.lang.emitter import current, target
 from oarlock.lang.types import HALVES, DType, bf16, f16, f32, f64, i32, spell, u16, u32
 from oarlock.lang.values import Operand, Val, as_val, const, convert, pure, select, splat, unary
@@ -45,17 +45,6 @@ def cast(x: Operand, dtype: DTypeLike) -> Val:
 def widened(x: Val) -> Val:
     """`x` in the dtype that its arithmetic happens in: float32 for float16 and bfloat16."""
     return cast(x, f32) if x.dtype in HALVES else x
-
-
-def bf16_operand(x: Val) -> Val:
-    """A float32 vector rounded for `dot_pairs`. Unlike `cast`, it may flush denormals, as that does."""
-    if not (target().has_bf16_dot and x.dtype == f32 and x.lanes in (8, 16)):
-        return cast(x, bf16)
-    return _as_bits(
-        call_text(f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * x.lanes}", _native(bf16, x.lanes), x),
-        bf16,
-        x.lanes,
-    )
 
 
 def dot_pairs(a: Val, b: Val, total: Val) -> Val:

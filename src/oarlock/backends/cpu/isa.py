@@ -16,13 +16,13 @@ from oarlock.lang import Target
 
 @dataclass(frozen=True, kw_only=True)
 class Isa(Target):
-    """A processor as kernels see it. The cache sizes are a core's, on a typical member."""
+    """A processor as kernels see it. `l2_bytes` is one core's, on a typical member."""
 
     name: str
     vector_bytes: int
     registers: int
     has_spare_adders: bool = False  # two vector adders that work beside its two FMA units
-    l1_bytes: int = 32 << 10
+
     l2_bytes: int = 512 << 10
 
     def lanes(self, dtype: DTypeLike = np.float32) -> int:
@@ -75,7 +75,6 @@ NEON = Isa(
     registers=32,
     has_fma=True,
     has_f16c=True,
-    l1_bytes=64 << 10,
 )
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, SSE42, NEON)}
 

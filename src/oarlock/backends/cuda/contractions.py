@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock import ops
-from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.accesses import loop_index, loops_of, margins_of
 from oarlock.backends.epilogues import moved
 from oarlock.backends.formulas import Apply, Formula, Load, Store
 from oarlock.backends.program import Buffer, View
@@ -26,12 +26,6 @@ class Factor:
     @classmethod
     def of(cls, view: View, index: Sequence[Size], *margins: Size) -> Factor:
         return cls(view.buffer, view.address(index), margins_of(index, view.shape, *margins))
-
-
-def margins_of(index: Sequence[Size], shape: Shape, *others: Size) -> Shape:
-    """Those of `others`, and of the distances from `index` to the ends of `shape`, that may be negative."""
-    distances = [margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i)]
-    return tuple(margin for margin in (*distances, *others) if not sizes.is_nonnegative(margin))
 
 
 @dataclass(frozen=True)
@@ -90,12 +84,6 @@ def _matrix_product(a: View, b: View, shape: Shape) -> Contraction:
     return Contraction.of([batch, rows, [j], [k]], left, right, (*leading, i, j))
 
 
-def seen_by(op: ops.Conv | ops.ConvFilterGradient, positions: Sequence[Size], taps: Sequence[Size]) -> Shape:
-    """The input position that each tap of an output position reads."""
-    axes = zip(positions, taps, op.strides, op.dilations, op.pads, strict=True)
-    return tuple(o * stride + t * dilation - before for o, t, stride, dilation, (before, _) in axes)
-
-
 def _channels(groups: int, filter_shape: Shape) -> tuple[Size, Size, Size, Size, Size]:
     """A group, an input and an output channel within it, and those two channels among all."""
     inputs, outputs = filter_shape[-2], filter_shape[-1] // groups
@@ -106,14 +94,14 @@ def _channels(groups: int, filter_shape: Shape) -> tuple[Size, Size, Size, Size,
 def _convolution(op: ops.Conv, x: View, w: View, shape: Shape) -> Contraction:
     pixel, taps = loop_index(shape[:-1]), loop_index(w.shape[:-2])
     g, i, o, source, channel = _channels(op.groups, w.shape)
-    a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(w, (*taps, i, channel))
+    a, b = Factor.of(x, (pixel[0], *op.seen_by(pixel[1:], taps), source)), Factor.of(w, (*taps, i, channel))
     return Contraction.of([[g], pixel, [o], [*taps, i]], a, b, (*pixel, channel))
 
 
 def _filter_gradient(op: ops.ConvFilterGradient, x: View, dy: View, shape: Shape) -> Contraction:
     pixel, taps = loop_index(dy.shape[:-1]), loop_index(shape[:-2])
     g, i, o, source, channel = _channels(op.groups, shape)
-    a, b = Factor.of(x, (pixel[0], *seen_by(op, pixel[1:], taps), source)), Factor.of(dy, (*pixel, channel))
+    a, b = Factor.of(x, (pixel[0], *op.seen_by(pixel[1:], taps), source)), Factor.of(dy, (*pixel, channel))
     return Contraction.of([[g], [*taps, i], [o], pixel], a, b, (*taps, i, channel))
 
 

@@ -8,7 +8,7 @@ from functools import cache
 
 from oarlock import lang, ops
 from oarlock.backends.accesses import loop_index, loops_of
-from oarlock.backends.cuda.contractions import Factor, finish, seen_by
+from oarlock.backends.cuda.contractions import Factor, finish
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import (
@@ -66,7 +66,7 @@ def depthwise(site: Site, gpu: Gpu, facts: Facts) -> GridLaunch:
                     return lang.widened(k.load_if(valid, factor.buffer, offset, lanes))
 
                 for *inner, step in itertools.product(*map(range, kernel[len(looped) :]), range(run)):
-                    seen = seen_by(op, (*lines[1:], group * run + step), (*looped, *inner))
+                    seen = op.seen_by((*lines[1:], group * run + step), (*looped, *inner))
                     pixel, weight = Factor.of(x, (lines[0], *seen, c)), Factor.of(w, (*looped, *inner, 0, c))
                     sums[step].set(lang.fma(read(pixel), read(weight), sums[step].get()))
 

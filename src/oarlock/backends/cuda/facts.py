@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from oarlock.ir import Expr, Size, Symbol, sizes
-from oarlock.ir.sizes import Atom, Monomial, Terms
+from oarlock.ir.sizes import Atom
 
 #: What each question, asked of a size, gave.
 Answers: TypeAlias = dict[tuple[Callable[[int], int], Size], int]
@@ -55,9 +55,5 @@ class Facts:
 
     def divisor(self, size: Size) -> int:
         """A power of two, at most 16, that divides `size` whatever its loop symbols are."""
-        coefficients: dict[Monomial, Terms] = {}
-        for monomial, coefficient in sizes.terms_of(size).items():
-            known = tuple(atom for atom in monomial if atom.symbols <= self._values.keys())
-            varying = tuple(atom for atom in monomial if not atom.symbols <= self._values.keys())
-            coefficients.setdefault(varying, {})[known] = coefficient
-        return min(self._ask(_power_of_two_in, sizes.from_terms(terms)) for terms in coefficients.values())
+        coefficients = sizes.coefficients(size, lambda atom: not atom.symbols <= self._values.keys())
+        return min(self._ask(_power_of_two_in, coefficient) for coefficient in coefficients.values())

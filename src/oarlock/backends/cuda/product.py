@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from oarlock import lang
-from oarlock.backends.accesses import loop_index, loops_of
-from oarlock.backends.cuda.contractions import Contraction, Factor, contraction, finish, margins_of
+from oarlock.backends.accesses import loop_index, loops_of, margins_of
+from oarlock.backends.cuda.contractions import Contraction, Factor, contraction, finish
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import VECTOR_BYTES, Gpu
 from oarlock.backends.cuda.kernel import (
@@ -21,12 +21,12 @@ from oarlock.backends.cuda.kernel import (
 )
 from oarlock.backends.cuda.loops import nest_launches
 from oarlock.backends.cuda.tiles import Layout, ThreadSums, Tiling
-from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Fold, Given, Load, Memory, Store, walk
 from oarlock.backends.nests import Nest, volume
 from oarlock.backends.program import Buffer, Work
 from oarlock.backends.sites import Site
 from oarlock.ir import Shape, Size, Symbol, compute_dtype, ravel, sizes
+from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val
 
 _MOST_STAGES = 4
@@ -46,7 +46,7 @@ def product_launches(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]
 
     margins = margins_of(c.index, result.shape)
     index = tuple(
-        sizes.minimum(sizes.maximum(i, 0), size - 1) if margins_of([i], (size,)) else i
+        sizes.clamp(i, 0, size - 1) if margins_of([i], (size,)) else i
         for i, size in zip(c.index, result.shape, strict=True)
     )
     total, part = Given(compute_dtype(result.dtype)), Symbol("part", limit=parts)

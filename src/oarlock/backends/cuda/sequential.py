@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loop_index, loops_of
+from oarlock.backends.accesses import loops_of
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope
 from oarlock.backends.cuda.loops import nest_launches
 from oarlock.backends.formulas import Given
-from oarlock.backends.indexed import Updates, copy_nest, load, store
+from oarlock.backends.indexed import Updates, copy_nest, lines, load, store
 from oarlock.backends.nests import volume
 from oarlock.backends.sites import Site
 from oarlock.ir import I64, Symbol, compute_dtype, sizes
@@ -39,16 +39,15 @@ def scan(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
     op = site.result.op
     assert isinstance(op, ops.Scan)
     (x,), y = site.operands, site.views[site.result]
-    along, so_far = Symbol("along", limit=x.shape[op.axis]), Given(compute_dtype(x.dtype))
-    index = ops.replaced(loop_index(x.shape), op.axis, along)
-    lines = [i for i in loops_of(index) if i is not along]
-    with GridKernel(gpu, facts, _THREADS) as k, _each_thread(k, lines) as line:
+    index, along, free = lines(x.shape, op.axis)
+    so_far = Given(compute_dtype(x.dtype))
+    with GridKernel(gpu, facts, _THREADS) as k, _each_thread(k, free) as line:
         total = lang.register(ops.identity_of(op.combine, so_far.dtype), so_far.dtype)
         with _each_step(line, [along]) as scope:
             total.set(FUNCTIONS[op.combine](total.get(), scope.value(load(x, index))))
             scope.values[so_far] = total.get()
             scope.store(store(y, index, so_far))
-    yield k.launch(sizes.ceil_div(volume(lines), _THREADS), site.work("a thread for each line"))
+    yield k.launch(sizes.ceil_div(volume(free), _THREADS), site.work("a thread for each line"))
 
 
 def scatter(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
@@ -70,19 +69,16 @@ def argsort(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
     op = site.result.op
     assert isinstance(op, ops.ArgSort)
     (x,), y = site.operands, site.views[site.result]
-    along, position = Symbol("along", limit=x.shape[op.axis]), Given(I64)
-    index = ops.replaced(loop_index(x.shape), op.axis, along)
+    index, along, _ = lines(x.shape, op.axis)
+    position = Given(I64)
 
     def precedes(a: Val, b: Val) -> Val:
         a, b = (b, a) if op.descending else (a, b)
         return (a < b) | ((a == a) & (b != b))
 
     with GridKernel(gpu, facts, _THREADS) as k, _each_thread(k, loops_of(index)) as own:
-        i, mine, rank = (
-            own.bindings[along],
-            lang.widened(own.value(load(x, index))),
-            lang.register(0, lang.i32),
-        )
+        i, mine = own.bindings[along], lang.widened(own.value(load(x, index)))
+        rank = lang.register(0, lang.i32)
         with _each_step(own, [along]) as other:
             theirs = lang.widened(other.value(load(x, index)))
             is_before = lang.where(

@@ -6,11 +6,11 @@ from oarlock import lang
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope, store_together, vector_lanes
-from oarlock.backends.evaluation import slope
 from oarlock.backends.formulas import Load, is_guard, walk
 from oarlock.backends.nests import Nest, volume
 from oarlock.backends.program import Work
 from oarlock.ir import Symbol, sizes
+from oarlock.ir.sizes import slope
 from oarlock.lang import Index
 
 _THREADS = 256

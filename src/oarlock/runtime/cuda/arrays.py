@@ -2,47 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from typing import Any
 
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import BF16, Array, DType
+from oarlock.ir import BF16, Array, DType, row_major_strides
 from oarlock.runtime.cuda import driver as drivers
-from oarlock.runtime.dlpack import pointer_in_capsule
+from oarlock.runtime.dlpack import BFLOAT, TYPE_CODES, DLTensor, type_code
 from oarlock.runtime.ports import Port
 
 _ON_GPU = 2  # DLPack's kDLCUDA
 _DEFAULT_STREAM = 1  # as the Python array API numbers it
-_BFLOAT = 4
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
-
-
-class _Tensor(ctypes.Structure):
-    """DLPack's DLTensor."""
-
-    _fields_ = (
-        ("data", ctypes.c_size_t),
-        ("device_type", ctypes.c_int32),
-        ("device", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("type_code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("offset_bytes", ctypes.c_uint64),
-    )
-
-    @classmethod
-    def inside(cls, capsule: Any) -> _Tensor:
-        return cls.from_address(pointer_in_capsule(capsule, b"dltensor"))
-
-
-def _type_code(dtype: DType) -> int:
-    return _BFLOAT if dtype == BF16 else _TYPE_CODES[dtype.kind]
 
 
 class DeviceArray:
@@ -78,8 +50,8 @@ class DeviceArray:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("an output on the GPU can only be shared as it is")
         capsule = np.asarray(_Unreadable(self)).__dlpack__()
-        tensor = _Tensor.inside(capsule)
-        tensor.device_type, tensor.type_code = _ON_GPU, _type_code(self.dtype)
+        tensor = DLTensor.inside(capsule)
+        tensor.device_type, tensor.type_code = _ON_GPU, type_code(self.dtype)
         return capsule
 
 
@@ -103,18 +75,13 @@ def accept(port: Port, given: Any) -> Any:
         capsule = given.__dlpack__(stream=_DEFAULT_STREAM)  # left unconsumed, it frees the tensor itself
     except (BufferError, RuntimeError) as error:
         raise InputError(f"input {port.name!r} cannot be shared through DLPack: {error}") from error
-    tensor, dtype = _Tensor.inside(capsule), port.dtype
-    codes = (_BFLOAT, _TYPE_CODES["u"]) if dtype == BF16 else (_type_code(dtype),)
+    tensor, dtype = DLTensor.inside(capsule), port.dtype
+    codes = (BFLOAT, TYPE_CODES["u"]) if dtype == BF16 else (type_code(dtype),)
     if tensor.type_code not in codes or (tensor.bits, tensor.lanes) != (8 * dtype.itemsize, 1):
         raise InputError(f"input {port.name!r} must be {dtype.name}, not {getattr(given, 'dtype', 'this')}")
     shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
     if tensor.strides and 0 not in shape:
-        steps = zip(
-            shape,
-            tensor.strides[: tensor.rank],
-            (math.prod(shape[axis + 1 :]) for axis in range(len(shape))),
-            strict=True,
-        )
+        steps = zip(shape, tensor.strides[: tensor.rank], row_major_strides(shape), strict=True)
         if any(stride != wanted for length, stride, wanted in steps if length > 1):
             raise InputError(
                 f"input {port.name!r} is on the GPU but not row-major", hint="make it contiguous first"

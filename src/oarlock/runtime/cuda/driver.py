@@ -126,10 +126,7 @@ class Driver:
     def load(self, text: str, shared_bytes: int) -> Kernel:
         """Compiles LLVM text to PTX, and the driver that to machine code. It needs no `with`."""
         cu, key = self._cu, disk_cache.key(text, repr(self.gpu), llvm.VERSION)
-        if (cached := disk_cache.load(key)) is None:
-            disk_cache.store(key, ptx := llvm.assembly(text, self.gpu).encode())
-        else:
-            ptx = cached.tobytes()
+        ptx = disk_cache.cached(key, lambda: llvm.assembly(text, self.gpu).encode())
         self._check(cu.cuCtxPushCurrent(self._context))
         try:
             module = self._check(cu.cuModuleLoadData(ptx + b"\0"))
