@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from oarlock.backends.program import Work
+from oarlock.ir.sizes import as_int
 from oarlock.runtime.timing import Timing
 
 FIGURES = ("Step", "ms", "Share", "GFLOP/s", "GB/s")
@@ -55,8 +55,8 @@ def kernel_times(timings: Sequence[Timing]) -> list[KernelTime]:
             tasks=timing.tasks,
             ms=1e3 * taken,
             share=taken / total,
-            gflops=1e-9 * cast(int, timing.work.flops) / taken,
-            gbps=1e-9 * cast(int, timing.work.traffic_bytes) / taken,
+            gflops=1e-9 * as_int(timing.work.flops) / taken,
+            gbps=1e-9 * as_int(timing.work.traffic_bytes) / taken,
         )
         for step, (timing, taken) in enumerate(zip(timings, seconds))
     ]
