@@ -39,11 +39,11 @@ def check(function, arrays, *, dynamic=(), isa=None, algorithm=None, error=5e-6)
     return algorithms
 
 
-def convolution(rng, inputs, outputs, kernel, dtype="float32", nudge=0, **attributes):
-    """A channels-last layer. Its weights are halves: whole numbers rule out the algorithms that round."""
+def convolution(rng, inputs, outputs, kernel, dtype="float32", nudge=0, step=0.5, **attributes):
+    """A channels-last layer. A whole `step` between its weights rules out the algorithms that round."""
     groups = attributes.get("groups", 1)
     channels = (inputs, outputs // groups) if attributes.get("transposed") else (outputs, inputs // groups)
-    w = ops.constant(small_integers(rng, (*channels, *kernel), dtype) / 2 + nudge)
+    w = ops.constant(small_integers(rng, (*channels, *kernel), dtype) * step + nudge)
     bias = ops.constant(small_integers(rng, outputs, dtype))
     return lambda x: ops.conv(x, w, bias, **{"channels_last": True, **attributes})
 

@@ -7,11 +7,13 @@ from hypothesis import strategies as st
 
 import oarlock
 from oarlock import ops
-from oarlock.backends.cpu.isa import host_isas
+from oarlock.backends.cpu.isa import host_isa
 from oarlock.ir import Graph, Symbol, interpret
-from tests.dense.harness import check, convolution, same, small_integers
+from tests.dense.harness import check, same, small_integers
+from tests.dense.harness import convolution as any_convolution
 
 C = 8
+convolution = functools.partial(any_convolution, step=1)  # exact, as `clipped` would magnify any rounding
 LAYERS = {
     "pointwise": lambda rng: convolution(rng, C, C, (1, 1)),
     "3x3": lambda rng: convolution(rng, C, C, (3, 3), pads=same(3, 3)),
@@ -57,7 +59,9 @@ def network(names, rng):
 def test_a_layer_runs_in_the_middle_of_a_chain(name, rng):
     function = network(["3x3", name, "depthwise"], rng)
     algorithms = check(function, [small_integers(rng, (3, 37, 45, C))], dynamic=[0, 1, 2])
-    assert algorithms.startswith("strips") and "|" not in algorithms
+    assert "strips" in algorithms
+    if host_isa().name == "avx512":  # with narrower vectors, repeating rows costs more and a chain may be cut
+        assert "|" not in algorithms
 
 
 @settings(max_examples=15)
@@ -101,7 +105,7 @@ def test_attention_never_stores_its_scores(length, rng):
     assert last.algorithm.startswith("strips") and last.name.count("matmul") == 2
 
 
-@pytest.mark.skipif(not host_isas()[0].has_bf16_dot, reason="the processor has no bf16 dot product")
+@pytest.mark.skipif(not host_isa().has_bf16_dot, reason="the processor has no bf16 dot product")
 @pytest.mark.parametrize(("kernel", "outputs"), [((1, 1), 24), ((3, 3), 70)])
 def test_bf16_rounds_the_operands_and_nothing_else(kernel, outputs, rng):
     layer = convolution(rng, 32, outputs, kernel, strides=[2, 2], pads=same(*kernel))

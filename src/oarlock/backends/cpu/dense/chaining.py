@@ -109,7 +109,8 @@ def _fits(chain: Chain, isa: Isa) -> bool:
         return False
     reads = (x.op for stage in chain.stages for x in stage.site.reads)
     weights = sum(op.array.nbytes for op in reads if isinstance(op, Constant))
-    rings = sum(_typical(ring.size_bytes) for ring in chain.rings.values())
+    # A few rows of a matrix, however long, are better than all of them.
+    rings = sum(_typical(ring.size_bytes) for ring in chain.rings.values()) if chain.height == 1 else 0
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
     is_wide = all(_typical(stage.place.shape[-2]) >= _SHORTEST_SPAN for stage in chain.stages if stage.op)
     return is_wide and weights + rings <= isa.l2_bytes * _L2_SHARE

@@ -19,9 +19,8 @@ from oarlock.backends.cpu.dense.tile import Tile
 from oarlock.backends.cpu.dense.weights import may_pair, may_round, precomputed
 from oarlock.backends.cpu.dense.winograd import WinogradConv
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.lowering import CONTRACTIONS
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
-
-CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
