@@ -115,7 +115,7 @@ def test_options_reach_the_compiler(monkeypatch, pool):
 def test_the_manuals_program_runs_from_the_projects_root(monkeypatch):
     monkeypatch.chdir(FOLDER.parents[1])
     page, names = Path("docs/inference.md").read_text(encoding="utf-8"), {}
-    exec(page.split("```py\n")[1].split("```")[0], names)
+    exec(page.split("```python\n")[1].split("```")[0], names)
     assert names["large"].shape == (1, 3, 64, 96)
 
 

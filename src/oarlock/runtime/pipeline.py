@@ -5,7 +5,6 @@ The compiler is imported only where it is used, because a start from the cache t
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -22,7 +21,6 @@ from oarlock.runtime.options import Options
 from oarlock.runtime.sources import FileSource, Source
 
 # Any other OARLOCK_ variable may steer the compiler, and so is part of a model's key.
-_SETTLED_VARIABLES = {"OARLOCK_CACHE_DIR", "OARLOCK_GUARD_PAGES", "OARLOCK_ISA", "OARLOCK_ZOO_DIR"}
 _HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
 
 
@@ -81,16 +79,9 @@ def build(
 
 
 def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
-    switches = sorted(
-        (name, value)
-        for name, value in os.environ.items()
-        if name.startswith("OARLOCK_") and name not in _SETTLED_VARIABLES
-    )
     contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
     choices = replace(options, threads=None, isa=isa_of(options))
-    return disk_cache.key(
-        source.digest, disk_cache.source_fingerprint(), repr((choices, switches, contents, lengths))
-    )
+    return disk_cache.key(source.digest, disk_cache.source_fingerprint(), repr((choices, contents, lengths)))
 
 
 def _compile(

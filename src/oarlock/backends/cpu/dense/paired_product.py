@@ -11,7 +11,7 @@ from oarlock import lang
 from oarlock.backends.cpu.dense.contraction import Contraction, Reading
 from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside
 from oarlock.backends.cpu.dense.pairing import PairedTile
-from oarlock.backends.cpu.dense.product import Product
+from oarlock.backends.cpu.dense.product import Product, Variant
 from oarlock.backends.cpu.dense.sharing import memo
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums
 from oarlock.backends.kernel import Kernel
@@ -73,7 +73,7 @@ class PairedProduct(Product):
             j = lang.minimum(unaligned, r.depth - lanes)  # the last vector overlaps the one before it
             place.store(j, terms.load(j, lanes))
 
-    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[tuple[int, Reading | None]]:
+    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[Variant]:
         tables = self.c.weights[1].buffer.data
         if tables is not None and not self.tile.has_plain_panels(tables):
             yield from super()._variants(at, panel, rows)
@@ -82,7 +82,7 @@ class PairedProduct(Product):
             yield from super()._variants(at, panel, rows)
         with otherwise():
             self.in_pairs = False
-            yield self.tile.rows, None
+            yield Variant(self.tile.rows)
 
     def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
         self.tile.multiply_rows(sums, self._row(at).pinned(), b.pinned(), ahead, self.in_pairs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,14 @@ from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
 
+class Variant(NamedTuple):
+    """One way to multiply a tile: `height` of its rows, after those `skipped`."""
+
+    height: int
+    skipped: Index = 0
+    interior: Reading | None = None
+
+
 class Product:
     """Emits a contraction, block by block and panel by panel."""
 
@@ -32,7 +41,7 @@ class Product:
         self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
         tile_size = c.tile.rows * c.tile.span
         self.held_stride = 0 if self.cut.chunks == 1 else tile_size
-        held = tile_size + (self.cut.most_tiles - 1) * self.held_stride
+        held = tile_size + c.tile.span + (self.cut.most_tiles - 1) * self.held_stride  # halves may overhang
         self.spilled = Buffer(c.tile.dtype, held, private=True)
 
     def emit_tasks(self) -> Size:
@@ -78,16 +87,17 @@ class Product:
                 rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
                 spilled = k.pointer(self.spilled) + t * self.held_stride
                 self._prefetch_residuals(at, panel, rows)
-                for height, interior in self._variants(at, panel, rows):
+                for height, skipped, interior in self._variants(at, panel, rows):
+                    part, held = {**at, c.row: at[c.row] + skipped}, spilled + skipped * tile.span
                     sums = tile.start(height, bias if self.cut.chunks == 1 else None)
                     if interior:
-                        self._accumulate_interior(sums, interior, at, b)
+                        self._accumulate_interior(sums, interior, part, b)
                     else:
                         with loop(begin, end) as segment:
-                            self._accumulate(sums, {**at, self.segment: segment}, b, ahead)
+                            self._accumulate(sums, {**part, self.segment: segment}, b, ahead)
                     if self.cut.chunks != 1:
-                        self._add_earlier(sums, bias, spilled, chunk)
-                    tile.spill(sums, spilled)
+                        self._add_earlier(sums, bias, held, chunk)
+                    tile.spill(sums, held)
                 with when(chunk == chunks - 1):
                     self._finish(at, panel, rows, spilled)
 
@@ -112,24 +122,24 @@ class Product:
                 for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
                     first.prefetch(column)
 
-    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[tuple[int, Reading | None]]:
-        """Opens, in turn, each branch that a tile may take: the interior one, a whole tile, or half."""
+    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[Variant]:
+        """Opens, in turn, each branch that a tile may take."""
         full, half, interior = self.tile.rows, (self.tile.rows + 1) // 2, self.c.interior
         rest = self.c.row.limit % full
         if interior and self.cut.chunks == 1:
             with when(is_inside(self.k, interior.bounds, at)):
-                yield full, interior
-            with otherwise():
-                yield full, None
+                yield Variant(full, interior=interior)
+            with otherwise(), loop(0, rows, half) as skipped:
+                yield Variant(half, skipped)
         elif self.c.may_be_one_row and half > 1:
             with when(rows == 1):
-                yield 1, None
+                yield Variant(1)
             with otherwise():
-                yield from ((height, None) for height in self.tile.heights(rows))
+                yield from map(Variant, self.tile.heights(rows))
         elif half == full or (isinstance(rest, int) and not 0 < rest <= half):
-            yield full, None
+            yield Variant(full)
         else:
-            yield from ((height, None) for height in self.tile.heights(rows))
+            yield from map(Variant, self.tile.heights(rows))
 
     def _add_earlier(self, sums: Sums, bias: Ptr | None, spilled: Ptr, chunk: Index) -> None:
         """Adds the earlier chunks, or to the first the bias. Summing chunks apart keeps the error down."""

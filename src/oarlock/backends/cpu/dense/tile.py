@@ -17,7 +17,7 @@ Sums: TypeAlias = list[list[Register[Val]]]
 
 CACHE_LINE_BYTES = 64
 
-_MOST_ROWS = 10  # each row's pointer needs a general register
+_MOST_ROWS = 8  # more measure no faster, and each needs a register for its pointer
 _MOST_UNROLLED = 4
 _TYPICAL_SIZE = 256
 _LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
