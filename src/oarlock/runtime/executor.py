@@ -68,7 +68,7 @@ class Executor:
             run_stage(tensors, sizes, timings)
             for buffer in dying:
                 del tensors[buffer]
-        return [tensors[buffer] for buffer in self._outputs]
+        return [*map(tensors.__getitem__, self._outputs)]
 
     def run_region(self, outer: Sizes, arrays: Sequence[Array]) -> list[Array]:
         """A branch or a loop's body sees the sizes around it, and binds those of its inputs anew."""

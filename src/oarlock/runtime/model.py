@@ -59,7 +59,8 @@ class Model:
         self.inputs, self.outputs = (
             tuple(Port.of(name, x.shape, x.dtype) for name, x in edge) for edge in edges
         )
-        self._specialiser = Specialiser(source, options, [port.name for port in self.inputs], valued)
+        self._names = tuple(port.name for port in self.inputs)
+        self._specialiser = Specialiser(source, options, self._names, valued)
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The outputs, which belong to the caller, for inputs given by name or in order."""
@@ -89,15 +90,16 @@ class Model:
         return f"<Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
 
     def _in_order(self, feeds: Feeds) -> Sequence[Any]:
+        if type(feeds) is dict and tuple(feeds) == self._names:  # the usual call, and the quickest
+            return tuple(feeds.values())
         if isinstance(feeds, list | tuple):
             return feeds
-        if not isinstance(feeds, dict | Mapping):
+        if not isinstance(feeds, Mapping):
             hint = "call the model itself to pass arrays in order"
             raise InputError(f"run takes a dict of inputs by name, not a {type(feeds).__name__}", hint)
-        arrays = [feeds[port.name] for port in self.inputs if port.name in feeds]
-        if len(arrays) == len(self.inputs) == len(feeds):
-            return arrays
-        names = [port.name for port in self.inputs]
+        names = self._names
+        if feeds.keys() == set(names):
+            return [feeds[name] for name in names]
         problems = [f"there is no input {name!r}" for name in feeds if name not in names]
         problems += [f"input {name!r} is missing" for name in names if name not in feeds]
         raise self._misfed("; ".join(problems))
@@ -108,10 +110,10 @@ class Model:
     def _run(self, given: Sequence[Any], timings: list[Timing] | None = None) -> list[Array]:
         if len(given) != len(self.inputs):
             raise self._misfed(f"{len(given)} inputs were given instead of {len(self.inputs)}")
-        arrays = [
-            x if type(x) is np.ndarray and x.dtype is port.dtype else self._accept(port, x)
-            for port, x in zip(self.inputs, given)
-        ]
+        arrays = [*given]
+        for i, port in enumerate(self.inputs):
+            if type(x := arrays[i]) is not np.ndarray or x.dtype is not port.dtype:
+                arrays[i] = self._accept(port, x)
         general = self._general or self._specialiser.variant(arrays, {})
         try:
             return general.run(arrays, timings)

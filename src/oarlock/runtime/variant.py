@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from oarlock.runtime.ports import Shapes, bind_sizes
 from oarlock.runtime.timing import Timing
 
 _MOST_SHAPES = 64
+_shape_of = operator.attrgetter("shape")
 
 
 def device_for(compiled: Compiled, options: Options) -> Device:
@@ -38,7 +40,7 @@ class Variant:
         self._sizes: Bounded[Shapes, Sizes] = Bounded(_MOST_SHAPES)
 
     def run(self, arrays: Sequence[Array], timings: list[Timing] | None) -> list[Array]:
-        shapes = tuple([array.shape for array in arrays])
+        shapes = tuple(map(_shape_of, arrays))
         sizes = self._sizes.get(shapes)
         if sizes is None:
             sizes = self._sizes.remember(

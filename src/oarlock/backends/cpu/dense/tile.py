@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -54,7 +53,7 @@ class Tile:
         depth, products, loads = self.typical(depth), self.rows * self.vectors, self.rows + self.vectors
         step = max(self.cycles_per_step, self.step_bytes / _L2_BYTES_PER_CYCLE)
         step += loads / 16 + self.step_bytes / 256  # loads are not quite free, least of all those from L2
-        finish = products * (1 + 1.5 * math.log2(self.fold)) + 2 * self.rows
+        finish = products * self.fold.bit_length() + 2 * self.rows
         return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
 
     @property
