@@ -21,7 +21,7 @@ class Isa(Target):
     name: str
     vector_bytes: int
     registers: int
-    has_spare_adders: bool = False  # two vector adders that work beside its two FMA units
+    has_spare_adders: bool = False  # two adders beside its two FMA units, and the registers to feed them
 
     l2_bytes: int = 512 << 10
 
@@ -86,9 +86,9 @@ def host_isas() -> tuple[Isa, ...]:
     if triple.startswith(("aarch64", "arm64")):
         return (replace(NEON, triple=triple),)
     present = binding.get_host_cpu_features()
-    is_zen = binding.get_host_cpu_name() in ("znver3", "znver4", "znver5", "znver6")
+    is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
-        replace(isa, triple=triple, has_spare_adders=is_zen and isa.has_fma)
+        replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16)
         for isa in (AVX512, AVX2, SSE42)
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]

@@ -17,14 +17,14 @@ from oarlock.ir import Array
 from oarlock.lang import Val, fma
 
 #: By the length of the transform. They are exact in binary and lie around 1 in magnitude, which keeps the
-#: matrices well conditioned. Points p and -p stand side by side, and share their arithmetic.
+#: matrices well conditioned. Points p and -p stand side by side, and share their arithmetic. With 8
+#: points, a speech model's output came to 1e-4 from its true value, against 6e-5 with these or none.
 POINTS: dict[int, tuple[float, ...]] = {
     1: (),
     3: (0, 1),
     4: (0, 1, -1),
     5: (0, 1, -1, 0.5),
     6: (0, 0.625, -0.625, 1.5, -1.5),
-    8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 
 

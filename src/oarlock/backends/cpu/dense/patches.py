@@ -32,12 +32,12 @@ class Patches:
 
     @classmethod
     def accurate(cls, g: Geometry) -> Iterator[Patches]:
-        """Those that keep fp32 accuracy. Errors multiply across axes, so only 1-D filters take 8 points."""
+        """Those that keep fp32 accuracy. Errors multiply across axes, so at most two may have taps."""
         moving = [axis for axis in g.axes if axis.taps > 1]
         if len(moving) not in (1, 2) or any(axis.stride > 1 for axis in moving):
             return
         for n in cook_toom.POINTS:
-            if all(n > axis.taps for axis in moving) and (n <= 6 or len(moving) == 1):
+            if all(n > axis.taps for axis in moving):
                 yield cls(g, tuple(n - axis.taps + 1 if axis.taps > 1 else 1 for axis in g.axes))
 
     @property
