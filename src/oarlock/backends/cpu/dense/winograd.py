@@ -65,7 +65,9 @@ class _Emitter:
         g, tile = op.patches.geometry, op.tile
         self.k, self.g, self.tile, self.filters = k, g, tile, site.operands[2]
         self.emitter, self.points = PatchEmitter(k, op.patches, site), math.prod(op.patches.points)
-        self.is_wide = _is_wide(k.isa, op.patches)
+        # An image that fits L2 is there already, and fetching ahead would pull in other cores' rows.
+        _, image_bytes = sizes.interval(site.operands[0].buffer.size_bytes)
+        self.streams_images = image_bytes > k.isa.l2_bytes and not _is_wide(k.isa, op.patches)
 
         self.data_row, self.product_row = (-(-n // tile.lanes) * tile.lanes for n in (g.depth, tile.width))
         patch_bytes = self.points * (self.data_row + self.product_row) * F32.itemsize
@@ -114,7 +116,7 @@ class _Emitter:
             following = Lookahead(b + point_stride, pace)
             with loop(0, count, tile.rows) as first:
                 ahead, here = [following], {**at, patch: at[patch] + first}
-                if not self.is_wide:
+                if self.streams_images:
                     ahead += self.emitter.lookaheads(here, tile.rows, count, point, self.g.depth // tile.fold)
                 data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
                 products = self.products + (point * self.product_stride + first * self.product_row)
