@@ -12,7 +12,15 @@ import numpy as np
 from oarlock import lang, ops
 from oarlock.backends.cpu.dense.anchor import Dense
 from oarlock.backends.cpu.dense.geometry import Geometry
-from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, is_below, is_inside, split_index
+from oarlock.backends.cpu.dense.indices import (
+    Bindings,
+    counter,
+    digits,
+    is_below,
+    is_inside,
+    split_index,
+    whole_vectors,
+)
 from oarlock.backends.cpu.dense.sharing import Tasks
 from oarlock.backends.cpu.dense.weights import precomputed
 from oarlock.backends.cpu.isa import Isa
@@ -90,8 +98,7 @@ class DepthwiseConv(Dense):
         filter_at = w.address([own_phase, line * terms, channel])
         reach = (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
 
-        with loop(begin, end) as run, loop(last.phases) as p, loop(0, channels, lanes) as unaligned:
-            c = lang.minimum(unaligned, channels - count)  # the last vector overlaps the one before it
+        with loop(begin, end) as run, loop(last.phases) as p, whole_vectors(channels, lanes) as c:
             at = {**place, position: run * _RUN, phase: p, channel: c}
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
             sums = [register(start) for _ in range(_RUN)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from oarlock import lang
@@ -31,6 +32,13 @@ def split_index(k: Kernel, position: Index, shape: Shape) -> list[Index]:
     """The row-major index at `position`."""
     whole = counter("position", sizes.product(shape))
     return [k.index(digit, {whole: position}) for digit in digits(whole, shape)]
+
+
+@contextmanager
+def whole_vectors(length: int, lanes: int) -> Iterator[Index]:
+    """A loop over the starts of vectors that cover `length`. The last overlaps the one before it."""
+    with lang.loop(0, length, lanes) as start:
+        yield lang.minimum(start, max(length - lanes, 0))
 
 
 def is_inside(k: Kernel, bounds: Sequence[Bound], bindings: Bindings) -> Val | bool:

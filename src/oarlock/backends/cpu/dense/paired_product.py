@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.dense.contraction import Contraction, Reading
-from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside
+from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside, whole_vectors
 from oarlock.backends.cpu.dense.pairing import PairedTile
 from oarlock.backends.cpu.dense.product import Product, Variant
 from oarlock.backends.cpu.dense.sharing import memo
@@ -69,8 +69,7 @@ class PairedProduct(Product):
         assert isinstance(r.depth, int)
         zeros, place = lang.table(np.zeros(r.depth, F32)), self._row(at) + k.index(r.b_row, at)
         terms = select_pointer(is_inside(k, r.bounds, at), k.pointer(self.c.a) + k.index(r.a_at, at), zeros)
-        with loop(0, r.depth, lanes) as unaligned:
-            j = lang.minimum(unaligned, r.depth - lanes)  # the last vector overlaps the one before it
+        with whole_vectors(r.depth, lanes) as j:
             place.store(j, terms.load(j, lanes))
 
     def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[Variant]:

@@ -14,7 +14,7 @@ from oarlock import lang, ops
 from oarlock.backends.cpu.dense import cook_toom
 from oarlock.backends.cpu.dense.anchor import epilogue
 from oarlock.backends.cpu.dense.geometry import Geometry
-from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, is_inside
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, is_inside, whole_vectors
 from oarlock.backends.cpu.dense.tile import Lookahead
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
@@ -118,8 +118,7 @@ class PatchEmitter:
             )
             present = functools.reduce(lambda a, b: a & b, [flags[i] for flags, i in zip(inside, point)])
             pointers.append(select_pointer(present, corner + k.size(offset), zeros))
-        with loop(0, g.depth, self.lanes) as unaligned:
-            c = lang.minimum(unaligned, g.depth - self.lanes)  # the last vector overlaps the one before it
+        with whole_vectors(g.depth, self.lanes) as c:
             matrices = [transform.data for transform in self.patches.transforms]
             for i, value in enumerate(_separable(matrices, lambda i: pointers[i].load(c, self.lanes))):
                 data.store(i * point_stride + c, value)
