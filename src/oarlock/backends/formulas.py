@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from oarlock.backends.program import Buffer
 from oarlock.ir import DType, Shape, Size, Symbol, sizes
+from oarlock.ir.caching import cached_property
 
 
 @dataclass(frozen=True, eq=False, repr=False)

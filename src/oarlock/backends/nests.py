@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from oarlock.backends import formulas
 from oarlock.backends.accesses import loop_index, loops_of
@@ -13,6 +12,7 @@ from oarlock.backends.formulas import Fold, Formula, Load, Memory, Store, is_fol
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import Shape, Size, Symbol, ravel, sizes
+from oarlock.ir.caching import cached_property
 from oarlock.ir.sizes import Binary, FloorDiv, slope
 
 _TYPICAL_SIZE = 64

@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any, TypeVar, get_args
 
 from oarlock import ir, ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.ir.caching import cached_property
 from oarlock.ir.graph import ancestors
 
 #: What Python itself raises when arithmetic meets a stride of 0, or a list that is too short.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import TypeAlias
 
 from oarlock.errors import GraphError
+from oarlock.ir.caching import cached_property
 from oarlock.ir.guards import Guard, located, require
 from oarlock.ir.nodes import Input, Node, Op, Value
 from oarlock.ir.printer import format_graph

@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
 from oarlock.errors import GraphError
+from oarlock.ir.caching import cached_property
 from oarlock.ir.dtypes import Array, DType
 from oarlock.ir.guards import Guard, location, pending_guards
 from oarlock.ir.sizes import Expr, Shape, Size, Symbol, substitute

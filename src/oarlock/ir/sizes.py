@@ -11,11 +11,11 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from oarlock.errors import Unsupported
+from oarlock.ir.caching import cached_property
 
 if TYPE_CHECKING:
     from oarlock.ir.nodes import Node

@@ -7,7 +7,6 @@ its regions. Sizes that differ between branches or iterations get symbols that t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -30,6 +29,7 @@ from oarlock.ir import (
     require,
     sizes,
 )
+from oarlock.ir.caching import cached_property
 from oarlock.ops.elementwise import cast
 from oarlock.ops.indexing import take
 from oarlock.ops.reshaping import expand_dims, reshape, squeeze

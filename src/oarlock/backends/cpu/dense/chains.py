@@ -7,13 +7,13 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock import lang
 from oarlock.backends.cpu.dense.stages import ROW, Reach, Stage
 from oarlock.backends.program import Buffer
 from oarlock.ir import Size, sizes
+from oarlock.ir.caching import cached_property
 
 #: (reader, writer) -> the rows that the one stage reads of the other.
 Links: TypeAlias = Mapping[tuple[int, int], Sequence[Reach]]

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from oarlock import ops
 from oarlock.backends.cpu.dense.indices import Bound
 from oarlock.ir import Shape, Size, Symbol, Value, ravel, sizes
+from oarlock.ir.caching import cached_property
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import F32, Array, Shape, Size, Symbol, Value, sizes
+from oarlock.ir.caching import cached_property
 from oarlock.lang import Index, Ptr, Val, loop, select_pointer, when
 
 
