@@ -43,3 +43,4 @@ class NeedsValues(Unsupported):
         self.inputs: dict[str, Any] = {}
         self.outputs: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
+        self.state: tuple[Any, ...] = ()  # as a graph's

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from oarlock.errors import GraphError
 from oarlock.ir.caching import cached_property
+from oarlock.ir.dtypes import Array
 from oarlock.ir.guards import Guard, located, require
 from oarlock.ir.nodes import Input, Node, Op, Value
 from oarlock.ir.printer import format_graph
@@ -24,6 +25,9 @@ class Graph:
     A region takes the outer values that it uses as inputs, but may mention outer sizes freely. The
     node that gives a size from data its value belongs to any graph that mentions that size. It is the one in
     `binders` if those are given, and else `Symbol.binder`.
+
+    A model's graph may have `state`. Its last inputs then start as those arrays, and in each later run are
+    what its last outputs were in the run before.
     """
 
     def __init__(
@@ -36,12 +40,14 @@ class Graph:
         metadata: Mapping[str, str] | None = None,
         guards: Iterable[Guard] = (),
         binders: Mapping[Symbol, Node] | None = None,
+        state: Sequence[Array] = (),
     ) -> None:
         self.name = name
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.output_names = tuple(output_names) or tuple(f"output_{i}" for i in range(len(outputs)))
         self.metadata = dict(metadata or {})
+        self.state = tuple(state)
 
         binder = attrgetter("binder") if binders is None else binders.get
 
@@ -113,6 +119,7 @@ class Graph:
             metadata=self.metadata,
             guards=[guard for guard in guards if guard.symbols],
             binders=binders,
+            state=self.state,
         )
 
     def substitute(self, sizes: Mapping[Symbol, Size]) -> Graph:
@@ -120,7 +127,7 @@ class Graph:
         own = {guard for node in self.nodes for guard in node.guards}
         inherited = [guard for guard in self.guards if guard not in own]
         bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=self.binders)
-        bare.metadata, bare.guards = self.metadata, tuple(inherited)
+        bare.metadata, bare.state, bare.guards = self.metadata, self.state, tuple(inherited)
 
         def visit(old: Node, new: Node) -> None:
             new.serial = old.serial  # `_require_unread` goes by the order in which the model made them

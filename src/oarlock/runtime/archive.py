@@ -85,7 +85,7 @@ class _Writer:
             case Graph():  # its nodes go first, which keeps the recursion shallow and their serials in order
                 nodes = tuple(sorted(thing.nodes, key=attrgetter("serial")))
                 edges = thing.inputs, thing.outputs, thing.output_names
-                return ["graph", nodes, *edges, thing.name, thing.metadata, thing.guards]
+                return ["graph", nodes, *edges, thing.name, thing.metadata, thing.guards, thing.state]
             case HostCall():
                 thing = dataclasses.replace(thing, node=_detached(thing.node))
         kind = type(thing)
@@ -131,9 +131,18 @@ def _make(kind: str, parts: list[Any]) -> Any:
             return node.outputs[index]
         case "node", _:
             return Node(*parts)
-        case "graph", [nodes, inputs, outputs, names, name, metadata, guards]:
+        case "graph", [nodes, inputs, outputs, names, name, metadata, guards, state]:
             binders = {symbol: node for node in nodes for symbol in node.op.binds}
-            return Graph(inputs, outputs, names, name=name, metadata=metadata, guards=guards, binders=binders)
+            return Graph(
+                inputs,
+                outputs,
+                names,
+                name=name,
+                metadata=metadata,
+                guards=guards,
+                binders=binders,
+                state=state,
+            )
         case _ if kind in _BINARIES:
             return _BINARIES[kind].of(*parts)
     return _own_dataclass(kind)(**dict(zip(parts[::2], parts[1::2], strict=True)))

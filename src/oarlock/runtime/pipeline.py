@@ -33,6 +33,7 @@ class Compiled:
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     metadata: dict[str, str]
+    state: tuple[Array, ...]
 
 
 def lower(
@@ -94,7 +95,7 @@ def _compile(
     from oarlock import passes
 
     graph = source.read(values, lengths)
-    interface = graph.input_names, graph.output_names, graph.metadata
+    interface = graph.input_names, graph.output_names, graph.metadata, graph.state
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
     weight_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
