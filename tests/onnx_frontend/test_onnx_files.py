@@ -131,11 +131,11 @@ REFUSED = {
         chain("t0 = Shape (x)", "{after} = Mul ({before}, {before})", "ConstantOfShape"),
         "too involved",
     ),
-    "sizes nested 200 deep": (
+    "a size squared and halved 200 times": (
         chain(
-            "a = Constant <value_ints = [1]> ()  b = Neg (a)  t0 = Neg (x)",
-            "{after} = Slice ({before}, a, b)",
-            "Neg",
+            "two = Constant <value_ints = [2]> ()  t0 = Shape (x)",
+            "{after}_2 = Mul ({before}, {before})  {after} = Div ({after}_2, two)",
+            "ConstantOfShape",
         ),
         "too involved",
     ),

@@ -16,7 +16,7 @@ from oarlock.backends.accesses import INLINABLE
 from oarlock.backends.epilogues import find_epilogues
 from oarlock.backends.program import View
 from oarlock.backends.uses import Uses
-from oarlock.ir import Constant, Graph, Input, Node, Op, Size, Value, sizes
+from oarlock.ir import Constant, Graph, Input, Node, Op, Value, sizes
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,9 @@ class Fusion:
     def _assemble(self, value: Value, axis: int, view: View) -> None:
         """Each part's producer writes straight into its slice, if it can."""
         self.assembled.add(value)
-        start: Size = 0
-        for part in value.node.inputs:
+        parts = value.node.inputs
+        for part, start in zip(parts, sizes.offsets(part.shape[axis] for part in parts)):
             place = views.part_of(view, axis, start, part.shape)
-            start += part.shape[axis]
             if not self._place(part, place):
                 copy = copy_of(part)
                 self.copies[value].append(copy)

@@ -19,7 +19,18 @@ from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, Launch, Work
 from oarlock.ir import Size
-from oarlock.ir.sizes import Atom, Binary, Expr, FloorDiv, Min, Symbol, ceil_div, coefficients, is_nonnegative
+from oarlock.ir.sizes import (
+    Atom,
+    Binary,
+    Expr,
+    FloorDiv,
+    Min,
+    Sum,
+    Symbol,
+    ceil_div,
+    coefficients,
+    is_nonnegative,
+)
 from oarlock.lang import Index, Ptr, Val
 
 SYMBOL = "kernel"
@@ -99,6 +110,8 @@ class BaseKernel(Generic[TargetT]):
             return bound[atom]
         assert isinstance(atom, Binary)
         left, right = self.index(atom.left, bound), self.index(atom.right, bound)
+        if isinstance(atom, Sum):
+            return left + right
         if not isinstance(atom, FloorDiv):
             return lang.minimum(left, right) if isinstance(atom, Min) else lang.maximum(left, right)
         if atom not in self._is_natural:

@@ -74,7 +74,7 @@ class Nest:
     def _splits(self, kept: Collection[Symbol]) -> Iterator[Nest]:
         """i = high * d + low, wherever i // d is needed and d divides i's range."""
         loops = set(itertools.chain(*self._groups)).difference(kept)
-        for atom in _atoms(size for part in self.parts for size in part.sizes):
+        for atom in _atoms((size for part in self.parts for size in part.sizes), loops):
             if isinstance(atom, FloorDiv) and isinstance(i := atom.left, Symbol) and i in loops:
                 count = i.limit // atom.right
                 if count * atom.right == i.limit and loops.isdisjoint(sizes.symbols_of([atom.right])):
@@ -161,13 +161,13 @@ def _step_as_one(size: Size, i: Symbol, j: Symbol) -> bool:
     return outer == inner * j.limit
 
 
-def _atoms(expressions: Iterator[Size]) -> Iterator[Binary]:
-    """The divisions, minima and maxima in some sizes, inner ones too."""
+def _atoms(expressions: Iterator[Size], loops: set[Symbol]) -> Iterator[Binary]:
+    """The divisions, minima and maxima in some sizes that vary with `loops`, inner ones too."""
     seen: set[Binary] = set()
     stack = list(expressions)
     while stack:
         for atom in itertools.chain(*sizes.terms_of(stack.pop())):
-            if isinstance(atom, Binary) and atom not in seen:
+            if isinstance(atom, Binary) and atom not in seen and not loops.isdisjoint(atom.symbols):
                 seen.add(atom)
                 stack += (atom.left, atom.right)
                 yield atom

@@ -50,4 +50,4 @@ def is_written_in_order(view: View) -> bool:
 
 
 def part_of(view: View, axis: int, start: Size, shape: Shape) -> View:
-    return View(view.buffer, shape, view.strides, view.offset + start * view.strides[axis])
+    return View(view.buffer, shape, view.strides, sizes.short_sum(view.offset, start * view.strides[axis]))

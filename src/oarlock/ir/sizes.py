@@ -3,6 +3,9 @@
 An expression is kept in a normal form, so `==` compares structure, and whatever is constant is a plain
 `int`. The same algebra describes tensor shapes and the addresses that kernels compute. `a % b` is written
 `a - b * (a // b)`, so an index that is split into digits and joined again cancels to itself.
+
+Each layer of a model may build on the size before it, and mention it twice. So atoms are shared and nest to
+any depth: nothing may spell one out in full, or recurse into it. `inner_first` is the way through them.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -25,8 +29,11 @@ Terms: TypeAlias = "dict[Monomial, int]"
 
 LARGEST_SIZE = 2**48  # no axis is longer than the address space
 _PROOF_DEPTH = 5
-# A few nodes of a file can square a size again and again, or nest it past Python's stack.
-_MOST_FACTORS, _MOST_TERMS, _MOST_NESTING = 64, 1 << 14, 100
+_SHORT_SUM = 8  # terms
+_SHORT_TEXT = 120  # characters
+_SHALLOW = 8  # atoms within one another
+# A few nodes of a file can square a size again and again.
+_MOST_FACTORS, _MOST_TERMS, _LARGEST_BOUND = 64, 1 << 14, 1 << (1 << 16)
 _TOO_INVOLVED = "a size depends on the open sizes in too involved a way", "export the model with fixed shapes"
 _serials = itertools.count()
 
@@ -92,7 +99,7 @@ class Expr:
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for monomial in self.terms for atom in monomial))
+        return symbols_of(atoms_of(self))
 
     @cached_property
     def interval(self) -> tuple[float, float]:
@@ -129,6 +136,7 @@ class Atom(Expr):
         # a table of the whole process would keep their symbols alive, and so their binders' graphs.
         self.interned: dict[tuple[type[Binary], Size, Size], Binary] = {}
         self.proofs: dict[tuple[Expr, int], bool] = {}
+        self.estimates: dict[int, int] = {}
         super().__init__({(self,): 1})
 
     __hash__ = object.__hash__
@@ -139,6 +147,8 @@ class Symbol(Atom):
 
     #: For a size that comes from data, the node that first gave it a value. Any mention keeps that alive.
     binder: Node | None = None
+    #: What `substitute` last put in place of this symbol and older ones, and the atoms that it worked out.
+    substituted: tuple[dict[Atom, Any], dict[Atom, Any]] | None = None
 
     def __init__(self, name: str, low: float = 0, limit: Size = LARGEST_SIZE) -> None:
         super().__init__()
@@ -169,23 +179,37 @@ class Binary(Atom):
         self.right = right
         self.symbols = symbols_of((left, right))
         self.nesting = 1 + max(atom.nesting for atom in atoms_of(left, right))
-        if self.nesting > _MOST_NESTING:
+        self.interval = self._interval()
+        if max(map(abs, self.interval)) > _LARGEST_BOUND:
             raise Unsupported(*_TOO_INVOLVED)
+        self._text = ""
 
     @classmethod
     def of(cls, left: Size, right: Size) -> Binary:
         key, interned = (cls, left, right), _newest(left, right).interned
         return interned.get(key) or interned.setdefault(key, cls(left, right))
 
-    def __repr__(self) -> str:
+    def _interval(self) -> tuple[float, float]:
+        """This is right for a function that rises with both operands."""
+        low, high = map(NUMERIC[self.function], interval(self.left), interval(self.right))
+        return low, high
+
+    def _formula(self) -> str:
         return f"{self.function}({self.left}, {self.right})"
+
+    def __repr__(self) -> str:
+        """Its formula, or in place of a long one a name that is made from it."""
+        for atom in inner_first(self, lambda atom: bool(atom._text)):
+            text = atom._formula()
+            digest = zlib.crc32(text.encode(errors="replace"))
+            atom._text = text if len(text) <= _SHORT_TEXT else f"size_{digest:08x}"
+        return self._text
 
 
 class FloorDiv(Binary):
     function = "floor_divide"
 
-    @cached_property
-    def interval(self) -> tuple[float, float]:
+    def _interval(self) -> tuple[float, float]:
         (low, high), (least, most) = interval(self.left), interval(self.right)
         if least < 0:
             return -max(-low, high), max(-low, high)
@@ -193,7 +217,7 @@ class FloorDiv(Binary):
         ends += [0] * (least == 0)
         return min(ends), max(ends)
 
-    def __repr__(self) -> str:
+    def _formula(self) -> str:
         left, right = (s if isinstance(s, int | Atom) else f"({s})" for s in (self.left, self.right))
         return f"({left}//{right})"
 
@@ -201,19 +225,18 @@ class FloorDiv(Binary):
 class Min(Binary):
     function = "minimum"
 
-    @cached_property
-    def interval(self) -> tuple[float, float]:
-        low, high = map(min, interval(self.left), interval(self.right))
-        return low, high
-
 
 class Max(Binary):
     function = "maximum"
 
-    @cached_property
-    def interval(self) -> tuple[float, float]:
-        low, high = map(max, interval(self.left), interval(self.right))
-        return low, high
+
+class Sum(Binary):
+    """What `short_sum` gives in place of many terms."""
+
+    function = "add"
+
+    def _formula(self) -> str:
+        return f"({self.left + self.right})"
 
 
 _serial = operator.attrgetter("serial")
@@ -230,6 +253,19 @@ def terms_of(size: Size) -> Terms:
 def atoms_of(*sizes: Size) -> Iterator[Atom]:
     """The factors of their terms, but not the atoms inside those."""
     return (atom for size in sizes for monomial in terms_of(size) for atom in monomial)
+
+
+def inner_first(size: Size, is_done: Callable[[Binary], bool]) -> Iterator[Binary]:
+    """The atoms within `size` that are not done, each after those within it. The caller must do each."""
+    stack: list[tuple[Binary | None, Iterator[Atom]]] = [(None, atoms_of(size))]
+    while stack:
+        for atom in stack[-1][1]:
+            if isinstance(atom, Binary) and not is_done(atom):
+                stack.append((atom, atoms_of(atom.left, atom.right)))
+                break
+        else:
+            if outer := stack.pop()[0]:
+                yield outer
 
 
 def _newest(*sizes: Size) -> Atom:
@@ -251,7 +287,14 @@ def interval(size: Size) -> tuple[float, float]:
 
 
 def symbols_of(sizes: Iterable[Size]) -> frozenset[Symbol]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expr)))
+    """One of their own sets if it holds all the others, so that sizes of many symbols share it."""
+    found: frozenset[Symbol] = frozenset()
+    for size in sizes:
+        if isinstance(size, Expr) and size.symbols is not found and not size.symbols <= found:
+            if not found <= size.symbols:
+                return found.union(size.symbols, *(s.symbols for s in sizes if isinstance(s, Expr)))
+            found = size.symbols
+    return found
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -260,6 +303,21 @@ def total(sizes: Iterable[Size]) -> Size:
         for monomial, coefficient in terms_of(size).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
     return from_terms(terms)
+
+
+def short_sum(a: Size, b: Size) -> Size:
+    """a + b, for a length or an offset that may be added to again and again.
+
+    Once it has grown to many terms it becomes one atom, whose terms no longer cancel against others.
+    """
+    result = a + b
+    count, *before = (len(terms_of(size)) - (() in terms_of(size)) for size in (result, a, b))
+    return Sum.of(a, b) if count > max(_SHORT_SUM, *before) else result
+
+
+def offsets(lengths: Iterable[Size]) -> list[Size]:
+    """Where each of these lengths starts if they are put end to end, and then where the last one ends."""
+    return list(itertools.accumulate([0, *lengths], short_sum))
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -418,43 +476,56 @@ def _weakened(a: Size, atom: Atom, b: Size, rising: bool) -> Iterator[Size]:
                 yield a * extreme + b * d + d - 1
             if rising:
                 yield a * int(atom.interval[0]) + b
+        case Sum():
+            yield a * (atom.left + atom.right) + b
         case Binary():
             yield a * atom.left + b
             yield a * atom.right + b
 
 
+#: Each kind of atom's function: on sizes, and on numbers.
 SYMBOLIC: Mapping[str, Callable[[Size, Size], Size]] = {
+    "add": short_sum,
     "floor_divide": floor_div,
     "minimum": minimum,
     "maximum": maximum,
 }
+NUMERIC: Mapping[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "floor_divide": floor_div,
+    "minimum": min,
+    "maximum": max,
+}
 
 
-def evaluate(size: Size, known: dict[Atom, Any], functions: Mapping[str, Callable[[Any, Any], Any]]) -> Any:
-    """`size` in any arithmetic that has + and *: on ints, on other sizes, or on a kernel's values.
+def evaluate(size: Size, known: dict[Atom, Size]) -> Size:
+    """`size` with what is `known` in place of symbols. Every atom that is worked out is added to `known`."""
 
-    Symbols that `known` lacks stand for themselves. Every atom that is worked out is added to `known`.
-    """
-    if not isinstance(size, Expr):
-        return size
-    result: Any = 0
-    for monomial, coefficient in size.terms.items():
-        term: Any = coefficient
-        for atom in monomial:
-            if isinstance(atom, Binary) and atom not in known:
-                left, right = evaluate(atom.left, known, functions), evaluate(atom.right, known, functions)
-                known[atom] = functions[atom.function](left, right)
-            term = known.get(atom, atom) * term
-        result = term + result
-    return result
+    def value(size: Size) -> Size:
+        result: Size = 0
+        for monomial, coefficient in terms_of(size).items():
+            term: Size = coefficient
+            for atom in monomial:
+                term = known.get(atom, atom) * term
+            result = term + result
+        return result
+
+    for atom in inner_first(size, lambda atom: atom in known or known.keys().isdisjoint(atom.symbols)):
+        known[atom] = SYMBOLIC[atom.function](value(atom.left), value(atom.right))
+    return value(size)
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
-    if not isinstance(size, Expr) or not any(symbol in values for symbol in size.symbols):
+    if not isinstance(size, Expr) or not (symbols := values.keys() & size.symbols):
         return size
-    known: dict[Atom, Any] = {symbol: values[symbol] for symbol in size.symbols if symbol in values}
-    result: Size = evaluate(size, known, SYMBOLIC)
-    return result
+    known: dict[Atom, Size] = {symbol: values[symbol] for symbol in symbols}
+    if any(atom.nesting > _SHALLOW for atom in atoms_of(size)):  # the next layer's size will hold this one
+        newest = max(symbols, key=_serial)
+        latest = newest.substituted
+        if not latest or latest[0] != known:
+            latest = newest.substituted = known, dict(known)
+        known = latest[1]
+    return evaluate(size, known)
 
 
 def as_int(size: Size) -> int:
@@ -470,4 +541,13 @@ def value_at(size: Size, values: Mapping[Symbol, int]) -> int:
 
 def estimate(size: Size, each_symbol: int) -> int:
     """The value if every symbol were `each_symbol`: for choices that are made before any shape is known."""
-    return value_at(size, dict.fromkeys(symbols_of([size]), each_symbol))
+
+    def value(size: Size) -> int:
+        return sum(
+            math.prod((atom.estimates.get(each_symbol, each_symbol) for atom in monomial), start=coefficient)
+            for monomial, coefficient in terms_of(size).items()
+        )
+
+    for atom in inner_first(size, lambda atom: each_symbol in atom.estimates):
+        atom.estimates[each_symbol] = NUMERIC[atom.function](value(atom.left), value(atom.right))
+    return value(size)

@@ -64,7 +64,6 @@ def _truncating_divide(a: Size, b: Size) -> Size:
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     **sizes.SYMBOLIC,
-    "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "negative": operator.neg,

@@ -1,7 +1,6 @@
 """Ops that cut tensors apart, and their adjoints, which pad and join them."""
 
 import itertools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -86,7 +85,7 @@ class Pad(Op):
         for pad in itertools.chain(*self.pads):
             require_at_least(pad, 0, "a pad cannot be negative")
         return x.with_shape(
-            [size + before + after for size, (before, after) in zip(x.shape, self.pads, strict=True)]
+            [sizes.short_sum(size, sum(pair)) for size, pair in zip(x.shape, self.pads, strict=True)]
         )
 
     def reference(self, x: Array, fill: Array) -> Array:
@@ -111,7 +110,7 @@ class Concat(Op):
         shape = list(first.shape)
         for x, axis in itertools.product(parts[1:], range(first.rank)):
             if axis == self.axis:
-                shape[axis] += x.shape[axis]
+                shape[axis] = sizes.short_sum(shape[axis], x.shape[axis])
             else:
                 shape[axis] = require_equal(shape[axis], x.shape[axis], f"the parts differ on axis {axis}")
         return first.with_shape(shape)
@@ -147,7 +146,7 @@ def slice_range(n: Size, start: Size | None, stop: Size | None, step: int) -> tu
 
     first = (low if step > 0 else high) if start is None else clamped(*as_shape([start]))
     end = (high if step > 0 else low) if stop is None else clamped(*as_shape([stop]))
-    distance = end - first if step > 0 else first - end
+    distance = sizes.short_sum(end, -first) if step > 0 else sizes.short_sum(first, -end)
     return first, sizes.ceil_div(sizes.maximum(distance, 0), abs(step))
 
 
@@ -199,7 +198,7 @@ def flip(x: Value, axes: int | Iterable[int]) -> Value:
 
 
 def split(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
-    starts = itertools.accumulate(lengths, operator.add, initial=0)
+    starts = sizes.offsets(lengths)
     return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 

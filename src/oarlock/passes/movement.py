@@ -54,7 +54,8 @@ def merge_repeats(outer: Repeat, inner: Repeat, x: Value) -> Outcome:
 def merge_slices(outer: Slice, inner: Slice, x: Value) -> Outcome:
     """x[a::s][b::t] = x[a + b * s :: s * t]."""
     steps = tuple(s * t for s, t in zip(inner.steps, outer.steps, strict=True))
-    return Slice(inner.source(outer.starts, x.shape), steps, outer.shape)(x)
+    ranges = zip(inner.starts, outer.starts, inner.steps, strict=True)
+    return Slice(tuple(sizes.short_sum(a, b * s) for a, b, s in ranges), steps, outer.shape)(x)
 
 
 @rule(P.outer(P.inner(P.x, P.fill), P.fill))
@@ -64,16 +65,26 @@ def merge_pads(outer: Pad, inner: Pad, x: Value, fill: Value) -> Outcome:
     return Pad(pads)(x, fill)
 
 
+def _inner_concats(graph: Graph) -> set[Node]:
+    """Those that only another along the same axis reads."""
+    outputs = set(graph.outputs)
+    concats = (node for node in graph.nodes if isinstance(node.op, Concat) and node.output not in outputs)
+    return {node for node in concats if [user.op for user in graph.users[node.output]] == [node.op]}
+
+
 @rule(P.concat(*P.parts))
 def flatten_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
-    """concat(a, concat(b, c), nothing) = concat(a, b, c)."""
-    flat = tuple(
-        piece
-        for part in parts
-        for piece in (part.node.inputs if part.op == concat and site.readers(part) == 1 else [part])
-        if piece.shape[concat.axis] != 0
-    )
-    return ops.concat(flat, concat.axis) if flat and flat != parts else None
+    """concat(a, concat(b, c), nothing) = concat(a, b, c). The outermost of a nest does it for all."""
+    if site.original in site.analysis(_inner_concats):
+        return None
+    flat, stack = [], [*reversed(parts)]
+    while stack:
+        part = stack.pop()
+        if part.op == concat and site.readers(part) == 1:
+            stack += reversed(part.node.inputs)
+        elif part.shape[concat.axis] != 0:
+            flat.append(part)
+    return ops.concat(flat, concat.axis) if flat and tuple(flat) != parts else None
 
 
 def _growing_concats(graph: Graph) -> set[Node]:

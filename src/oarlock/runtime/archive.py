@@ -20,7 +20,7 @@ from oarlock.ir import Array, Expr, Graph, Input, Node, Symbol, Value, as_dtype,
 from oarlock.runtime.memory import aligned
 
 _LENGTH_BYTES = 8
-_BINARIES = {kind.function: kind for kind in (sizes.FloorDiv, sizes.Min, sizes.Max)}
+_BINARIES = {kind.function: kind for kind in (sizes.FloorDiv, sizes.Min, sizes.Max, sizes.Sum)}
 
 
 def pack(root: Any) -> list[Any]:
@@ -53,11 +53,17 @@ class _Writer:
         if thing is None or type(thing) in (bool, int, float, str):
             return thing
         key = thing if isinstance(thing, Expr) else id(thing)
+        if isinstance(thing, Expr) and key not in self._seen:
+            for atom in sizes.inner_first(thing, self._seen.__contains__):
+                self._enter(atom, atom)
         if key not in self._seen:
-            kind, *parts = self._describe(thing)
-            self.entries.append([kind, *map(self.add, parts)])
-            self._seen[key] = len(self.entries) - 1, thing
+            self._enter(key, thing)
         return [self._seen[key][0]]
+
+    def _enter(self, key: Any, thing: Any) -> None:
+        kind, *parts = self._describe(thing)
+        self.entries.append([kind, *map(self.add, parts)])
+        self._seen[key] = len(self.entries) - 1, thing
 
     def _describe(self, thing: Any) -> list[Any]:
         match thing:

@@ -5,9 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from oarlock.ir.sizes import Binary, Expr, Size, Symbol
+from oarlock.ir.sizes import Binary, Expr, Size, Symbol, inner_first
 
-_FORMULAS = {"floor_divide": "{0} // {1} if {1} else 0", "minimum": "min({}, {})", "maximum": "max({}, {})"}
+_FORMULAS = {
+    "add": "{} + {}",
+    "floor_divide": "{0} // {1} if {1} else 0",
+    "minimum": "min({}, {})",
+    "maximum": "max({}, {})",
+}
+_LONGEST_SUM = 64  # Python's compiler recurses once for each `+`
 
 
 class SizeCode:
@@ -29,6 +35,8 @@ class SizeCode:
         if isinstance(size, Symbol):
             return self.parameters.setdefault(size, f"p{len(self.parameters)}")
         if size not in self._sizes:
+            for atom in inner_first(size, self._sizes.__contains__):
+                self._sizes[atom] = self.let(self._formula(atom))
             self._sizes[size] = self.let(self._formula(size))
         return self._sizes[size]
 
@@ -39,7 +47,8 @@ class SizeCode:
             [str(coefficient)] * (coefficient != 1 or not monomial) + [self[atom] for atom in monomial]
             for monomial, coefficient in size.terms.items()
         )
-        return " + ".join(map(" * ".join, terms))
+        products = [*map(" * ".join, terms)]
+        return " + ".join(products) if len(products) <= _LONGEST_SUM else f"sum(({', '.join(products)}))"
 
     def function(self, results: Iterable[Sequence[str]]) -> Callable[..., Any]:
         """The function of `parameters` that returns these groups of numbers and variables as tuples."""
@@ -47,5 +56,5 @@ class SizeCode:
         body = [f"{variable} = {formula}" for formula, variable in self._variables.items()]
         lines = [f"def sizes({', '.join(self.parameters.values())}):", *body, f"return ({groups})"]
         scope: dict[str, Callable[..., Any]] = {}
-        exec("\n ".join(lines), {"__builtins__": {"min": min, "max": max}}, scope)
+        exec("\n ".join(lines), {"__builtins__": {"min": min, "max": max, "sum": sum}}, scope)
         return scope["sizes"]

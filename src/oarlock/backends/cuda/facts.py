@@ -38,7 +38,7 @@ class Facts:
 
     def value(self, size: Size) -> int:
         """The exact value, which only the runtime may use."""
-        return int(sizes.evaluate(size, self._known, sizes.SYMBOLIC))
+        return sizes.as_int(sizes.evaluate(size, self._known))
 
     def agrees_with(self, answers: Answers) -> bool:
         return all(question(self.value(size)) == answer for (question, size), answer in answers.items())
