@@ -2,6 +2,7 @@
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
+from oarlock.frontends.paddle.arguments import Scalar, as_tensor
 from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
@@ -14,8 +15,8 @@ NHWC, NCHW = 1, 2  # the layout codes of transfer_layout
     "batch_norm sync_batch_norm",
     "batch_norm sync_batch_norm_(X, Mean, Variance, Scale, Bias)",
     out="Y MeanOut VarianceOut",
-    ignores="MomentumTensor",
     data_layout="data_format",
+    momentum="MomentumTensor",
 )
 def batch_norm(
     X: Value,
@@ -25,23 +26,35 @@ def batch_norm(
     Bias: Value | None = None,
     *,
     epsilon: float = 1e-5,
+    momentum: Scalar = 0.9,
     data_layout: str = "NCHW",
     is_test: bool = False,
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
 ) -> tuple[Value, ...]:
-    """Outside inference, the statistics are the batch's own."""
+    """Outside inference, the statistics are the batch's own, and the stored ones move towards them."""
     axis = ops.normalize_axis(channel_axis(data_layout), X.rank)
     scale, bias = (
         Scale or ops.full([X.shape[axis]], 1, X.dtype),
         Bias or ops.full([X.shape[axis]], 0, X.dtype),
     )
-    if use_global_stats or (is_test and not trainable_statistics):
+    if has_fixed_statistics(is_test, use_global_stats, trainable_statistics):
         if not (Mean and Variance):
             raise GraphError("the stored Mean and Variance are missing")
         return ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis), Mean, Variance
-    y = ops.standardize(X, [other for other in range(X.rank) if other != axis], epsilon)
-    return (affine_channel(y, scale, bias, data_layout=data_layout),)
+    others = [other for other in range(X.rank) if other != axis]
+    y = affine_channel(ops.standardize(X, others, epsilon), scale, bias, data_layout=data_layout)
+    if not (Mean and Variance):
+        return (y,)
+    if all(X.shape[other] == 1 for other in others):  # Paddle passes a single sample through
+        return X, Mean, Variance
+    wide, kept = ops.cast(X, Mean.dtype), as_tensor(momentum, Mean.dtype)
+    mean, variance = ops.mean(wide, others), ops.variance(wide, others)
+    return y, Mean * kept + mean * (1 - kept), Variance * kept + variance * (1 - kept)
+
+
+def has_fixed_statistics(is_test: bool, use_global_stats: bool, trainable_statistics: bool) -> bool:
+    return use_global_stats or (is_test and not trainable_statistics)
 
 
 @maps("affine_channel", "affine_channel(X, Scale, Bias)")
