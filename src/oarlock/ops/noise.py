@@ -5,8 +5,21 @@ import secrets
 
 import numpy as np
 
-from oarlock.ir import F64, Array, DType, Op, Shape, TensorType, Value, sizes
-from oarlock.ops.elementwise import cast, cos, log, sqrt
+from oarlock.ir import (
+    F64,
+    Array,
+    DType,
+    Op,
+    Shape,
+    TensorType,
+    Value,
+    compute_dtype,
+    is_float,
+    require,
+    sizes,
+    value_range,
+)
+from oarlock.ops.elementwise import cast, cos, log, minimum, sqrt
 from oarlock.ops.reshaping import reshape
 from oarlock.ops.sources import constant, iota
 
@@ -25,6 +38,21 @@ class Entropy(Op, eq=False):
         return np.array(secrets.randbits(64), _U64)
 
 
+class Seed(Op):
+    """64 bits that are the same in every run."""
+
+    number: int
+
+    def infer(self) -> TensorType:
+        return TensorType(_U64, ())
+
+    def reference(self) -> Array:
+        return np.array(self.number % 2**64, _U64)
+
+    def lower(self) -> Value:
+        return constant(self.reference())
+
+
 def _mix(z: Value) -> Value:
     """The finaliser of SplitMix64."""
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
@@ -33,22 +61,42 @@ def _mix(z: Value) -> Value:
 
 
 def _bits(shape: Shape, seed: int | None) -> Value:
-    key = Entropy()() if seed is None else _mix(constant(seed, _U64))
+    key = Entropy()() if seed is None else _mix(Seed(int(seed))())
     return _mix(key + reshape(cast(iota(sizes.product(shape)) + 1, _U64), shape) * 0x9E3779B97F4A7C15)
 
 
 def _fraction(bits: Value, dtype: DType) -> Value:
-    """The leading bits as a number in [0, 1)."""
+    """The leading bits as a number in [0, 1), in the dtype in which `dtype` is computed."""
+    require(is_float(dtype), f"these random numbers are floats, not {dtype}")
     kept = 53 if dtype == F64 else 24
-    return cast(bits >> (64 - kept), dtype) * 2.0**-kept
+    return cast(bits >> (64 - kept), compute_dtype(dtype)) * 2.0**-kept
 
 
-def random_uniform(shape: Shape, dtype: DType, seed: int | None = None) -> Value:
-    """In [0, 1). With a `seed`, every run gives the same numbers."""
-    return _fraction(_bits(shape, seed), dtype)
+def random_uniform(
+    shape: Shape, dtype: DType, seed: int | None = None, low: float = 0, high: float = 1
+) -> Value:
+    """In [low, high). With a `seed`, every run gives the same numbers."""
+    u = _fraction(_bits(shape, seed), dtype)
+    drawn = cast(u * (high - low) + low, dtype)
+    with np.errstate(over="ignore"):
+        first, end = np.array([low, high]).astype(dtype)
+    return minimum(drawn, np.nextafter(end, first)) if low < high else drawn  # rounding may reach `high`
 
 
-def random_normal(shape: Shape, dtype: DType, seed: int | None = None) -> Value:
-    """With mean 0 and variance 1, by the Box-Muller transform."""
+def random_normal(
+    shape: Shape, dtype: DType, seed: int | None = None, mean: float = 0, deviation: float = 1
+) -> Value:
+    """By the Box-Muller transform."""
     bits = _bits(shape, seed)
-    return sqrt(-2 * log(1 - _fraction(bits, dtype))) * cos(2 * math.pi * _fraction(_mix(bits), dtype))
+    standard = sqrt(-2 * log(1 - _fraction(bits, dtype))) * cos(2 * math.pi * _fraction(_mix(bits), dtype))
+    return cast(standard * deviation + mean, dtype)
+
+
+def random_integers(shape: Shape, dtype: DType, seed: int | None, low: int, high: int) -> Value:
+    """In [low, high). No number is likelier than another by more than 1 in 2**64."""
+    least, most = value_range(dtype)
+    require(
+        not is_float(dtype) and least <= low < high <= most + 1, f"[{low}, {high}) is not a range of {dtype}"
+    )
+    bits, count = _bits(shape, seed), int(high) - int(low)
+    return cast((bits % count if count < 2**64 else bits) + int(low) % 2**64, dtype)

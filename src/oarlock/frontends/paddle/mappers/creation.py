@@ -139,7 +139,7 @@ def sequence_mask(X: Value, *, out_dtype: DType, maxlen: Size = -1) -> Value:
 @maps("gaussian_random", "gaussian(shape)", shape=_SHAPE_TENSORS)
 def gaussian(*, shape: Shape, mean: float = 0, std: float = 1, seed: int = 0, dtype: DType = F32) -> Value:
     """The random ops draw from Paddle's distributions, but not its numbers. A seed of 0 is no seed."""
-    return ops.random_normal(shape, dtype, seed or None) * std + mean
+    return ops.random_normal(shape, dtype, seed or None, mean, std)
 
 
 @maps("uniform_random", "uniform(shape, min, max)", shape=_SHAPE_TENSORS)
@@ -147,9 +147,9 @@ def uniform(
     *, shape: Shape, min: float = -1, max: float = 1, seed: int = 0, diag_num: int = 0, dtype: DType = F32
 ) -> Value:
     require(not diag_num, f"diag_num={diag_num} is not supported")
-    return ops.random_uniform(shape, dtype, seed or None) * (max - min) + min
+    return ops.random_uniform(shape, dtype, seed or None, min, max)
 
 
 @maps("randint", "randint(shape)", shape=_SHAPE_TENSORS)
 def randint(*, shape: Shape, low: int, high: int, seed: int = 0, dtype: DType = I64) -> Value:
-    return ops.cast(ops.floor(uniform(shape=shape, min=low, max=high, seed=seed, dtype=F64)), dtype)
+    return ops.random_integers(shape, dtype, seed or None, low, high)
