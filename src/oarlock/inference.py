@@ -15,6 +15,7 @@ from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.ir import BF16, Array, as_dtype
 from oarlock.runtime.model import Model
 from oarlock.runtime.ports import Port
+from oarlock.runtime.sources import FileSource
 
 __all__ = [
     "Config",
@@ -248,7 +249,10 @@ class Predictor:
         return None
 
     def clone(self) -> Predictor:
-        return Predictor(self.model)
+        """As in Paddle, the clones of a `.pdmodel` share its state, and those of a `.json` start afresh."""
+        source = self.model._source
+        is_legacy = isinstance(source, FileSource) and source.files.format == "legacy"
+        return Predictor(self.model if is_legacy else self.model._restarted())
 
     try_shrink_memory = clear_intermediate_tensor = _accepted
     register_input_hook = register_output_hook = _refused("hooks on single ops", "use `oarlock inspect`")

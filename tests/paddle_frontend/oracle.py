@@ -133,6 +133,7 @@ def predictor(folder, tuned=False):
     config.switch_ir_optim(tuned)
     if not tuned:
         config.disable_mkldnn()
+        config.set_optimization_level(0)  # or it would fold variables that the program writes
     engine = inference.create_predictor(config)
 
     def run(arrays):

@@ -12,6 +12,7 @@ from oarlock.frontends.paddle.layouts import Layouts
 from oarlock.frontends.paddle.parameters import read_parameters
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS
+from oarlock.frontends.paddle.variables import changed
 from oarlock.ir import Array, Graph, Value
 
 __all__ = [
@@ -33,7 +34,7 @@ def read(
     data = read_bytes(files.program)
     with located(str(files.program)):
         program = (pir if files.format == "pir" else legacy).parse(data, files.program.name)
-        weights = read_parameters(program.parameters, files.parameters)
+        weights = read_parameters(program.parameters, files.parameters, set(changed(program.block)))
         return to_graph(program, weights, values, lengths)
 
 

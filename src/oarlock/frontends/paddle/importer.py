@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import MOST_AXES, located
-from oarlock.frontends.paddle import control
+from oarlock.frontends.paddle import control, variables
 from oarlock.frontends.paddle.layouts import Layouts
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
@@ -32,24 +33,68 @@ def to_graph(
     """`weights` holds the parameters, and the other two are as for `frontends.read`."""
     used = [listed_name(op.type) for op in program.block.walk() if op.type not in STRUCTURAL_OPS]
     OPS.require([(op_type, 0) for op_type in used], program.name)
-    inputs = {x.name: _input(x, (lengths or {}).get(x.name, ())) for x in program.inputs}
-    arrays = {**(weights or {}), **(values or {})}
-    scope = ChainMap(inputs | {name: ops.constant(np.asarray(array)) for name, array in arrays.items()})
+    parameters = {name: np.asarray(array) for name, array in (weights or {}).items()}
+    trace = partial(_trace, program, parameters, values or {})
+    kept = variables.state_of(program, parameters)
+    state = [Variable(name, parameters[name].dtype, parameters[name].shape) for name in kept]
+    if values:  # a run with other values may have left other sizes
+        state = [replace(variable, shape=(-1,) * len(variable.shape)) for variable in state]
+    # Which sizes of the state are free is settled without `lengths`, so that all variants agree on it.
+    while True:
+        graph = trace(state, {} if state else lengths or {})
+        inputs, outputs = graph.inputs[len(program.inputs) :], graph.outputs[len(program.outputs) :]
+        if (widened := list(map(_widened, state, inputs, outputs))) == state:
+            return trace(state, lengths) if state and lengths else graph
+        state = widened
+
+
+def _trace(
+    program: Program,
+    parameters: Mapping[str, Array],
+    values: Mapping[str, Array],
+    state: Sequence[Variable],
+    lengths: Lengths,
+) -> Graph:
+    """The graph in which the parameters that are `state` are the last inputs and the last outputs."""
+    inputs = {x.name: _input(x, lengths.get(x.name, ())) for x in (*program.inputs, *state)}
+    constants = {name: array for name, array in parameters.items() if name not in inputs} | dict(values)
+    scope = ChainMap(inputs | {name: ops.constant(np.asarray(array)) for name, array in constants.items()})
+    names = [*(name for name, _ in program.outputs), *(f"next {x.name}" for x in state)]
+    fetched = [*(variable for _, variable in program.outputs), *(x.name for x in state)]
+    initial = tuple(parameters[x.name] for x in state)
     try:
-        _Importer(program).run(program.block, scope)
+        _Importer(program, fetched).run(program.block, scope)
     except NeedsValues as error:
         if not set(error.names) <= set(inputs):
             raise Unsupported("an axis or the like changes in a loop", where=error.where) from None
-        error.inputs = {name: x.type for name, x in inputs.items()}
-        error.outputs = {y.name: _input(y).type for y in program.declared_outputs}
+        error.inputs, error.state = {name: x.type for name, x in inputs.items()}, initial
+        error.outputs = {name: _input(y).type for name, y in zip(names, (*program.declared_outputs, *state))}
         raise
     with located(program.name):
-        outputs = [_fetch(scope, variable) for _, variable in program.outputs]
-        graph = Graph(
-            list(inputs.values()), outputs, [name for name, _ in program.outputs], name=program.name
-        )
+        outputs = [_fetch(scope, variable) for variable in fetched]
+        for position, variable in enumerate(state, len(program.outputs)):
+            outputs[position] = _as_state(outputs[position], inputs[variable.name], variable.name)
+        graph = Graph(list(inputs.values()), outputs, names, name=program.name, state=initial)
         fixed = _sizes_that_weights_fix(graph)
         return graph.substitute(fixed) if fixed else graph
+
+
+def _as_state(after: Value, before: Value, name: str) -> Value:
+    """What a run leaves in a variable, in the form in which the next one takes it."""
+    if {before.rank, after.rank} == {0, 1} and after.type.count == 1:
+        after = ops.reshape(after, [1] * before.rank)
+    if (after.dtype, after.rank) != (before.dtype, before.rank):
+        raise Unsupported(
+            f"the variable {name} is kept between runs, but turns from {before.type} into {after.type}",
+            hint="create it with the dtype and the rank that it will have",
+        )
+    return after
+
+
+def _widened(variable: Variable, before: Value, after: Value) -> Variable:
+    """The variable with a free size on each axis whose length a run may change."""
+    sizes = zip(variable.shape, before.shape, after.shape, strict=True)
+    return replace(variable, shape=tuple(n if old == new else -1 for n, old, new in sizes))
 
 
 def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
@@ -93,29 +138,11 @@ def _describe(name: str, content: Any) -> str:
     return f"{name}: {content.type}" if isinstance(content, Value) else name
 
 
-def _reads(block: Block) -> list[str]:
-    """Legacy control ops list all that their blocks touch, which says nothing about what is needed."""
-    listing = ("X", "Input")
-    names = list(block.results)
-    for op in block.ops:
-        names += [n for slot in op.inputs if not (op.blocks and slot in listing) for n in op.inputs[slot]]
-        names += [name for inner in op.blocks for name in _reads(inner)]
-    return names
-
-
-def _read_before_written(block: Block) -> set[str]:
-    needed = set(block.results)
-    for op in reversed(block.ops):
-        needed -= set() if op.blocks else set(op.writes)
-        needed.update(_reads(Block([op])))
-    return needed
-
-
 class _Importer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, fetched: Sequence[str]) -> None:
         self.name = program.name
         self.numbers = {id(op): number for number, op in enumerate(program.block.walk())}
-        self.readers = Counter([*_reads(program.block), *(variable for _, variable in program.outputs)])
+        self.readers = Counter([*variables.reads(program.block), *fetched])
         self.vectors = program.vectors
         self.layouts = Layouts()
 
@@ -153,9 +180,9 @@ class _Importer:
 
     def escaping(self, op: Operation, scope: Scope) -> list[str]:
         """The outer variables that the op's blocks assign to, and that something may read afterwards."""
-        inside = Counter(name for block in op.blocks for name in _reads(block))
-        again = set().union(*map(_read_before_written, op.blocks))  # by the next turn of a loop
-        written = (name for block in op.blocks for inner in block.walk() for name in inner.writes)
+        inside = Counter(name for block in op.blocks for name in variables.reads(block))
+        again = set().union(*map(variables.read_before_written, op.blocks))  # by the next turn of a loop
+        written = (name for block in op.blocks for name in variables.changed(block))
         outer = [name for name in dict.fromkeys(written) if name in scope or name in op.writes]
         return [name for name in outer if name in again or self.readers[name] > inside[name]]
 
@@ -214,6 +241,7 @@ STRUCTURAL_OPS: dict[str, Callable[[_Importer, Operation, Scope], None]] = {
     "builtin.combine": _Importer.combine,
     "builtin.split": _Importer.split,
     "builtin.slice": _Importer.pick,
+    "builtin.set_parameter": _Importer.skip,
     "builtin.shadow_output": _Importer.skip,
     "assert": _Importer.skip,
     "pd_op.assert": _Importer.skip,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -52,14 +52,16 @@ def parse(data: bytes, name: str) -> Program:
     declared = {var.name: var for var in blocks[0].vars}
     variables = [var for block in blocks for var in block.vars]
     parameters = {v.name: _variable(v) for v in variables if v.persistable and v.type.kind == _DENSE_TENSOR}
+    fetched = [declared[op.reads[0]] for op in fetches]
+    _merge_aliases(root, parameters)
     return Program(
         Block([op for op in ops if op.type not in ("feed", "fetch")]),
         inputs=[_variable(declared[op.writes[0]]) for op in feeds],
-        outputs=[(op.reads[0], op.reads[0]) for op in fetches],
+        outputs=[(var.name, op.reads[0]) for var, op in zip(fetched, fetches, strict=True)],
         parameters=list(parameters.values()),
         name=name,
         vectors=frozenset(var.name for var in variables if var.type.dense.tensor.dims == [1]),
-        declared_outputs=[_variable(declared[op.reads[0]]) for op in fetches],
+        declared_outputs=[_variable(var) for var in fetched],
     )
 
 
@@ -71,6 +73,18 @@ def _open_backward_slices(root: Block) -> None:
             for i, (end, step) in enumerate(zip(ends, op.attrs.get("strides") or op.attrs.get("steps", []))):
                 if end == -1 and step < 0:
                     ends[i] = -(2**31)
+
+
+def _merge_aliases(root: Block, parameters: Collection[str]) -> None:
+    """`share_data` gives a parameter a second name, and a write to either changes both."""
+    aliases: dict[str, str] = {}
+    for outer in root.ops:
+        if outer.type == "share_data" and outer.reads[0] in parameters and outer.writes[0] not in parameters:
+            aliases[outer.writes[0]] = outer.reads[0]
+        for op in Block([outer]).walk() if aliases else ():
+            for names in (*op.inputs.values(), *op.outputs.values()):
+                assert isinstance(names, list)
+                names[:] = [aliases.get(name, name) for name in names]
 
 
 def _by_column(ops: Sequence[Operation], op_type: str) -> list[Operation]:

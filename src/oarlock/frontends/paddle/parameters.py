@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,10 @@ from oarlock.frontends.paddle.schema import TensorDesc
 _MISMATCH_HINT = "the program and the parameters must come from the same export"
 
 
-def read_parameters(declared: Sequence[Variable], source: Path | None) -> dict[str, np.ndarray]:
+def read_parameters(
+    declared: Sequence[Variable], source: Path | None, written: Collection[str]
+) -> dict[str, np.ndarray]:
+    """Those that the program has `written` may have any shape: it declares that of their last write."""
     if not declared:
         return {}
     if source is None:
@@ -27,7 +30,7 @@ def read_parameters(declared: Sequence[Variable], source: Path | None) -> dict[s
             hint="put it beside the program, under the same name",
         )
     if not source.is_dir():
-        return _read_file(source, sorted(declared, key=lambda variable: variable.name))
+        return _read_file(source, sorted(declared, key=lambda variable: variable.name), written)
     weights: dict[str, np.ndarray] = {}
     for variable in declared:
         name = Path(variable.name)
@@ -35,14 +38,14 @@ def read_parameters(declared: Sequence[Variable], source: Path | None) -> dict[s
             raise ModelFileError(f"the parameter name {variable.name!r} leads out of its folder")
         if not (source / name).is_file():
             raise ModelFileError(f"{source} has neither __params__ nor a file for {variable.name}")
-        weights |= _read_file(source / name, [variable])
+        weights |= _read_file(source / name, [variable], written)
     return weights
 
 
-def _read_file(path: Path, variables: Sequence[Variable]) -> dict[str, np.ndarray]:
+def _read_file(path: Path, variables: Sequence[Variable], written: Collection[str]) -> dict[str, np.ndarray]:
     """A file is records back to back with no names, so the program says which is which."""
     records = _Records(path)
-    weights = {variable.name: records.next(variable) for variable in variables}
+    weights = {variable.name: records.next(variable, variable.name in written) for variable in variables}
     if records.rest:
         raise ModelFileError(
             f"{path} has {len(records.rest)} bytes left after the program's {len(variables)} parameters",
@@ -63,7 +66,7 @@ class _Records:
                 hint="export the model with paddle.jit.save",
             )
 
-    def next(self, variable: Variable) -> np.ndarray:
+    def next(self, variable: Variable, any_shape: bool) -> np.ndarray:
         try:
             dtype, shape = self._header()
             fits = len(shape) == len(variable.shape) and all(
@@ -72,7 +75,7 @@ class _Records:
             )
             # Paddle 2.5 began to save as 0-d what older programs declare as [1].
             fits |= {shape, variable.shape} == {(), (1,)}
-            if dtype != variable.dtype or not fits:
+            if dtype != variable.dtype or not (fits or any_shape):
                 raise ModelFileError(
                     f"{self.path} holds {dtype}{list(shape[:40])} where the program declares "
                     f"{variable.name} as {variable.dtype}{list(variable.shape)}",

@@ -32,14 +32,16 @@ _ELEMENTS = {
 }
 _OMITTED = 0  # the id of an optional operand that is left out
 
-# An op whose name ends in an underscore overwrites its first operand with its first result, except:
-_OVERWRITTEN = {
-    "assign_out_": "1",
-    "batch_norm_": None,
-    "sync_batch_norm_": None,
-    "rnn_": None,
-    "share_data_": None,
+# An op whose name ends in an underscore overwrites its first operand with its first result, except for
+# these, which have {result: the operand that it overwrites}.
+_OVERWRITTEN: dict[str, dict[int, str]] = {
+    "assign_out_": {0: "1"},
+    "batch_norm_": {1: "1", 2: "2"},
+    "sync_batch_norm_": {1: "1", 2: "2"},
+    "rnn_": {},
 }
+# The ops that store their operand in a variable, and the attribute that names it.
+_STORES = {"builtin.set_parameter": "parameter_name", "builtin.shadow_output": "output_name"}
 
 
 def parse(data: bytes, name: str) -> Program:
@@ -100,6 +102,8 @@ class _Reader:
                 )
             elif op.type == "cf.yield":
                 results = op.reads
+            elif op.type in _STORES and (name := op.attrs[_STORES[op.type]]) in self.parameters:
+                ops.append(Operation("pd_op.assign", op.inputs, {"0": [name]}))
             else:
                 ops.append(op)
         return Block(ops, [f"%{argument['#']}" for argument in block["args"]], results)
@@ -107,8 +111,9 @@ class _Reader:
     def operation(self, entry: Any, depth: int) -> Operation:
         dialect, _, name = entry["#"].partition(".")
         inputs = self.slots(entry.get("I", ()))
-        if name.endswith("_") and (slot := _OVERWRITTEN.get(name, "0")):
-            self.names[entry["O"][0]["%"]] = inputs[slot][0]
+        if name.endswith("_"):
+            for result, slot in _OVERWRITTEN.get(name, {0: "0"}).items():
+                self.names[entry["O"][result]["%"]] = inputs[slot][0]
         return Operation(
             _DIALECTS.get(dialect, f"{dialect}.") + name,
             inputs,
