@@ -29,6 +29,26 @@ def test_a_sound_model_agrees_with_the_reference_and_its_own_engine(peer, tmp_pa
     assert all(0 < error < 1e-6 for error in result.json["errors"]["float64 reference"].values())
 
 
+ROUGH_OR_RANDOM = {
+    "random numbers": "g (float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Add(x, r) }",
+    "seeded numbers": "g (float[64] x) => (float[64] y) { y = RandomUniformLike <seed = 1.0> (x) }",
+    "random numbers in a branch": """g (float[64] x, bool c) => (float[64] y) { y = If (c) <
+        then_branch = t () => (float[64] p) { p = RandomNormalLike(x) },
+        else_branch = e () => (float[64] q) { q = Neg(x) }> }""",
+    "float16": "g (float16[64] x) => (float16[64] y) { a = Exp(x) y = Sin(a) }",
+}
+
+
+@pytest.mark.parametrize("name", ROUGH_OR_RANDOM)
+def test_a_sound_model_passes_without_options(name, tmp_path, capsys):
+    assert oarlock(capsys, "check", save_model(tmp_path, ROUGH_OR_RANDOM[name])).status == 0
+
+
+def test_bf16_passes_without_a_tolerance(capsys):
+    result = oarlock(capsys, "check", UPSCALER, "1x3x16x16", "--precision", "bf16", "--no-peer", "--json")
+    assert (result.status, result.json["tolerance"]) == (0, 0.1)
+
+
 def test_a_wrong_rule_is_named(own_cache, tmp_path, monkeypatch, capsys):
     @rule(P.sin(P.x))
     def small_angle(x):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from oarlock import frontends
+from oarlock import frontends, ops
 from oarlock.errors import NeedsValues
-from oarlock.ir import Array, Graph
+from oarlock.ir import Array, Graph, Node, Value, regions
 
 
 def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph:
@@ -20,3 +20,27 @@ def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph
                 need.hint = "give them after the model, as NAME=FILE.npy"
                 raise
             values |= {name: feeds[name] for name in need.names}
+
+
+def nodes_within(graph: Graph) -> Iterator[Node]:
+    """Every node, those of the regions included."""
+    for node in graph.nodes:
+        yield node
+        for region in regions(node.op).values():
+            yield from nodes_within(region)
+
+
+def draws_numbers(graph: Graph) -> bool:
+    return any(isinstance(node.op, ops.Entropy | ops.Seed) for node in nodes_within(graph))
+
+
+def with_fixed_draws(graph: Graph) -> Graph:
+    """The graph with a seed for each random op, so that two runs of it can be compared."""
+
+    def visit(old: Node, new: Node) -> Sequence[Value] | None:
+        if isinstance(new.op, ops.Entropy):
+            return [ops.Seed(old.serial)()]
+        fixed = {name: with_fixed_draws(region) for name, region in regions(new.op).items()}
+        return Node(new.op.replace(**fixed), new.inputs, new.where).outputs if fixed else None
+
+    return graph.rebuild(visit)

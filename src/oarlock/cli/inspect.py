@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -15,11 +15,11 @@ from oarlock.backends import llvm
 from oarlock.backends.program import Launch
 from oarlock.cli import parameters as p
 from oarlock.cli.arrays import read_inputs
-from oarlock.cli.graphs import read_graph
+from oarlock.cli.graphs import nodes_within, read_graph
 from oarlock.cli.kernels import shapes_of
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import print_json, print_table, say, status
-from oarlock.ir import Constant, Graph, Input, Node, regions
+from oarlock.ir import Constant, Graph, Input
 from oarlock.runtime import pipeline
 from oarlock.runtime.options import Options
 from oarlock.runtime.ports import Port
@@ -92,15 +92,8 @@ def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str
     return "\n".join(lines)
 
 
-def _nodes_within(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for region in regions(node.op).values():
-            yield from _nodes_within(region)
-
-
 def _op_counts(graph: Graph) -> dict[str, int]:
-    ops = (node.op for node in _nodes_within(graph))
+    ops = (node.op for node in nodes_within(graph))
     return dict(Counter(op.name for op in ops if not isinstance(op, Constant | Input)).most_common())
 
 
@@ -109,6 +102,8 @@ def _summary(graph: Graph, optimised: Graph, log: Sequence[passes.Event]) -> dic
         ports = (Port.of(name, x.shape, x.dtype) for name, x in zip(names, values))
         return [{"name": port.name, "dtype": port.dtype.name, "shape": port.shape} for port in ports]
 
+    inputs, outputs = edge(graph.input_names, graph.inputs), edge(graph.output_names, graph.outputs)
+    fed, fetched = len(inputs) - len(graph.state), len(outputs) - len(graph.state)
     rules: dict[str, dict[str, Any]] = {}
     for event in dict.fromkeys(log):  # a rule that declines does so again in every sweep
         outcomes = rules.setdefault(event.rule, {"fired": 0, "declined": Counter()})
@@ -117,9 +112,10 @@ def _summary(graph: Graph, optimised: Graph, log: Sequence[passes.Event]) -> dic
         else:
             outcomes["fired"] += 1
     return {
-        "inputs": edge(graph.input_names, graph.inputs),
-        "outputs": edge(graph.output_names, graph.outputs),
-        "weight_bytes": sum(n.op.array.nbytes for n in _nodes_within(graph) if isinstance(n.op, Constant)),
+        "inputs": inputs[:fed],
+        "outputs": outputs[:fetched],
+        "state": inputs[fed:],
+        "weight_bytes": sum(n.op.array.nbytes for n in nodes_within(graph) if isinstance(n.op, Constant)),
         "guards": [str(guard) for guard in graph.guards],
         "ops": {"read": _op_counts(graph), "optimised": _op_counts(optimised)},
         "rules": rules,
@@ -127,11 +123,9 @@ def _summary(graph: Graph, optimised: Graph, log: Sequence[passes.Event]) -> dic
 
 
 def _print_summary(report: dict[str, Any]) -> None:
-    for side in ("inputs", "outputs"):
+    for side, title in ("inputs", "Input"), ("outputs", "Output"), ("state", "State"):
         for port in report[side]:
-            say(
-                f"{side[:-1].title():6} {port['name']}: {port['dtype']}[{', '.join(map(str, port['shape']))}]"
-            )
+            say(f"{title:6} {port['name']}: {port['dtype']}[{', '.join(map(str, port['shape']))}]")
     weights, guards = report["weight_bytes"] / 1e6, len(report["guards"])
     say(f"Every op is supported. Weights: {weights:.3g} MB. Guards on sizes: {guards}.\n")
     read, optimised = report["ops"].values()
