@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import OarlockError
+from oarlock.importing import importing as _importing
 
 if TYPE_CHECKING:
     from oarlock import inference, testing
@@ -30,10 +31,12 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        globals()[name] = getattr(import_module(f"oarlock.{_HOMES[name]}"), name)
+        with _importing:
+            globals()[name] = getattr(import_module(f"oarlock.{_HOMES[name]}"), name)
         return globals()[name]
     if name in __all__:
-        return import_module(f"oarlock.{name}")
+        with _importing:
+            return import_module(f"oarlock.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("oarlock")
     raise AttributeError(f"module 'oarlock' has no attribute {name!r}")

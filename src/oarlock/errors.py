@@ -1,6 +1,6 @@
 """The errors that a user's file, graph or input can cause."""
 
-from typing import Any
+from typing import Any, Self
 
 
 class OarlockError(Exception):
@@ -15,6 +15,12 @@ class OarlockError(Exception):
     def __str__(self) -> str:
         lines = (self.where, self.message, self.hint and f"hint: {self.hint}")
         return "\n  ".join(line for line in lines if line)
+
+    def copy(self) -> Self:
+        """The same error, without the traceback and all that its frames hold."""
+        twin = type(self).__new__(type(self), *self.args)
+        twin.__dict__.update(self.__dict__)
+        return twin
 
 
 class ModelFileError(OarlockError):

@@ -19,6 +19,7 @@ import llvmlite
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
+from oarlock.importing import importing
 from oarlock.lang import Target
 
 VERSION: str = llvmlite.__version__
@@ -52,6 +53,7 @@ class _ForkGate:
             self._condition.notify_all()
 
     def _shut(self) -> None:
+        importing.acquire()  # first, because a thread that is importing may need LLVM to finish
         with self._condition:
             self._condition.wait_for(lambda: not self._forking)
             self._forking = True
@@ -63,6 +65,7 @@ class _ForkGate:
         with self._condition:
             self._forking = False
             self._condition.notify_all()
+        importing.release()
 
     def _open_in_child(self) -> None:
         self._condition = threading.Condition()
@@ -70,7 +73,6 @@ class _ForkGate:
 
 
 _gate = _ForkGate()
-_link_lock = threading.Lock()  # so that one linker is made
 _idle_machines: dict[Target, SimpleQueue[Any]] = defaultdict(SimpleQueue)
 
 
@@ -142,12 +144,13 @@ def assembly(text: str, target: Target) -> str:
     return _emit(text, target, as_object=False).decode()
 
 
-@cache
-def _linker() -> Any:
-    binding.initialize_native_target()  # the others would cost a start from the cache 10 MB
-    binding.initialize_native_asmprinter()
-    # JITLink keeps an object's code and constants together, as the small code model needs.
-    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+def new_linker() -> Any:
+    """A linker keeps a record of each library that it ever linked, and is freed with the last of them."""
+    with _gate:
+        binding.initialize_native_target()  # the others would cost a start from the cache 10 MB
+        binding.initialize_native_asmprinter()
+        # JITLink keeps an object's code and constants together, as the small code model needs.
+        return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Library:
@@ -156,14 +159,21 @@ class Library:
     Its external calls go to `imports` (name -> address), or else to the process's own symbols.
     """
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] | None = None) -> None:
+    def __init__(
+        self,
+        code: bytes,
+        exports: Iterable[str],
+        imports: Mapping[str, int] | None = None,
+        linker: Any = None,
+    ) -> None:
         builder = binding.JITLibraryBuilder().add_object_img(code)
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        with _gate, _link_lock:
-            self._tracker = builder.link(_linker(), f"oarlock{next(_library_numbers)}")
+        linker = linker or new_linker()
+        with _gate:
+            self._tracker = builder.link(linker, f"oarlock{next(_library_numbers)}")
 
     def __getitem__(self, name: str) -> int:
         """The address of an exported function."""

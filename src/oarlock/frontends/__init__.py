@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from oarlock.frontends.files import ModelFiles, locate
+from oarlock.importing import importing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -27,9 +28,11 @@ def read(
     Importers load on demand, because a start from the cache needs neither.
     """
     if files.format == "onnx":
-        from oarlock.frontends import onnx
+        with importing:
+            from oarlock.frontends import onnx
 
         return onnx.read(files.program, values, lengths)
-    from oarlock.frontends import paddle
+    with importing:
+        from oarlock.frontends import paddle
 
     return paddle.read(files, values, lengths)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TypeAlias
@@ -74,7 +73,7 @@ class Graph:
     @cached_property
     def users(self) -> Mapping[Value, list[Node]]:
         """The nodes that read each value, once for each operand. Being an output is not counted."""
-        users = defaultdict(list)
+        users: dict[Value, list[Node]] = {value: [] for node in self.nodes for value in node.outputs}
         for node in self.nodes:
             for value in node.inputs:
                 users[value].append(node)

@@ -137,7 +137,11 @@ class Atom(Expr):
         self.interned: dict[tuple[type[Binary], Size, Size], Binary] = {}
         self.proofs: dict[tuple[Expr, int], bool] = {}
         self.estimates: dict[int, int] = {}
-        super().__init__({(self,): 1})
+
+    @property
+    def terms(self) -> Terms:  # type: ignore[override]
+        """Not kept, since an atom that held itself would wait for the cycle collector."""
+        return {(self,): 1}
 
     __hash__ = object.__hash__
 
@@ -156,8 +160,11 @@ class Symbol(Atom):
         self.limit = limit
         #: What `slope` has given, which is kept here for the same reason as `interned`.
         self.slopes: dict[Size, Size | None] = {}
-        self.symbols = frozenset({self})
         self.interval = (low, max(low, interval(limit)[1] - 1))
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset({self})
 
     @classmethod
     def unbounded(cls, name: str) -> Symbol:
@@ -266,6 +273,16 @@ def inner_first(size: Size, is_done: Callable[[Binary], bool]) -> Iterator[Binar
         else:
             if outer := stack.pop()[0]:
                 yield outer
+
+
+def forget(symbols: Iterable[Symbol]) -> None:
+    """Drops all that is remembered of the sizes over these symbols, so that each goes with its last user."""
+    atoms: list[Atom] = [*symbols]
+    for atom in atoms:
+        atoms += atom.interned.values()
+        atom.interned, atom.proofs = {}, {}
+        if isinstance(atom, Symbol):
+            atom.slopes, atom.substituted = {}, None
 
 
 def _newest(*sizes: Size) -> Atom:

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.backends.program import HostCall
-from oarlock.ir import Array, Expr, Graph, Input, Node, Symbol, Value, as_dtype, sizes
+from oarlock.importing import importing
+from oarlock.ir import Array, Expr, Graph, Input, Node, Symbol, Value, as_dtype, regions, sizes
 from oarlock.runtime.memory import aligned
 
 _LENGTH_BYTES = 8
@@ -108,8 +109,9 @@ class _Writer:
 
 
 def _detached(node: Node) -> Node:
-    """The node without the graph before it. Of its operands, a host call needs only the types."""
-    return Node(node.op, [Input("operand", x.type)() for x in node.inputs], node.where)
+    """The node without the graphs before it and in it. A host call has its regions as programs."""
+    op = node.op.replace(**{name: Graph([], []) for name in regions(node.op)})
+    return Node(op, [Input("operand", x.type)() for x in node.inputs], node.where)
 
 
 def _array(data: Array, start: int, dtype: np.dtype[Any], *shape: int) -> Array:
@@ -158,6 +160,7 @@ def _make(kind: str, parts: list[Any]) -> Any:
 def _own_dataclass(kind: str) -> Any:
     module, name = kind.split(":")
     assert module.startswith("oarlock."), kind
-    found = getattr(importlib.import_module(module), name)
+    with importing:
+        found = getattr(importlib.import_module(module), name)
     assert dataclasses.is_dataclass(found), kind
     return found

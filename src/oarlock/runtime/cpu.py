@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
+from oarlock.importing import importing
 from oarlock.ir import Array, DType, Shape
 from oarlock.runtime import limits, linking
 from oarlock.runtime.executor import HostStage, StageRunner
@@ -22,7 +23,7 @@ class Cpu:
     scratch_alignment = 4096  # prefetchers stop at a page's end, so one thread's scratch disturbs no other's
 
     def __init__(self, objects: Mapping[str, Array], threads: int | None) -> None:
-        self.kernels = {name: linking.link(code.tobytes()) for name, code in objects.items()}
+        self.kernels = linking.link(objects)
         self.threads = min(threads or MOST_THREADS, limits.usable_cores(), MOST_THREADS)
         self.pool = worker_pool()
         self.arenas = Shelf(capacity=MOST_THREADS, is_for_keeps=False)  # one for each run in progress
@@ -36,7 +37,8 @@ class Cpu:
 
     def host_call(self, call: HostCall) -> StageRunner:
         # Imported late, since it brings in the ops, which most cached models never need.
-        from oarlock.runtime.loops import CountedLoop
+        with importing:
+            from oarlock.runtime.loops import CountedLoop
 
         return CountedLoop(call, self) if CountedLoop.suits(call, self) else HostStage(call, self)
 

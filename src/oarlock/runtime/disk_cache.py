@@ -90,6 +90,18 @@ def load(name: str) -> Array | None:
     return contents if checksum == _checksum(name, [contents]) else None
 
 
+def mapped(name: str) -> Array | None:
+    """An entry's bytes, unchecked and not yet read. They stay even if the entry is removed or replaced."""
+    with suppress(OSError, ValueError):
+        path = folder() / f"{name}.oarlock"
+        with path.open("rb") as file:
+            _require_private(os.fstat(file.fileno()))
+            with suppress(OSError):
+                os.utime(path)
+            return np.memmap(file, mode="r", offset=_CHECKSUM_BYTES)
+    return None
+
+
 def store(name: str, *parts: Any) -> None:
     """Writes the parts, each a buffer of bytes, as one entry. Readers see all of it or none."""
     global _bytes_until_trim

@@ -14,6 +14,12 @@ class GuardFailed(InputError):
 
     symbols: frozenset[Symbol] = frozenset()  # those that the false guards mention
 
+    @classmethod
+    def of(cls, error: GraphError, false: Iterable[Guard]) -> GuardFailed:
+        failure = cls(error.message, where=error.where)
+        failure.symbols = failure.symbols.union(*(guard.symbols for guard in false))
+        return failure
+
 
 class Guards:
     """Guards, compiled for checking."""
@@ -36,6 +42,4 @@ class Guards:
         try:
             false[0].substitute(sizes).check()
         except GraphError as error:
-            failure = GuardFailed(error.message, where=error.where)
-            failure.symbols = failure.symbols.union(*(guard.symbols for guard in false))
-            raise failure from None
+            raise GuardFailed.of(error, false) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Self, TypeAlias
@@ -99,9 +99,13 @@ class Assembler:
             self._helpers.pop().join()
 
 
-def link(code: bytes) -> llvm.Library:
-    """The kernel in executable memory, where it stays for as long as anything holds the result."""
-    library = _linked.get(code)
-    if library is None:
-        library = _linked[code] = llvm.Library(code, [SYMBOL])
-    return library
+def link(objects: Mapping[str, Array]) -> dict[str, llvm.Library]:
+    """The kernels in executable memory, where each stays for as long as anything holds it."""
+    linker, kernels = None, {}
+    for name, array in objects.items():
+        library = _linked.get(code := array.tobytes())
+        if library is None:
+            linker = linker or llvm.new_linker()
+            library = _linked[code] = llvm.Library(code, [SYMBOL], linker=linker)
+        kernels[name] = library
+    return kernels

@@ -21,6 +21,7 @@ HUGE_PAGE_BYTES = 2 << 20
 LARGEST_KEPT_BYTES = 1 << 30
 
 _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
+_HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
 _SWEEP_PERIOD = 64
 _MOST_WASTE = 4
 _DATA_POINTER_AT = object.__basicsize__  # NumPy's ABI puts it first after the object header
@@ -100,10 +101,11 @@ def join(buffers: list[Any]) -> Array:
     return joined
 
 
-def release_garbage() -> None:
-    """Graphs are cycles, so their weights would wait for the collector."""
-    gc.collect()
-    _trim_heap()
+def tidy(weight_bytes: int) -> None:
+    """Frees dropped graphs that hold this much. They are cycles, and would wait for the collector."""
+    if weight_bytes > _HEAVY_BYTES:
+        gc.collect()
+        _trim_heap()
 
 
 def _trim_heap() -> None:

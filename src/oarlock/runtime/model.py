@@ -62,6 +62,8 @@ class Model:
         self._names = tuple(port.name for port in self.inputs)
         self._initial_state = state
         self._state = State(state) if state else None
+        if not self._general or self._general.has_guards:
+            source.keep()
         self._specialiser = Specialiser(source, options, [port.name for port in inputs], valued)
 
     def run(self, feeds: Feeds) -> list[Array]:

@@ -5,23 +5,26 @@ The compiler is imported only where it is used, because a start from the cache t
 
 from __future__ import annotations
 
+import sys
+import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.backends.program import HostCall, Launch, Program
-from oarlock.errors import Unsupported
+from oarlock.errors import OarlockError, Unsupported
 from oarlock.frontends import Lengths
-from oarlock.ir import Array, Constant, Graph
+from oarlock.importing import importing
+from oarlock.ir import Array, Graph, sizes
 from oarlock.runtime import archive, disk_cache
 from oarlock.runtime.haste import haste
 from oarlock.runtime.linking import Assembler, Progress
-from oarlock.runtime.memory import join, release_garbage
+from oarlock.runtime.memory import join, tidy
+from oarlock.runtime.once import once
 from oarlock.runtime.options import Options
-from oarlock.runtime.sources import FileSource, Source
-
-# Any other OARLOCK_ variable may steer the compiler, and so is part of a model's key.
-_HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
+from oarlock.runtime.sources import FileSource, Source, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,12 @@ def lower(
 ) -> Program:
     """The kernels, as LLVM text, for a graph that is not optimised any further."""
     if options.target == "cuda":
-        from oarlock.backends.cuda import compiler
+        with importing:
+            from oarlock.backends.cuda import compiler
 
         return compiler.compile_graph(graph)
-    from oarlock.backends.cpu import compile_graph
+    with importing:
+        from oarlock.backends.cpu import compile_graph
 
     return compile_graph(graph, isa_of(options), options.precision, on_launch)
 
@@ -61,28 +66,52 @@ def build(
     progress: Progress | None = None,
 ) -> Compiled:
     """The source compiled with `values` for the inputs that its structure depends on, and for `lengths`."""
-    if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
-        return _compile(source, options, values, lengths, progress)
-    key = _cache_key(source, options, values, lengths) if isinstance(source, FileSource) else None
-    contents = disk_cache.load(key) if key else None
-    if contents is None:
-        try:
-            with haste():
-                buffers = archive.pack(_compile(source, options, values, lengths, progress))
-        except MemoryError:
-            raise Unsupported("compiling this model needs more memory than the process may have") from None
-        if key:
-            disk_cache.store(key, *buffers)
-        _tidy(sum(map(len, buffers)))
-        contents = join(buffers)
+    callers_error = sys.exception()
+    try:
+        if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
+            return _compile(source, options, values, lengths, progress)
+        choices = _choices(options, values, lengths)
+        make = partial(_compile, source, options, values, lengths, progress)
+        if isinstance(source, FileSource):
+            key = disk_cache.key(source.digest, disk_cache.source_fingerprint(), choices)
+            contents = once(key, partial(_archived, make, key))
+        else:
+            contents = once((source.graph, choices), partial(_archived, make, None))
+    except OarlockError as error:
+        _clear_frames(error, callers_error)
+        tidy(source.weight_bytes)
+        raise
     compiled: Compiled = archive.unpack(contents)
+    symbols = sizes.symbols_of(size for view in compiled.program.inputs for size in view.shape)
+    weakref.finalize(compiled, sizes.forget, symbols).atexit = False
     return compiled
 
 
-def _cache_key(source: FileSource, options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
+def _choices(options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
     contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
-    choices = replace(options, threads=None, isa=isa_of(options))
-    return disk_cache.key(source.digest, disk_cache.source_fingerprint(), repr((choices, contents, lengths)))
+    return repr((replace(options, threads=None, isa=isa_of(options)), contents, lengths))
+
+
+def _archived(make: Callable[[], Compiled], key: str | None) -> Array:
+    """What `make` gives, packed. If there is a key, that goes through the disk cache."""
+    if key and (contents := disk_cache.load(key)) is not None:
+        return contents
+    try:
+        with haste():
+            buffers = archive.pack(make())
+    except MemoryError:
+        raise Unsupported("compiling this model needs more memory than the process may have") from None
+    if key:
+        disk_cache.store(key, *buffers)
+    tidy(sum(map(len, buffers)))
+    return join(buffers)
+
+
+def _clear_frames(error: BaseException | None, until: BaseException | None) -> None:
+    """The variables in the tracebacks of an error and of those that led to it hold the graph's weights."""
+    while error and error is not until:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _compile(
@@ -92,14 +121,14 @@ def _compile(
     lengths: Lengths,
     progress: Progress | None,
 ) -> Compiled:
-    from oarlock import passes
+    with importing:
+        from oarlock import passes
 
     graph = source.read(values, lengths)
     interface = graph.input_names, graph.output_names, graph.metadata, graph.state
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
-    weight_bytes = sum(node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
-    _tidy(weight_bytes // 8)  # only a large model peaks this early
+    tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
     if options.target == "cuda":
         return Compiled(lower(graph, options), {}, *interface)
     with Assembler(isa_of(options)) as assembler:
@@ -107,11 +136,6 @@ def _compile(
         objects = assembler.finish(progress)
     names = {text: f"kernel {index}" for index, text in enumerate(objects)}
     return Compiled(_renamed(program, names), {names[text]: objects[text] for text in objects}, *interface)
-
-
-def _tidy(weight_bytes: int) -> None:
-    if weight_bytes > _HEAVY_BYTES:
-        release_garbage()
 
 
 def _renamed(program: Program, names: Mapping[str, str]) -> Program:

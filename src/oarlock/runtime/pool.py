@@ -17,8 +17,10 @@ from llvmlite.binding import get_host_cpu_features
 
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
+from oarlock.importing import importing
 from oarlock.runtime import disk_cache, limits
 from oarlock.runtime.memory import Block
+from oarlock.runtime.once import once
 from oarlock.runtime.records import LINE, MOST_THREADS, Pool, Worker
 
 # How long a thread spins before it sleeps: longer than the gap between two calls from a Python loop.
@@ -44,7 +46,8 @@ def _scheduler_library() -> llvm.Library:
         isa = replace(isa, features=f"{isa.features},+prfchw")
 
     def compiled() -> bytes:
-        from oarlock.runtime.scheduler import write_scheduler
+        with importing:
+            from oarlock.runtime.scheduler import write_scheduler
 
         return llvm.compile_object(write_scheduler(isa), isa)
 
@@ -101,7 +104,9 @@ _pools: list[WorkerPool] = []
 
 
 def worker_pool() -> WorkerPool:
-    """Threads that race to make the pool all get the first one."""
-    if not _pools:
-        _pools.append(WorkerPool())
-    return _pools[0]
+    def make() -> WorkerPool:
+        if not _pools:
+            _pools.append(WorkerPool())
+        return _pools[0]
+
+    return once(WorkerPool, make)

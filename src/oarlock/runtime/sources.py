@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, TypeAlias
@@ -12,41 +15,82 @@ import numpy as np
 from oarlock import frontends
 from oarlock.errors import ModelFileError
 from oarlock.frontends import Lengths, ModelFiles
-from oarlock.ir import Array, Graph, Symbol
-from oarlock.runtime import archive, disk_cache
+from oarlock.ir import Array, Constant, Graph, Symbol, regions
+from oarlock.runtime import archive, disk_cache, snapshot
+from oarlock.runtime.memory import tidy
 
 
-@dataclass(frozen=True)
+@dataclass
 class FileSource:
-    """Reads the files again rather than keep a second copy of the weights."""
+    """Reads the files again rather than keep a second copy of the weights in memory."""
 
     files: ModelFiles
     digest: str
+    weight_bytes: int
+    _snapshot: Array | None = None
 
     @classmethod
     def of(cls, files: ModelFiles) -> FileSource:
         parameters = files.parameters and files.parameters.absolute()
-        return cls(replace(files, program=files.program.absolute(), parameters=parameters), _digest(files))
+        return cls(replace(files, program=files.program.absolute(), parameters=parameters), *_survey(files))
+
+    def keep(self) -> None:
+        """Makes sure that it can be read later, whatever becomes of the files."""
+        self._snapshot = snapshot.take(self.files, self.digest, self.weight_bytes)
 
     def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
-        graph = frontends.read(self.files, values, lengths)
-        if _digest(self.files) != self.digest:
+        if self._snapshot is None:
+            return self._read(self.files, values, lengths)
+        with suppress(ModelFileError):
+            self._require_unchanged(self.files)
+            return self._read(self.files, values, lengths)
+        with snapshot.restored(self._snapshot, self.files) as files:
+            return self._read(files, values, lengths)
+
+    def _read(self, files: ModelFiles, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+        graph = frontends.read(files, values, lengths)
+        self._require_unchanged(files)
+        return graph
+
+    def _require_unchanged(self, files: ModelFiles) -> None:
+        if _survey(files)[0] != self.digest:
             raise ModelFileError(
                 f"{self.files.program} has changed since it was loaded", hint="load it again"
             )
-        return graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileSource, (self.files, self.digest, self.weight_bytes)
 
 
-def _digest(files: ModelFiles) -> str:
+def _survey(files: ModelFiles) -> tuple[str, int]:
+    """The digest of the files, and their size in bytes."""
     try:
-        return disk_cache.digest_of_files(files.paths)
+        paths = files.paths
+        return disk_cache.digest_of_files(paths), sum(path.stat().st_size for path in paths)
     except OSError as error:
         raise ModelFileError(f"{error.filename} cannot be read: {error.strerror}") from error
 
 
-@dataclass(frozen=True)
+def weight_bytes(graph: Graph) -> int:
+    """The size of its constants, those of its regions included."""
+    inner = (region for node in graph.nodes for region in regions(node.op).values())
+    own = (node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    return sum(own) + sum(map(weight_bytes, inner))
+
+
 class GraphSource:
-    graph: Graph
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.weight_bytes = weight_bytes(graph)
+
+    def __del__(self) -> None:
+        graph = weakref.ref(self.graph)
+        del self.graph
+        if not graph() and not sys.is_finalizing():
+            tidy(self.weight_bytes)
+
+    def keep(self) -> None:
+        """A graph cannot change."""
 
     def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
         graph = self.graph

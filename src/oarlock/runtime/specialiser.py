@@ -6,6 +6,7 @@ Those are inputs whose contents decide the graph's structure, such as axes, and 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from oarlock.ir import Array
 from oarlock.runtime import pipeline
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.guards import GuardFailed
+from oarlock.runtime.once import once
 from oarlock.runtime.options import Options
 from oarlock.runtime.sources import Source
 from oarlock.runtime.timing import Timing
@@ -47,26 +49,30 @@ class Specialiser:
         while True:
             values = {name: np.asarray(x) for name, x in zip(self._names, arrays) if name in self._valued}
             key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
-            if variant := self._variants.get(key):
-                return variant
-            if refusal := self._refusals.get(key):
-                raise Refused(*refusal)
             try:
-                compiled = pipeline.build(self._source, self._options, values, lengths)
-                return self._variants.remember(key, Variant(compiled, self._options))
-            except GraphError as error:
-                self._refusals.remember(key, (error.message, error.hint, error.where))
+                return self._variants.get(key) or once((self, key), partial(self._make, key, values, lengths))
             except NeedsValues as need:
                 if values.keys() >= set(need.names):
                     raise
                 self._valued.update(need.names)
+
+    def _make(self, key: Any, values: Mapping[str, Array], lengths: Lengths) -> Variant:
+        if variant := self._variants.get(key):  # another thread has just finished it
+            return variant
+        if not (refusal := self._refusals.get(key)):
+            try:
+                compiled = pipeline.build(self._source, self._options, values, lengths)
+                return self._variants.remember(key, Variant(compiled, self._options))
+            except GraphError as error:
+                refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
+        raise Refused(*refusal)
 
     def retry(
         self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
     ) -> list[Array]:
         """Runs inputs that failed a guard of `variant`, or says why nothing can."""
         shapes = {name: array.shape for name, array in zip(self._names, arrays)}
-        cause: InputError = failure
+        cause: InputError = failure  # later ones are copies, or their tracebacks would hold this frame
         fixed: set[Axis] = set()
         axes = _axes_to_fix(variant, failure, shapes)
         while not axes <= fixed:
@@ -81,9 +87,10 @@ class Specialiser:
                 variant = self.variant(arrays, lengths)
                 return variant.run(arrays, timings)
             except GuardFailed as error:
-                cause, axes = error, _axes_to_fix(variant, error, shapes)
+                cause, axes = error.copy(), _axes_to_fix(variant, error, shapes)
             except Refused as error:  # once more with no symbols, for a message with numbers
-                cause, axes = error, {(name, axis) for name in shapes for axis in range(len(shapes[name]))}
+                cause = error.copy()
+                axes = {(name, axis) for name in shapes for axis in range(len(shapes[name]))}
         given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
         message = f"the model cannot take {given}: {cause.message}"
         raise InputError(message, cause.hint, cause.where) from None

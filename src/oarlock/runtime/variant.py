@@ -6,6 +6,8 @@ import operator
 import os
 from collections.abc import Sequence
 
+from oarlock.backends.program import HostCall
+from oarlock.importing import importing
 from oarlock.ir import Array
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.cpu import Cpu
@@ -13,6 +15,7 @@ from oarlock.runtime.executor import Device, Executor, Sizes
 from oarlock.runtime.options import Options
 from oarlock.runtime.pipeline import Compiled
 from oarlock.runtime.ports import Shapes, bind_sizes
+from oarlock.runtime.stages import steps_within
 from oarlock.runtime.timing import Timing
 
 _MOST_SHAPES = 64
@@ -21,11 +24,13 @@ _shape_of = operator.attrgetter("shape")
 
 def device_for(compiled: Compiled, options: Options) -> Device:
     if options.target == "cuda":
-        from oarlock.runtime.cuda.device import Cuda
+        with importing:
+            from oarlock.runtime.cuda.device import Cuda
 
         return Cuda()
     if side := os.environ.get("OARLOCK_GUARD_PAGES"):
-        from oarlock.runtime.guarded import GuardedCpu
+        with importing:
+            from oarlock.runtime.guarded import GuardedCpu
 
         return GuardedCpu(compiled.objects, side)
     return Cpu(compiled.objects, options.threads)
@@ -38,6 +43,13 @@ class Variant:
         self._executor = Executor(compiled.program, self._device)
         self._declared = [view.shape for view in compiled.program.inputs]
         self._sizes: Bounded[Shapes, Sizes] = Bounded(_MOST_SHAPES)
+
+    @property
+    def has_guards(self) -> bool:
+        """Whether there may be shapes that only another variant can take."""
+        program = self.compiled.program
+        calls = (step for step in steps_within(program) if isinstance(step, HostCall))
+        return bool(program.guards) or any(region.guards for call in calls for region in call.regions)
 
     def run(self, arrays: Sequence[Array], timings: list[Timing] | None) -> list[Array]:
         shapes = tuple(map(_shape_of, arrays))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from oarlock.importing import importing
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -19,6 +21,7 @@ def compile_graph(
     on_launch: Callable[[Launch], object] = lambda launch: None,
 ) -> Program:
     """The kernels that compute `graph`. `on_launch` sees each one as soon as it is written."""
-    from oarlock.backends.cpu import compiler  # a start from the code cache needs no kernel writer
+    with importing:
+        from oarlock.backends.cpu import compiler  # a start from the code cache needs no kernel writer
 
     return compiler.compile_graph(graph, isa, precision, on_launch)

@@ -1,0 +1,59 @@
+"""A loaded model compiles its variants from the files that it was loaded from, whatever becomes of them."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+
+import oarlock
+from oarlock.errors import ModelFileError
+
+
+def save(folder, weight, count):
+    """a + b + weight, where a length of 1 that broadcasts needs a variant."""
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+        m (float[N] a, float[M] b) => (float[K] y) { c = Add(a, b) d = ReduceMax(w) y = Add(c, d) }"""
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(count, weight, "f"), "w"))
+    folder.mkdir(exist_ok=True)
+    (folder / "weights").write_bytes(b"")
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+
+
+FATES = {
+    "removed": lambda folder, count: shutil.rmtree(folder),
+    "moved": lambda folder, count: folder.rename(folder.with_name("elsewhere")),
+    "overwritten": lambda folder, count: save(folder, 20, count),
+    "emptied": lambda folder, count: (folder / "m.onnx").write_bytes(b""),
+    "removed with the cache": lambda folder, count: shutil.rmtree(folder.parent),
+}
+
+
+@pytest.mark.parametrize("fate", FATES)
+@pytest.mark.parametrize(
+    ("count", "cache"),
+    [(1, "cache"), (300_000, "cache"), (300_000, "file/cache")],
+    ids=["small", "large", "uncached"],
+)
+def test_a_variant_is_of_the_model_that_was_loaded(fate, count, cache, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path / cache))
+    save(folder := tmp_path / "model", 10, count)
+    models = [oarlock.load(folder) for _ in range(2)]
+    FATES[fate](folder, count)
+    assert models[0]([1, 2], [3]).tolist() == models[1]([3], [1, 2]).tolist() == [14, 15]
+
+
+@pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: data[:-4] + b"junk"])
+def test_a_damaged_copy_is_not_used(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
+    save(folder := tmp_path / "model", 10, 300_000)
+    oarlock.load(folder)
+    copy = max((tmp_path / "code").iterdir(), key=lambda entry: entry.stat().st_size)
+    copy.write_bytes(damage(copy.read_bytes()))
+    model = oarlock.load(folder)
+    assert model([1, 2], [3]).tolist() == [14, 15]
+    shutil.rmtree(folder)
+    with pytest.raises(ModelFileError, match="changed since it was loaded"):
+        model([3], [1, 2])
