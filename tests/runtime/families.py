@@ -224,6 +224,11 @@ def sum_of_inputs(g, count):
     return [g.Sum(*(g.input(f"n{port}") for port in range(count)))]
 
 
+def namesakes(g, count):
+    xs = [g.input("n") for _ in range(count)]
+    return [g.Mul(xs[-1], x) for x in xs]
+
+
 def filters(g, layers):
     x = g.input("n", length=50)
     for _ in range(layers):
@@ -250,6 +255,33 @@ def branches(g, count):
 
 def nested_branches(g, size):
     return [branch(g, g.input("n"), size // 10)]
+
+
+def loop(g, x, depth):
+    """One trip, which makes the state longer."""
+    body = Writer(f"{g.prefix}b{len(g.nodes)}")
+    state, going = f"{body.prefix}x", f"{body.prefix}c"
+    declared = (
+        (f"{body.prefix}i", TensorProto.INT64, []),
+        (going, TensorProto.BOOL, []),
+        (state, TensorProto.FLOAT, [None]),
+    )
+    body.inputs = [helper.make_tensor_value_info(*declaration) for declaration in declared]
+    y = body.Pad(loop(body, state, depth - 1) if depth > 1 else state, [1, 0])
+    graph = body.graph(body.Identity(going), y)
+    graph.output[0].type.tensor_type.elem_type = TensorProto.BOOL
+    return g.Loop(1, True, x, body=graph)
+
+
+def loops(g, count):
+    x = g.input("n")
+    for _ in range(count):
+        x = loop(g, x, 1)
+    return [x]
+
+
+def nested_loops(g, size):
+    return [loop(g, g.input("n"), size // 10)]
 
 
 def write(family, size, path):
@@ -287,7 +319,10 @@ FAMILIES = [
     diamonds,
     many_ports,
     sum_of_inputs,
+    namesakes,
     filters,
     branches,
     nested_branches,
+    loops,
+    nested_loops,
 ]

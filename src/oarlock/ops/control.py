@@ -6,7 +6,10 @@ its regions. Sizes that differ between branches or iterations get symbols that t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -30,6 +33,7 @@ from oarlock.ir import (
     sizes,
 )
 from oarlock.ir.caching import cached_property
+from oarlock.ir.guards import location
 from oarlock.ops.elementwise import cast
 from oarlock.ops.indexing import take
 from oarlock.ops.reshaping import expand_dims, reshape, squeeze
@@ -118,6 +122,43 @@ def if_else(condition: Value, then: Callable[[], Values], otherwise: Callable[[]
     return list(Node(If(types, tuple(fresh), first, second), [condition, *captured]).outputs)
 
 
+class _Findings:
+    """Which axes of a loop's state vary, and the same for the loops in its body.
+
+    They outlast a reading of the enclosing body, or each level of a nest would double the work.
+    """
+
+    def __init__(self) -> None:
+        self.axes: set[tuple[int, int]] = set()
+        self._inner: dict[object, _Findings] = defaultdict(_Findings)
+        self._met: Counter[object] = Counter()
+
+    def widened(self, types: Sequence[TensorType]) -> Iterator[TensorType]:
+        """The types with a size that equals no other on each axis that is known to vary."""
+        for i, type_ in enumerate(types):
+            yield type_.with_shape(
+                [-1 if (i, axis) in self.axes else n for axis, n in enumerate(type_.shape)]
+            )
+
+    @contextmanager
+    def reading_body(self) -> Iterator[None]:
+        self._met.clear()
+        token = _enclosing.set(self)
+        try:
+            yield
+        finally:
+            _enclosing.reset(token)
+
+    def of_next_loop(self, state: Values) -> _Findings:
+        place = location.get().partition("(")[0]  # without the operands, whose types change
+        kind = place, *((x.dtype, x.rank) for x in state)
+        self._met[kind] += 1
+        return self._inner[kind, self._met[kind]]
+
+
+_enclosing: ContextVar[_Findings | None] = ContextVar("enclosing loop", default=None)
+
+
 def loop(
     condition: Value, body: Callable[..., Values], state: Values, trips: Size | None = None
 ) -> list[Value]:
@@ -127,17 +168,22 @@ def loop(
     that more of the state's sizes turn out to vary.
     """
     varying: list[Symbol] = []
+    outer = _enclosing.get()
+    findings = outer.of_next_loop(state) if outer else _Findings()
     # An empty axis is there to grow, and the body may well read from it.
     types = [_merged(x.type, x.type.with_shape([n or 1 for n in x.shape]), varying) for x in state]
+    types = [_merged(type_, other, varying) for type_, other in zip(types, findings.widened(types))]
     while True:
         closure = _Closure()
         parameters = [Input(f"state_{i}", type_)() for i, type_ in enumerate(types)]
-        again, *results = body(*parameters)
+        with findings.reading_body():
+            again, *results = body(*parameters)
         _require_alike(state, results[: len(state)], "a loop's state before and after an iteration")
         widened = [_merged(type_, x.type, varying) for type_, x in zip(types, results, strict=False)]
         if widened == types:
             break
         types = widened
+    findings.axes = {(i, axis) for i, x in enumerate(types) for axis, n in enumerate(x.shape) if n in varying}
     captured, (region,) = closure.close(parameters, body=[_truth(again), *results])
     inner = {*varying, *region.binders}
     count = Symbol("trips") if trips is None else trips

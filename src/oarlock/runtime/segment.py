@@ -64,7 +64,8 @@ class Segment:
         self._launches = stage.launches
         self._guards = Guards(stage.guards)
         bases = {buffer: _SHARED + index for index, buffer in enumerate(stage.shared)}
-        self._given = [(b, Job.BASES + base) for b, base in bases.items() if b not in stage.born]
+        born = set(stage.born)
+        self._given = [(b, Job.BASES + base) for b, base in bases.items() if b not in born]
         self._born = [_Birth(b, Job.BASES + bases[b], cpu.shelf()) for b in stage.born]
 
         code = SizeCode()

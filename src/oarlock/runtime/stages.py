@@ -43,7 +43,7 @@ def split(program: Program, most_launches: int, use_arena: bool = True) -> list[
     """Segments and host calls. Without `use_arena`, every buffer gets memory of its own."""
     stages = _cut(program.steps, most_launches)
     _place_guards(stages, program.guards)
-    inputs, outputs = ([view.buffer for view in views] for views in (program.inputs, program.outputs))
+    inputs, outputs = {view.buffer for view in program.inputs}, [view.buffer for view in program.outputs]
 
     users: dict[Buffer, list[Stage]] = {buffer: [] for buffer in outputs}
     for stage in stages:
@@ -57,7 +57,7 @@ def split(program: Program, most_launches: int, use_arena: bool = True) -> list[
     for buffer, using in users.items():
         using = using or [stages[-1]]  # an empty output, which nothing writes
         is_temporary = buffer.data is None and buffer not in edges
-        if use_arena and is_temporary and len(using) == 1 and using[0].launches:
+        if use_arena and is_temporary and len(using) == 1 and isinstance(using[0].steps[0], Launch):
             continue
         for stage in using:
             stage.lives.pop(buffer, None)

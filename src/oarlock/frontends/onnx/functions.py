@@ -71,9 +71,7 @@ class Library:
         self._weights: dict[int, int] = {}
         self._used: list[tuple[str, int]] = []
         if self._weigh(model.graph.node, opsets_of(model), 0) > _MOST_NODES:
-            raise Unsupported(
-                f"with its functions and loops expanded, the model has over {_MOST_NODES} nodes"
-            )
+            raise Unsupported(f"with its functions expanded, the model has over {_MOST_NODES} nodes")
         registry.require(self._used)
 
     def find(self, node: NodeProto) -> FunctionProto | None:
@@ -94,8 +92,7 @@ class Library:
                 weight += self._weights[id(function)]
             elif registry.has(name_of(node), version) or not _schema_with_body(node, version):
                 self._used.append((name_of(node), version))
-            passes = 1 if node.op_type == "If" else 2  # a loop's body is read again if its shapes vary
-            weight += 1 + passes * sum(self._weigh(g.node, opsets, depth + 1) for g in subgraphs(node))
+            weight += 1 + sum(self._weigh(g.node, opsets, depth + 1) for g in subgraphs(node))
         return weight
 
 

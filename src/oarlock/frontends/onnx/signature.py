@@ -43,8 +43,15 @@ def _axes(name: str, shape: onnx.TensorShapeProto) -> Iterator[Size]:
 def merge_namesakes(graph: Graph) -> Graph:
     """One symbol for the axes that the file names alike and that its ops also need to be equal."""
     declared = sizes.symbols_of(size for x in graph.inputs for size in x.shape)
+    merged: dict[Symbol, Symbol] = {}
+
+    def eldest(symbol: Symbol) -> Symbol:
+        while symbol in merged:
+            merged[symbol] = symbol = merged.get(merged[symbol], merged[symbol])
+        return symbol
+
     while True:
-        merged: dict[Symbol, Size] = {}
+        merged.clear()
         for guard in graph.guards:
             gap = guard.left - guard.right
             pair = sorted(sizes.symbols_of([gap]) & declared, key=lambda symbol: symbol.serial)
@@ -52,9 +59,9 @@ def merge_namesakes(graph: Graph) -> Graph:
                 case older, newer if (
                     guard.equal and older.name == newer.name and gap in (older - newer, newer - older)
                 ):
-                    merged[newer] = older
+                    older, newer = sorted(map(eldest, pair), key=lambda symbol: symbol.serial)
+                    if older is not newer:
+                        merged[newer] = older
         if not merged:
             return graph
-        for symbol in sorted(merged, key=lambda symbol: symbol.serial):
-            merged[symbol] = sizes.substitute(merged[symbol], merged)
-        graph = graph.substitute(merged)
+        graph = graph.substitute({symbol: eldest(symbol) for symbol in merged})
