@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 import oarlock
 from oarlock import ir
@@ -17,6 +18,22 @@ def parse(text, opset=21, domains=()):
     """A model from the standard's text form of a graph, and of any functions after it."""
     imports = ", ".join([f'"" : {opset}', *(f'"{domain}" : 1' for domain in domains)])
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>\n{text}")
+
+
+def single_op(op, x, *constants, opset=21, outputs=1, open_axes=None, **attributes):
+    """The first operand is an input, whose sizes are unknown on `open_axes` (by default on all)."""
+    domain, _, op = op.rpartition(".")
+    names = ["" if c is None else f"c{i}" for i, c in enumerate(constants)]
+    stored = [numpy_helper.from_array(np.asarray(c), name) for name, c in zip(names, constants) if name]
+    shape = [None if open_axes is None or axis in open_axes else n for axis, n in enumerate(x.shape)]
+    declared = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+    results = [f"y{i}" for i in range(outputs)]
+    node = helper.make_node(op, ["x", *names], results, domain=domain, **attributes)
+    graph = helper.make_graph(
+        [node], op, [declared], map(helper.make_empty_tensor_value_info, results), stored
+    )
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=imports, ir_version=10)
 
 
 def interpreted(model, feeds):
@@ -50,7 +67,7 @@ def onnx_runtime(model, feeds):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options).run(None, feeds)
 

@@ -4,12 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from oarlock import ir, ops
-from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, parse
+from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, parse, single_op
 
 rng = np.random.default_rng(0)
 
@@ -22,20 +20,8 @@ def codes(*shape, dtype=np.uint8):
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-def check(op, x, *constants, opset=21, outputs=1, open_axes=None, atol=2e-5, **attributes):
-    """The first operand is an input, whose sizes are unknown on `open_axes` (by default on all)."""
-    domain, _, op = op.rpartition(".")
-    names = ["" if c is None else f"c{i}" for i, c in enumerate(constants)]
-    stored = [numpy_helper.from_array(np.asarray(c), name) for name, c in zip(names, constants) if name]
-    shape = [None if open_axes is None or axis in open_axes else n for axis, n in enumerate(x.shape)]
-    declared = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), shape)
-    results = [f"y{i}" for i in range(outputs)]
-    node = helper.make_node(op, ["x", *names], results, domain=domain, **attributes)
-    graph = helper.make_graph(
-        [node], op, [declared], map(helper.make_empty_tensor_value_info, results), stored
-    )
-    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=imports, ir_version=10)
+def check(op, x, *constants, atol=2e-5, **attributes):
+    model = single_op(op, x, *constants, **attributes)
     assert_same(interpreted(model, {"x": x}), onnx_runtime(model, {"x": x}), atol=atol)
 
 
@@ -220,38 +206,6 @@ def test_compiled_integer_products_are_exact_for_weights_of_uneven_rows(rng):
     model = parse("product (uint8[n, 256] a) => (int32[n, 256] y) { y = MatMulInteger (a, b) }")
     model.graph.initializer.append(numpy_helper.from_array(b, "b"))
     assert_same(compiled(model, {"a": a}), [a.astype(np.int32) @ b])
-
-
-@settings(max_examples=150)
-@given(
-    mode=st.sampled_from(["nearest", "linear", "cubic"]),
-    coordinates=st.sampled_from(["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]),
-    rounding=st.sampled_from(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]),
-    before=st.tuples(st.integers(2, 9), st.integers(2, 9)),
-    scales=st.tuples(*[st.sampled_from([0.5, 1.25, 2, 4])] * 2),
-    by_sizes=st.booleans(),
-    antialias=st.booleans(),
-)
-def test_resize(mode, coordinates, rounding, before, scales, by_sizes, antialias):
-    """Nearest keeps to ratios that float32 holds exactly: at a tie, ONNX Runtime's rounding errors decide."""
-    before = [4 * n for n in before] if mode == "nearest" else before
-    sizes = np.int64([1, 2, *np.multiply(before, scales)])
-    if mode == "nearest" and coordinates == "align_corners":
-        sizes[2:], by_sizes = np.multiply(before, 4) - 3, True
-    target = (None, sizes) if by_sizes else (f32([1, 1, *scales]),)
-    antialias = antialias and mode != "nearest" and coordinates == "half_pixel"
-    attributes = dict(
-        coordinate_transformation_mode=coordinates, nearest_mode=rounding, antialias=int(antialias)
-    )
-    check(
-        "Resize",
-        floats(1, 2, *before),
-        None,
-        *target,
-        mode=mode,
-        exclude_outside=int(antialias),
-        **attributes,
-    )
 
 
 RECURRENT = {

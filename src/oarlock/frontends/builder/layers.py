@@ -18,7 +18,7 @@ PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = Literal["EXPLICIT", "SAME", "VALID"]
 
 _RESIZE_MODES = {
-    "nearest": ops.Interpolation("nearest", "asymmetric", "floor"),
+    "nearest": ops.Interpolation("nearest", "asymmetric"),
     "bilinear": ops.Interpolation("linear", "half_pixel"),
     "bicubic": ops.Interpolation("cubic", "half_pixel"),
 }

@@ -18,10 +18,11 @@ from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
+from oarlock.frontends.onnx.ratios import Assumptions, assumptions
 from oarlock.frontends.onnx.registry import small_inputs
 from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
-from oarlock.ir import Array, Graph, Value
+from oarlock.ir import Array, Graph, Value, sizes
 
 _SMALL_COUNTS = range(65)
 
@@ -59,6 +60,8 @@ class Importer:
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         token = small_inputs.set({name: x for name, x in inputs.items() if x.type.count in _SMALL_COUNTS})
+        assumed = Assumptions(sizes.symbols_of(n for x in inputs.values() for n in x.shape))
+        other_token = assumptions.set(assumed)
         try:
             outputs = self._graph(proto, scope)
         except NeedsValues as need:
@@ -68,12 +71,20 @@ class Importer:
             raise
         finally:
             small_inputs.reset(token)
+            assumptions.reset(other_token)
         for info, output in zip(proto.output, outputs, strict=True):
             if not isinstance(output, Value):
                 raise Unsupported(f"the output {info.name!r} is not a tensor")
         names = [info.name for info in proto.output]
         return merge_namesakes(
-            Graph(list(inputs.values()), outputs, names, name=proto.name, metadata=metadata)
+            Graph(
+                list(inputs.values()),
+                outputs,
+                names,
+                name=proto.name,
+                metadata=metadata,
+                guards=assumed.guards,
+            )
         )
 
     def _graph(self, graph: GraphProto, outer: Scope, *operands: Value) -> list[Value]:

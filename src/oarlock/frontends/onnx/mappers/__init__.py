@@ -11,6 +11,7 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    resize,
     sampling,
     sequences,
     signals,

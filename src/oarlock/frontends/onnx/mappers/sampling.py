@@ -1,97 +1,20 @@
-"""Resizing, sampling at positions that come from tensors, and choosing among boxes."""
+"""Sampling at positions that come from tensors, and choosing among boxes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from oarlock import ops
-from oarlock.errors import ModelFileError
+from oarlock.frontends.onnx.mappers.resize import FILTERS
 from oarlock.frontends.onnx.mappers.windows import Window
-from oarlock.frontends.onnx.ratios import ratios_of
-from oarlock.frontends.onnx.registry import Ints, choose, floats, maps
-from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
-
-_FILTERS: dict[str, Any] = {
-    name: name.removeprefix("bi") for name in ("nearest", "linear", "bilinear", "cubic", "bicubic")
-}
-
-
-@maps("Resize", since=11)
-def resize(
-    X: Value,
-    roi: Value | None = None,
-    scales: Value | None = None,
-    sizes: Shape = (),
-    *,
-    antialias: bool = False,
-    axes: Ints | None = None,
-    coordinate_transformation_mode: Any = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: bool = False,
-    extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch",
-    mode: Any = "nearest",
-    nearest_mode: Any = "round_prefer_floor",
-) -> Value:
-    listed = ops.normalize_axes(range(X.rank) if axes is None else axes, X.rank)
-    old = [X.shape[axis] for axis in listed]
-    if not sizes:
-        stretches = _scaled(old, scales)
-    elif keep_aspect_ratio_policy == "stretch":
-        stretches = list(map(ops.Stretch, sizes))
-    else:
-        stretches = _in_proportion(old, sizes, keep_aspect_ratio_policy)
-    if roi and coordinate_transformation_mode == "tf_crop_and_resize":
-        crops = zip(floats(roi)[: len(old)], floats(roi)[len(old) :], strict=True)
-        stretches = [ops.Stretch(s.length, s.scale, crop) for s, crop in zip(stretches, crops, strict=True)]
-    how = ops.Interpolation(
-        mode,
-        coordinate_transformation_mode,
-        nearest_mode,
-        cubic_coeff_a,
-        exclude_outside,
-        antialias,
-        extrapolation_value,
-    )
-    return ops.resize(X, dict(zip(listed, stretches, strict=True)), how)
-
-
-def _in_proportion(old: list[Size], limits: Shape, policy: str) -> list[ops.Stretch]:
-    """The one scale that is the least or greatest of limit / n, over the denominator that they share."""
-    pick = choose(
-        "keep_aspect_ratio_policy", policy, {"not_larger": sizes.minimum, "not_smaller": sizes.maximum}
-    )
-    down = sizes.product(old)
-    up, *others = (limit * sizes.floor_div(down, n) for limit, n in zip(limits, old, strict=True))
-    for other in others:
-        up = pick(up, other)
-    return [ops.Stretch(sizes.floor_div(2 * n * up + down, 2 * down), (up, down)) for n in old]
-
-
-def _scaled(old: Sequence[Size], scales: Value | None) -> list[ops.Stretch]:
-    """Exporters often work a scale out as the quotient of two sizes."""
-    if not scales or scales.type.count != len(old):
-        raise ModelFileError(f"it needs a size or a scale for each of {len(old)} axes")
-    if (ratios := ratios_of(scales)) is None:
-        return list(map(ops.Stretch.by, floats(scales), old))
-    return [ops.Stretch(sizes.floor_div(n * r.up, r.down), (r.up, r.down)) for n, r in zip(old, ratios.flat)]
-
-
-@maps("Upsample", since=7)
-@maps("Resize", since=10)
-def upsample(X: Value, scales: Value, *, mode: str = "nearest") -> Value:
-    """Nearest rounds down on an axis that grows, and up on one that shrinks, as ONNX Runtime has it."""
-    filter = choose("mode", mode, _FILTERS)
-    return ops.resize(
-        X, dict(enumerate(_scaled(X.shape, scales))), ops.Interpolation(filter, rounding="simple")
-    )
+from oarlock.frontends.onnx.registry import choose, maps
+from oarlock.ir import Node, Shape, Symbol, Value
 
 
 @maps("GridSample", "com.microsoft.GridSample")
 def grid_sample(
     X: Value, grid: Value, *, align_corners: bool = False, mode: str = "linear", padding_mode: Any = "zeros"
 ) -> Value:
-    return ops.grid_sample(X, grid, choose("mode", mode, _FILTERS), padding_mode, align_corners)
+    return ops.grid_sample(X, grid, choose("mode", mode, FILTERS), padding_mode, align_corners)
 
 
 @maps("AffineGrid")

@@ -6,7 +6,7 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Floats
 from oarlock.frontends.paddle.data_formats import is_channels_last
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import Shape, Value, require, sizes
+from oarlock.ir import F64, I64, Shape, Size, Value, require, sizes
 
 _FILTERS: dict[str, ops.Filter] = {
     "nearest": "nearest",
@@ -17,11 +17,35 @@ _FILTERS: dict[str, ops.Filter] = {
 }
 
 
-def _interpolation(filter: ops.Filter, align_corners: bool, align_mode: int) -> ops.Interpolation:
-    if align_corners:
-        return ops.Interpolation(filter, "align_corners", "round_prefer_ceil")
-    is_centred = filter == "cubic" or (filter == "linear" and align_mode == 0)
-    return ops.Interpolation(filter, "half_pixel" if is_centred else "asymmetric")
+def _scaled_length(n: Size, scale: float) -> Size:
+    """floor(n * scale) in float64: a formula if that product is exact, or else read at run time."""
+    require(2**-31 < scale < 2**31, f"the scale {scale} is out of range")
+    up, down = scale.as_integer_ratio()
+    if up < 2**31:
+        return n * up // down
+    (length,) = ops.sizes_of(ops.cast(ops.constant(scale, F64) * n, I64))
+    return sizes.maximum(length, 0)
+
+
+def _stretch(
+    n: Size, length: Size, scale: float | None, rank: int, filter: ops.Filter, corners: bool, centres: bool
+) -> ops.Stretch:
+    """Paddle steps through the input by a float32. Its kernels differ in what else they round."""
+    step = ops.constant(1 / scale, F64) if scale else ops.quotient(n, length)
+    if corners:
+        step = ops.quotient(n - 1, length - 1)
+    elif centres and rank == 2 and (scale or length != n):  # a lone sample takes no step
+        step = step * sizes.one_if_positive(length - 1)
+    step = ops.to_float32(step)
+
+    def locate(i: Value) -> Value:
+        if not centres:
+            return ops.to_float32(i * step) + 0.5 * (corners and filter == "nearest")
+        if filter == "cubic" or rank == 1:
+            return ops.to_float32((i + 0.5) * step - 0.5)
+        return ops.to_float32((i + 0.5) * step) - 0.5
+
+    return ops.Stretch(length, locate, 1 / step)
 
 
 def interpolate(
@@ -41,19 +65,23 @@ def interpolate(
     """A scale places the samples even where OutSize sets their number; SizeTensor overrides both."""
     axes = range(1, X.rank - 1) if is_channels_last(data_layout) else range(2, X.rank)
     factors = scale * len(axes) if len(scale) == 1 else scale
-    scaled = [ops.Stretch.by(s, X.shape[axis]) for s, axis in zip(factors, axes) if s > 0 and not SizeTensor]
-    lengths = SizeTensor or OutSize or [s.length for s in scaled] or (out_d, out_h, out_w)[-len(axes) :]
+    scales = factors if not SizeTensor and all(s > 0 for s in factors) else ()
+    lengths = (
+        SizeTensor
+        or OutSize
+        or [_scaled_length(X.shape[axis], s) for s, axis in zip(scales, axes)]
+        or (out_d, out_h, out_w)[-len(axes) :]
+    )
     require(
         len(lengths) == len(axes) and all(n > 0 for n in lengths if isinstance(n, int)),
         f"{X.type} cannot be resized to {list(lengths)}",
     )
-    how, stretches = _interpolation(filter, align_corners, align_mode), {}
-    for i, (axis, length) in enumerate(zip(axes, lengths)):
-        up, down = (scaled[i].scale if scaled else None) or (length, X.shape[axis])
-        if how.coordinates == "half_pixel":  # for a lone sample, Paddle's step through the input is 0
-            down *= sizes.one_if_positive(length - 1)
-        stretches[axis] = ops.Stretch(length, (up, down))
-    return ops.resize(X, stretches, how)
+    centres = not align_corners and (filter == "cubic" or (filter == "linear" and align_mode == 0))
+    stretches = {
+        axis: _stretch(X.shape[axis], length, s, len(axes), filter, align_corners, centres)
+        for axis, length, s in zip(axes, lengths, scales or [None] * len(axes))
+    }
+    return ops.resize(X, stretches, ops.Interpolation(filter, copies=True))
 
 
 for _method, _filter in _FILTERS.items():
