@@ -153,7 +153,7 @@ REFUSED = {
     "an input without a rank": (one_node("y = Neg (x)", "[]"), "has no rank"),
     "an unknown attribute": (one_node("y = Relu <leak = 1.0> (x)"), "leak"),
     "a missing operand": (one_node("y = Add (x)"), "B is required"),
-    "a missing operand of a standard function": (one_node("y = Celu ()"), "input size 0"),
+    "a missing operand of a standard function": (one_node("y = Selu ()"), "input size 0"),
     "shapes that do not fit": (one_node("y = MatMul (x, x)"), "inner sizes differ"),
     "a string": (one_node("y = Cast <to = 8> (x)"), "STRING"),
 }
