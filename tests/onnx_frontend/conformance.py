@@ -1,9 +1,14 @@
-"""The node tests of the `onnx` package. `python -m tests.onnx_frontend.conformance` counts the outcomes."""
+"""The node tests of the `onnx` package. `python -m tests.onnx_frontend.conformance` counts the outcomes.
+
+Every case must pass unless conformance.json lists it. `--update` rewrites the list for the cases it runs.
+"""
 
 import functools
+import json
 import re
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,6 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 from oarlock.errors import Unsupported
 from tests.onnx_frontend.harness import assert_same, compiled, interpreted
 
+EXCEPTIONS = Path(__file__).with_suffix(".json")
 #: Cases whose tolerance is tighter than their own arithmetic. They do not count as passed.
 OUT_OF_REACH = {
     r"logsoftmax_small_log_probability.*expanded": "the graph as written rounds log(1 + tiny) to 0",
@@ -59,16 +65,35 @@ def outcome(case, run):
     return "passed", ""
 
 
-def main(pattern: str = "", interpret: bool = False):
+def _heading(verdict, run):
+    """The front end refuses the same cases however the rest are run."""
+    return verdict if verdict == "refused" else f"{verdict}, {run.__name__}"
+
+
+def listed(run):
+    """The verdict of each case that does not pass."""
+    lists = json.loads(EXCEPTIONS.read_text())
+    return {name: verdict for verdict in ("refused", "rounding") for name in lists[_heading(verdict, run)]}
+
+
+def _update(verdicts, run):
+    lists, verdicts = json.loads(EXCEPTIONS.read_text()), listed(run) | verdicts
+    for kind in "refused", "rounding":
+        lists[_heading(kind, run)] = sorted(name for name in cases() if verdicts.get(name) == kind)
+    EXCEPTIONS.write_text(json.dumps(lists, indent=2) + "\n")
+
+
+def main(pattern: str = "", interpret: bool = False, update: bool = False):
     """Run the cases whose names match a pattern, compiled or through the interpreter."""
-    counts = Counter()
+    run, verdicts = interpreted if interpret else compiled, {}
     for name in filter(re.compile(pattern).search, cases()):
-        verdict, reason = outcome(cases()[name], interpreted if interpret else compiled)
-        counts[verdict] += 1
+        verdicts[name], reason = outcome(cases()[name], run)
         if reason:
-            print(verdict, name, reason, flush=True)
-    print(dict(counts))
-    raise typer.Exit(bool(counts["FAILED"]))
+            print(verdicts[name], name, reason, flush=True)
+    print(dict(Counter(verdicts.values())))
+    if update:
+        _update(verdicts, run)
+    raise typer.Exit("FAILED" in verdicts.values())
 
 
 if __name__ == "__main__":

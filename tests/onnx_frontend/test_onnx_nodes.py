@@ -1,10 +1,8 @@
-"""Every node test of the `onnx` package passes or is refused."""
-
-from collections import defaultdict
+"""Every node test of the `onnx` package passes, but for those in conformance.json."""
 
 import pytest
 
-from tests.onnx_frontend.conformance import cases, outcome
+from tests.onnx_frontend.conformance import cases, listed, outcome
 from tests.onnx_frontend.harness import compiled, interpreted
 
 
@@ -14,9 +12,12 @@ from tests.onnx_frontend.harness import compiled, interpreted
     ids=["interpreted", "a sample compiled", "compiled"],
 )
 def test_node_cases(run, stride):
-    outcomes = defaultdict(dict)
+    """Whether a case is off by rounding can depend on the processor, so such a case may also pass."""
+    expected, surprises = listed(run), {}
+    assert expected.keys() <= cases().keys()
     for name in sorted(cases())[::stride]:
         verdict, reason = outcome(cases()[name], run)
-        outcomes[verdict][name] = reason
-    assert not outcomes["FAILED"]
-    assert len(outcomes["passed"]) >= (1900 if stride == 1 else 1800 // stride)
+        wanted = expected.get(name, "passed")
+        if verdict != wanted and (wanted, verdict) != ("rounding", "passed"):
+            surprises[name] = f"{verdict}, not {wanted}: {reason}"
+    assert not surprises

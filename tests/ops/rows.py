@@ -59,7 +59,7 @@ class Row:
             assert_close(a, b)
 
     def check_in(self, dtype):
-        """The machine agrees with the reference on random inputs of another dtype, if the op takes it."""
+        """The machine agrees with the reference on random inputs of another dtype."""
         arrays = [
             (x if is_float(as_dtype(dtype)) else 3 * x)
             .astype(np.int8 if dtype == "uint8" else dtype)
@@ -68,10 +68,6 @@ class Row:
             else x
             for given, x in zip(self.inputs, self.arrays, strict=True)
         ]
-        try:
-            build_graph(self.build, arrays)
-        except oarlock.OarlockError as refusal:
-            pytest.skip(refusal.message)
         check_output(self.build, arrays, tolerance=2 * TOLERANCES.get(as_dtype(dtype), TOLERANCES[F32]))
 
     def check_gradient(self):
