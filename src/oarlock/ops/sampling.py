@@ -11,7 +11,7 @@ from oarlock.ops.activations import clip
 from oarlock.ops.elementwise import cast, ceil, floor, maximum, rint, where
 from oarlock.ops.indexing import Gather
 from oarlock.ops.reduction import reduce_max, reduce_sum
-from oarlock.ops.reshaping import along, broadcast_to, expand_dims, move_axis, reshape, transpose
+from oarlock.ops.reshaping import along, broadcast_to, expand_dims, flatten, move_axis, reshape, transpose
 from oarlock.ops.resize import Filter, cubic_weight
 from oarlock.ops.shapes import sizes_of
 from oarlock.ops.slicing import pad, stack, unstack
@@ -61,11 +61,16 @@ def _kept_inside(position: Value, n: Size, border: Border, align_corners: bool) 
 
 
 def grid_sample(
-    x: Value, grid: Value, filter: Filter = "linear", border: Border = "zeros", align_corners: bool = False
+    x: Value,
+    grid: Value,
+    filter: Filter = "linear",
+    border: Border = "zeros",
+    align_corners: bool = False,
+    rounds_first: bool = False,
 ) -> Value:
     """x[batch, channels, *spatial] at grid[batch, *points, axes], whose coordinates run from -1 to 1.
 
-    The grid names the last axis first. "nearest" rounds ties to even.
+    The grid names the last axis first. "nearest" rounds ties to even, before it reflects if `rounds_first`.
     """
     require(x.rank == grid.rank and grid.shape[-1] == x.rank - 2, f"{grid.type} is no grid for {x.type}")
     require(border in ("zeros", "border", "reflection"), f"the padding mode {border!r} is unknown")
@@ -73,7 +78,8 @@ def grid_sample(
     taps = []
     for n, coordinate in zip(x.shape[2:], unstack(cast(grid, dtype), -1)[::-1], strict=True):
         position = (coordinate + 1) * (n - 1) / 2 if align_corners else ((coordinate + 1) * n - 1) / 2
-        if filter == "cubic":  # the only filter whose taps reach past a position that is inside
+        # Only a cubic's taps reach past a position that is inside.
+        if filter == "cubic" or (filter == "nearest" and rounds_first):
             taps.append(
                 [(_kept_inside(at, n, border, align_corners), w) for at, w in _taps(position, filter)]
             )
@@ -131,6 +137,7 @@ def roi_align(
         y = reduce_sum(values, [3, 4]) / reshape(count, [rois.shape[0], 1, 1, 1])
     else:
         y = reduce_max(where(expand_dims(taken[0] & taken[1], -1), values, float("-inf")), [3, 4])
+        y = where(expand_dims(flatten(counts[0] * counts[1] > 0), [1, 2, 3]), y, 0)
     return cast(move_axis(y, -1, 1), x.dtype)
 
 

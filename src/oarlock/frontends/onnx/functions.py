@@ -17,7 +17,7 @@ from oarlock.ir import Value
 Opsets: TypeAlias = Mapping[str, int]
 Schema: TypeAlias = Any  # the library's stubs for `OpSchema` leave out its function bodies
 
-NEWEST_OPSET = 29
+_NEWEST_OPSETS = {"": 29, "ai.onnx.preview": 1, "com.microsoft": 1}
 _MOST_NODES = 1_000_000  # with every function expanded
 _MOST_NESTING = 32
 _REFUSED_BODIES = {"SequenceMap"}  # it grows a sequence in a loop
@@ -32,10 +32,23 @@ def name_of(node: NodeProto) -> str:
 
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
-    opsets = {domain_of(entry): entry.version for entry in owner.opset_import}
-    if opsets.get("", 0) > NEWEST_OPSET:
-        raise Unsupported(f"opset {opsets['']} is too new", hint=f"export with opset {NEWEST_OPSET} or older")
-    return opsets
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def _check_opset(node: NodeProto, version: int) -> None:
+    """An op may mean something else in an opset that is newer than its mappers, or older."""
+    name, domain = name_of(node), domain_of(node)
+    newest, opset = _NEWEST_OPSETS.get(domain, version), f"{domain} opset".lstrip()
+    if version > newest:
+        raise Unsupported(f"{opset} {version} is too new", hint=f"export with {opset} {newest} or older")
+    if not _is_read(node, version) and domain in _NEWEST_OPSETS and _is_read(node, newest):
+        oldest = next(v for v in range(newest + 1) if _is_read(node, v))
+        hint = f"export with {opset} {oldest} or newer, or use onnx.version_converter"
+        raise Unsupported(f"{name} is not supported in {opset} {version}", hint)
+
+
+def _is_read(node: NodeProto, version: int) -> bool:
+    return registry.has(name_of(node), version) or bool(_schema_with_body(node, version))
 
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
@@ -69,29 +82,31 @@ class Library:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._weights: dict[int, int] = {}
-        self._used: list[tuple[str, int]] = []
+        self._missing: list[tuple[str, int]] = []
         if self._weigh(model.graph.node, opsets_of(model), 0) > _MOST_NODES:
             raise Unsupported(f"with its functions expanded, the model has over {_MOST_NODES} nodes")
-        registry.require(self._used)
+        registry.require(self._missing)
 
     def find(self, node: NodeProto) -> FunctionProto | None:
         return self._functions.get((domain_of(node), node.op_type, node.overload))
 
     def _weigh(self, nodes: Iterable[NodeProto], opsets: Opsets, depth: int) -> int:
-        """About how many nodes will be translated. Notes each op that needs a mapper."""
+        """About how many nodes will be translated. Notes each op that is missing."""
         if depth > _MOST_NESTING:
             raise Unsupported(f"functions and subgraphs are nested more than {_MOST_NESTING} deep")
         weight = 0
         for node in nodes:
-            if (version := opsets.get(domain_of(node))) is None:
+            if (version := opsets.get(domain_of(node), -1)) < 0:
                 raise ModelFileError(f"{name_of(node)} is used, but no opset is declared for its domain")
             if function := self.find(node):
                 if id(function) not in self._weights:
                     inner = {**opsets, **opsets_of(function)}
                     self._weights[id(function)] = self._weigh(function.node, inner, depth + 1)
                 weight += self._weights[id(function)]
-            elif registry.has(name_of(node), version) or not _schema_with_body(node, version):
-                self._used.append((name_of(node), version))
+            else:
+                _check_opset(node, version)
+                if not _is_read(node, version):
+                    self._missing.append((name_of(node), version))
             weight += 1 + sum(self._weigh(g.node, opsets, depth + 1) for g in subgraphs(node))
         return weight
 

@@ -122,6 +122,7 @@ class Importer:
             return self._call(function, operands, given, scope)
         mapper = registry.find(name, version)
         named = {name: self._attribute(attribute, scope) for name, attribute in given.items()}
+        named.pop("consumed_inputs", None)  # before opset 6, a hint about memory
         if "outputs" in mapper.parameters:
             named["outputs"] = len(node.output)
         return mapper.apply(operands, named)

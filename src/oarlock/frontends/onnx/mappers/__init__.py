@@ -5,6 +5,7 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     elementwise,
     indexing,
     layers,
+    legacy,
     microsoft_fused,
     microsoft_quantized,
     movement,

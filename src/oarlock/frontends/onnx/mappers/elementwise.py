@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.ratios import ratios_of
@@ -63,7 +65,7 @@ def _variadic(function: Callable[[Value, Value], Value], *data: Value) -> Value:
 for _name, _one in _UNARY.items():
     maps(_name)(functools.partial(_unary, _one))
 for _name, _two in _BINARY.items():
-    maps(_name)(functools.partial(_binary, _two))
+    maps(_name, since=7)(functools.partial(_binary, _two))
 for _name, _two in {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}.items():
     maps(_name)(functools.partial(_variadic, _two))
 
@@ -78,7 +80,7 @@ def mod(A: Value, B: Value, *, fmod: bool = False) -> Value:
     return (ops.fmod if fmod else ops.mod)(A, B)
 
 
-@maps("Pow")
+@maps("Pow", since=7)
 def power(X: Value, Y: Value) -> Value:
     if is_float(Y.dtype) and not is_float(X.dtype):
         return ops.cast(ops.cast(X, F64) ** ops.cast(Y, F64), X.dtype)
@@ -103,16 +105,23 @@ def where(condition: Value, X: Value, Y: Value) -> Value:
 
 @maps("Clip")
 def clip(input: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    for bound, function in (min, ops.maximum), (max, ops.minimum):
+    """A bound that is left out is the largest finite number."""
+    for bound, function, sign in (min, ops.maximum, -1), (max, ops.minimum, 1):
         if bound:
             input = function(input, ops.cast(ops.reshape(bound, ()), input.dtype))
+        elif is_float(input.dtype):
+            input = function(input, sign * _largest(input.dtype))
     return input
+
+
+def _largest(dtype: DType) -> float:
+    return float(np.nextafter(dtype.type(math.inf), dtype.type(0)))
 
 
 _FLOAT8_ONLY = {"saturate", "round_mode"}
 
 
-@maps("Cast", ignores=_FLOAT8_ONLY)
+@maps("Cast", since=6, ignores=_FLOAT8_ONLY)
 def cast(input: Value, *, to: DType) -> Value:
     if is_float(input.dtype) and to in (I32, I64) and (ratios := ratios_of(input)) is not None:
         return ops.reshape(ops.size_tensor([ratio.truncated() for ratio in ratios.flat], to), input.shape)
@@ -133,7 +142,7 @@ def _bytes(x: Value) -> Value:
     return ops.cast(x, "uint8") if x.dtype == BOOL else x
 
 
-@maps("Dropout", since=7, ignores={"seed"})
+@maps("Dropout", since=10, ignores={"seed"})
 def dropout(data: Value, ratio: Value | None = None, training_mode: int = 0) -> tuple[Value, Value]:
     if training_mode:
         raise Unsupported("training_mode asks for random masks", hint="export the model in eval mode")
@@ -153,6 +162,11 @@ def hard_sigmoid(X: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 @maps("Elu")
 def elu(X: Value, *, alpha: float = 1.0) -> Value:
     return ops.elu(X, alpha)
+
+
+@maps("Celu")
+def celu(X: Value, *, alpha: float = 1.0) -> Value:
+    return ops.celu(X, alpha)
 
 
 @maps("ThresholdedRelu")

@@ -6,6 +6,7 @@ from typing import Any
 from oarlock import ops
 from oarlock.frontends.onnx.registry import choose, maps, size
 from oarlock.ir import I64, Size, Value, is_float
+from oarlock.ir.sizes import LARGEST_SIZE
 
 _COMBINERS = {"none": "assign", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -86,7 +87,8 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
 
 @maps("Trilu")
 def trilu(input: Value, k: Value | None = None, *, upper: bool = True) -> Value:
-    return (ops.triu if upper else ops.tril)(input, ops.reshape(k, ()) if k else 0)
+    offset = ops.clip(ops.reshape(k, ()), -LARGEST_SIZE, LARGEST_SIZE) if k else 0  # so that no sum overflows
+    return (ops.triu if upper else ops.tril)(input, offset)
 
 
 @maps("ReverseSequence")

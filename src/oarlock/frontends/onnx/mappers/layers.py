@@ -11,7 +11,7 @@ def matmul(A: Value, B: Value) -> Value:
     return A @ B
 
 
-@maps("Gemm", since=7)
+@maps("Gemm", ignores={"broadcast"})
 def gemm(
     A: Value,
     B: Value,
@@ -48,8 +48,11 @@ def batch_normalization(
     spatial: bool = True,
     training_mode: bool = False,
 ) -> Value:
-    if training_mode or not spatial:
-        raise Unsupported("only stored statistics for each channel are supported", "export it in eval mode")
+    if training_mode:
+        raise Unsupported("only stored statistics are supported", hint="export the model in eval mode")
+    if not spatial and X.rank > 2:  # each element of a sample has statistics of its own
+        flat = (ops.flatten(statistic) for statistic in (scale, B, mean, var))
+        return ops.reshape(batch_normalization(ops.flatten(X, 1), *flat, epsilon=epsilon), X.shape)
     return ops.batch_norm(X, scale, B, mean, var, epsilon)
 
 

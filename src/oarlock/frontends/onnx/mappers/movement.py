@@ -56,7 +56,7 @@ def transpose(data: Value, *, perm: Ints | None = None) -> Value:
     return ops.transpose(data, reversed(range(data.rank)) if perm is None else perm)
 
 
-@maps("Concat")
+@maps("Concat", since=4)
 def concat(*inputs: Value, axis: int) -> Value:
     return ops.concat(inputs, axis)
 
@@ -81,7 +81,17 @@ def tile(input: Value, repeats: Shape) -> Value:
 def slice_(
     data: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
-    return ops.slice_axes(data, range(len(starts)) if axes is None else axes, starts, ends, steps)
+    """Python's rules, but for two things when it goes backwards.
+
+    A start before the first element is the first element. And as in ONNX Runtime, INT_MAX is the far end.
+    """
+    listed = ops.normalize_axes(range(len(starts)) if axes is None else axes, data.rank)
+    firsts, stops = list(starts), list[Size | None](ends)
+    for i, (axis, step) in enumerate(zip(listed, steps or (), strict=False)):
+        if step < 0:
+            firsts[i] = -1 if starts[i] == -1 else sizes.maximum(starts[i], -data.shape[axis])
+            stops[i] = None if ends[i] in (2**31 - 1, 2**63 - 1) else ends[i]
+    return ops.slice_axes(data, listed, firsts, stops, steps)
 
 
 def chunks(n: Size, length: Size, count: int) -> list[Size]:

@@ -63,9 +63,13 @@ def _recur(
         w, r, b, *state = (ops.cast(ops.squeeze(ops.narrow(v, 0, d, 1), 0), wide) for v in (W, R, B, *states))
         input_bias, hidden_bias = ops.split(b, 0, [r.shape[0]] * 2)
         weights = ops.Recurrence(w, r, input_bias, hidden_bias, reverse, sequence_lens)
-        functions = [_activation(next(names, ""), parameters, clip) for _ in defaults]
+        clips = [clip, clip, None][: len(defaults)]  # an LSTM's third is of its cell, which is not clipped
+        functions = [_activation(next(names, ""), parameters, limit) for limit in clips]
         runs.append(layer(d, functions, x, weights, *state))
     ys, *last = zip(*runs, strict=True)
+    if sequence_lens:  # an empty sequence ends in zeros, as in ONNX Runtime
+        is_empty = ops.expand_dims(ops.equal(sequence_lens, 0), 1)
+        last = [tuple(ops.where(is_empty, 0, state) for state in both) for both in last]
     y = ops.stack(ys, 1)
     results = [ops.move_axis(y, 2, 0) if layout else y, *(ops.stack(state, int(layout)) for state in last)]
     return tuple(ops.cast(result, X.dtype) for result in results)

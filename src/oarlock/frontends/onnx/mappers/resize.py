@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from oarlock import ops
-from oarlock.errors import ModelFileError, Unsupported
+from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends.onnx.ratios import constant_ratios, ratios_of
 from oarlock.frontends.onnx.registry import Floats, Ints, choose, floats, maps
 from oarlock.ir import F32, F64, I64, Shape, Size, Value, require, sizes
@@ -180,6 +180,8 @@ def _scalars(scales: Value) -> list[Value]:
         return [scale for part in scales.node.inputs for scale in _scalars(part)]
     try:
         numbers: Sequence[float | None] = constant_ratios(scales) or floats(scales)
+    except NeedsValues:
+        raise
     except Unsupported:
         numbers = [None] * ops.fixed(scales.type.count, "the number of scales")
     at_run_time = ops.unstack(ops.cast(ops.reshape(scales, [len(numbers)]), F64))

@@ -3,18 +3,22 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.frontends.onnx.mappers.resize import FILTERS
 from oarlock.frontends.onnx.mappers.windows import Window
 from oarlock.frontends.onnx.registry import choose, maps
-from oarlock.ir import Node, Shape, Symbol, Value
+from oarlock.ir import F32, Node, Shape, Symbol, Value
 
 
 @maps("GridSample", "com.microsoft.GridSample")
 def grid_sample(
     X: Value, grid: Value, *, align_corners: bool = False, mode: str = "linear", padding_mode: Any = "zeros"
 ) -> Value:
-    return ops.grid_sample(X, grid, choose("mode", mode, FILTERS), padding_mode, align_corners)
+    return ops.grid_sample(
+        X, grid, choose("mode", mode, FILTERS), padding_mode, align_corners, rounds_first=True
+    )
 
 
 @maps("AffineGrid")
@@ -79,12 +83,14 @@ def non_max_suppression(
     scores: Value,
     max_output_boxes_per_class: int = 0,
     iou_threshold: float = 0,
-    score_threshold: float = -math.inf,
+    score_threshold: float | None = None,
     *,
     center_point_box: bool = False,
 ) -> Value:
     a, b = ops.split(ops.expand_dims(boxes, 1), -1, [2, 2])
     corners = [a - b / 2, a + b / 2] if center_point_box else [ops.minimum(a, b), ops.maximum(a, b)]
+    if score_threshold is None:  # then even a score of -inf is kept
+        scores, score_threshold = ops.maximum(scores, float(np.finfo(F32).min)), -math.inf
     op = ops.GreedySuppression(
         Symbol("boxes"),
         score_threshold,

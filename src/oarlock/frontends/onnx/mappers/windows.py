@@ -1,12 +1,13 @@
 """Convolution and pooling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
-from oarlock.ir import I64, Shape, Value, sizes
+from oarlock.ir import I64, Shape, Size, Value, sizes
 
 _IS_SAME = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 
@@ -28,14 +29,35 @@ class Window:
         self.is_same: bool = choose("auto_pad", self.auto_pad, _IS_SAME)
         self.extents = [(k - 1) * d + 1 for k, d in zip(self.kernel_shape, self.dilations, strict=True)]
 
-    def over(self, spatial: Shape, ceil_mode: bool = False) -> dict[str, Any]:
+    def over(self, spatial: Shape) -> dict[str, Any]:
         """The keyword arguments of `ops.conv` and `ops.pool`."""
         pads = self.pads
         if self.is_same:
             pads = ops.same_pads(spatial, self.extents, self.strides, self.auto_pad == "SAME_LOWER")
-        elif ceil_mode and self.auto_pad != "VALID":
-            pads = ops.ceil_pads(spatial, self.kernel_shape, self.strides, pads, self.dilations, False)
         return dict(strides=self.strides, pads=pads, dilations=self.dilations)
+
+    def room(self, spatial: Shape) -> list[Size]:
+        """By how much the padded input is longer than the window, on each axis."""
+        axes = zip(spatial, self.over(spatial)["pads"], self.extents, strict=True)
+        return [n + before + after - extent for n, (before, after), extent in axes]
+
+    def pooled(self, pool: Callable[..., Value], x: Value, ceil_mode: bool, **options: Any) -> Value:
+        """`pool` of x, with pads after it for the windows that overhang.
+
+        ONNX Runtime counts windows by a division that rounds towards zero. So one that is too large by less
+        than a stride still has a place, and with less than two strides the result is empty. On a free axis,
+        such a length fails the op's guard and comes back here as a number.
+        """
+        spatial, placed = x.shape[2:], self.over(x.shape[2:])
+        if ceil_mode and not self.is_same:
+            placed["pads"] = ops.ceil_pads(spatial, self.kernel_shape, keep_empty=False, **placed)
+        pads, empty = list(placed["pads"]), []
+        for axis, (room, stride) in enumerate(zip(self.room(spatial), self.strides, strict=True)):
+            if isinstance(room, int) and -2 * stride < room < 0:
+                pads[axis] = self.pads[axis][0], self.pads[axis][1] - room
+                empty += [axis + 2] * (room <= -stride)
+        y = pool(x, self.kernel_shape, **placed | dict(pads=pads), **options)
+        return ops.slice_axes(y, empty, [0] * len(empty), [0] * len(empty))
 
 
 @maps("Conv", ignores={"kernel_shape"})
@@ -77,35 +99,32 @@ def max_pool(
     X: Value, *, ceil_mode: bool = False, storage_order: bool = False, outputs: int, **attributes: Any
 ) -> tuple[Value, ...]:
     window = Window(**attributes)
-    placed = window.over(X.shape[2:], ceil_mode)
-    y = ops.pool(X, window.kernel_shape, **placed)
+    y = window.pooled(ops.pool, X, ceil_mode)
     if outputs == 1:
         return (y,)
-    within = ops.max_pool_indices(X, window.kernel_shape, column_major=bool(storage_order), **placed)
+    within = window.pooled(ops.max_pool_indices, X, ceil_mode, column_major=bool(storage_order))
     plane = ops.positions(y.shape, 0) * X.shape[1] + ops.positions(y.shape, 1)
     return y, ops.cast(within, I64) + plane * sizes.product(X.shape[2:])
 
 
-@maps("AveragePool")
+@maps("AveragePool", since=19)
 def average_pool(
     X: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **attributes: Any
 ) -> Value:
-    window, spatial = Window(**attributes), X.shape[2:]
-    if ceil_mode and count_include_pad and max(window.dilations) > 1:
-        raise Unsupported(
-            "the standard and ONNX Runtime disagree on the divisor of a dilated window in ceil mode",
-            hint="pad the input explicitly",
-        )
-    counted = window.over(spatial)["pads"] if count_include_pad else None
-    return ops.pool(
-        X, window.kernel_shape, average=True, counted_pads=counted, **window.over(spatial, ceil_mode)
-    )
+    window = Window(**attributes)
+    counted = window.over(X.shape[2:])["pads"] if count_include_pad else None
+    if counted and ceil_mode and max(window.dilations) > 1:
+        message = "the standard and ONNX Runtime disagree on the divisor of a dilated window that overhangs"
+        for room, stride in zip(window.room(X.shape[2:]), window.strides, strict=True):
+            if isinstance(room, int) and room % stride:
+                raise Unsupported(message, hint="pad the input explicitly")
+            X = ops.expect_equal(X, room % stride, 0, message)
+    return window.pooled(ops.pool, X, ceil_mode, average=True, counted_pads=counted)
 
 
 @maps("LpPool", since=2)
 def lp_pool(X: Value, *, p: int = 2, ceil_mode: bool = False, **attributes: Any) -> Value:
-    window = Window(**attributes)
-    return ops.sum_pool(abs(X) ** p, window.kernel_shape, **window.over(X.shape[2:], ceil_mode)) ** (1 / p)
+    return Window(**attributes).pooled(ops.sum_pool, abs(X) ** p, ceil_mode) ** (1 / p)
 
 
 @maps("GlobalAveragePool")
