@@ -10,7 +10,7 @@ from oarlock.ir import Graph, Symbol, interpret, sizes
 
 STEPS = [
     *(ops.add, ops.subtract, ops.multiply, ops.maximum, ops.minimum),
-    lambda a, b: a / (abs(b) + 1),
+    lambda a, b: ops.divide(a, abs(b) + 1),
     lambda a, b: a // (-abs(b) - 1),
     lambda a, b: a % (abs(b) + 1),
     lambda a, b: ops.where(a < b, a, b + 1),

@@ -62,3 +62,20 @@ def value_range(dtype: DType) -> tuple[float, float]:
     if is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def fits(numbers: Array, dtype: DType) -> bool:
+    """Whether `dtype` holds all the numbers: exactly, or as floats that round but do not overflow."""
+    if numbers.dtype == dtype or not numbers.size:
+        return True
+    if numbers.dtype == object:  # which is how NumPy keeps integers of over 64 bits
+        if not all(type(n) in (int, float) and not 1e308 < abs(n) < np.inf for n in numbers.flat):
+            return False
+    elif numbers.dtype.kind not in "biu" and not is_float(numbers.dtype):
+        return False
+    with np.errstate(all="ignore"):
+        if is_float(dtype):
+            return bool((np.isinf(numbers.astype(dtype)) == np.isinf(numbers.astype(F64))).all())
+        low, high = value_range(dtype)
+        least, most = np.array([numbers.min(), numbers.max()], numbers.dtype).tolist()
+        return bool(low <= least and most <= high and not (numbers % 1).any())

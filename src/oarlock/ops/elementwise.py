@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
+from oarlock.errors import GraphError
 from oarlock.ir import (
     BOOL,
     I64,
@@ -25,6 +26,7 @@ from oarlock.ir import (
     Value,
     as_dtype,
     compute_dtype,
+    fits,
     is_float,
     is_integer,
     require,
@@ -177,10 +179,8 @@ def as_values(*operands: Operand) -> list[Value]:
             return x
         if isinstance(x, Expr):
             return cast(size_tensor(x), I64 if dtype is None else dtype)
-        if dtype is not None and not is_float(dtype) and np.asarray(x).dtype != dtype:
-            low, high = value_range(dtype)
-            fits = all(low <= number <= high and number % 1 == 0 for number in np.ravel(x).tolist())
-            require(fits, f"{dtype} cannot hold {x}", "cast the tensor first")
+        if dtype is not None and not is_float(dtype) and not fits(np.asarray(x), dtype):
+            raise GraphError(f"{dtype} cannot hold {x}", "cast the tensor first")
         return constant(np.array(x) if isinstance(x, np.ndarray) else x, dtype)
 
     return [convert(x) for x in operands]

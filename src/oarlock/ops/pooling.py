@@ -7,7 +7,7 @@ from typing import Any
 from oarlock.ir import Array, Size, TensorType, Value, require, row_major_strides, sizes
 from oarlock.ops.axes import numbers, replaced
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, require_combinable
-from oarlock.ops.elementwise import cast, equal, maximum, minimum, where, widening
+from oarlock.ops.elementwise import cast, divide, equal, maximum, minimum, where, widening
 from oarlock.ops.indexing import take
 from oarlock.ops.maths import is_nan
 from oarlock.ops.reduction import Reduce, mean, reduce_max, reduce_min, reduce_sum, summable
@@ -93,7 +93,7 @@ def pool(
     x = x if channels_last else move_axis(x, 1, -1)
     if average:
         sums = op(summable(x))
-        y = cast(sums / _taps_counted(op, x, sums, counted_pads or [(0, 0)] * len(kernel)), x.dtype)
+        y = cast(divide(sums, _taps_counted(op, x, sums, counted_pads or [(0, 0)] * len(kernel))), x.dtype)
     else:
         y = op(x)
     return y if channels_last else move_axis(y, -1, 1)
@@ -188,4 +188,4 @@ def _adaptive_pool_axis(x: Value, axis: int, count: Size, average: bool) -> Valu
         return reduce_max(windows, axis + 1)
     is_inside = reshape(start + t < end, replaced((1,) * x.rank, axis, *shape))
     sums = reduce_sum(where(is_inside, summable(windows), 0), axis + 1)
-    return cast(sums / along(cast(end - start, sums.dtype), axis, x.rank), x.dtype)
+    return cast(divide(sums, along(cast(end - start, sums.dtype), axis, x.rank)), x.dtype)
