@@ -1,6 +1,8 @@
 """`NetBuilder`: each method's meaning, run-time sizes, and what its errors say."""
 
 import inspect
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import paddle.nn.functional as F
 import pytest
 
 import oarlock
-from oarlock.ir import Graph, interpret
+from oarlock.ir import interpret
 from oarlock.testing.checks import Case, assert_close, build_graph, cases, check_output
 from tests.ops.rows import DTYPES, each, f32, i64, row
 
@@ -346,21 +348,135 @@ def test_the_callers_arrays_are_copied():
     assert np.array_equal(interpret(graph, [f32(1, 1)]), [[1, 2], [2, 3], [1, 2]])
 
 
-def test_random_constants_have_their_distributions_and_follow_their_seeds():
-    def draw(seed):
-        b, shape = oarlock.NetBuilder(), [10_000]
-        drawn = (
-            b.gaussian_random(shape, 1, 2, seed),
-            b.uniform_random(shape, 2, 3, seed),
-            b.randint(shape, -1, 3, seed),
-        )
-        return interpret(Graph([], drawn), [])
+def drawing(seed, dtype="float32"):
+    b = oarlock.NetBuilder()
+    shape = b.create_input("bool", [None]).shape
+    drawn = [
+        b.gaussian_random(shape, 1, 2, seed, dtype),
+        b.uniform_random(shape, 2, 3, seed, dtype),
+        b.randint(shape, -1, 3, seed),
+        b.randint(shape, -(2**63), 2**63, seed),
+        b.randint(shape, 2**62, 2**62 + 3, seed),
+    ]
+    return partial(oarlock.compile(b.build(drawn)), np.zeros(10_000, bool))
 
-    normal, uniform, whole = draw(7)
-    assert abs(normal.mean() - 1) < 0.1 and abs(normal.std() - 2) < 0.1
-    assert 2 <= uniform.min() < 2.01 and 2.99 < uniform.max() <= 3
-    assert set(whole) == {-1, 0, 1, 2}
-    assert np.array_equal(draw(7)[0], normal) and not np.array_equal(draw(0)[0], draw(0)[0])
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_random_numbers_have_their_distributions(dtype):
+    normal, uniform, whole, any_bits, large = drawing(7, dtype)()
+    assert normal.dtype == uniform.dtype == dtype
+    assert abs(normal.astype(float).mean() - 1) < 0.1 and abs(normal.astype(float).std() - 2) < 0.1
+    assert 2 <= uniform.min() < 2.01 and 2.98 < uniform.max() < 3
+    assert set(whole) == {-1, 0, 1, 2} and set(large - 2**62) == {0, 1, 2}
+    assert abs((any_bits < 0).mean() - 0.5) < 0.02 and abs((any_bits % 2).mean() - 0.5) < 0.02
+
+
+def test_random_numbers_are_new_in_every_run_unless_they_have_a_seed():
+    unseeded, seeded = drawing(0), drawing(7)
+    assert not any(map(np.array_equal, unseeded(), unseeded()))
+    assert all(map(np.array_equal, seeded(), seeded())) and all(map(np.array_equal, seeded(), drawing(7)()))
+    assert not any(map(np.array_equal, seeded(), drawing(-7)()))
+
+
+LOSSES = {  # what is done to u: u8[n] or h: f16[n], and what the error must say
+    "bytes over a float": (lambda b, u, h: u / 255.0, "`/` gives fractions"),
+    "bytes over an integer": (lambda b, u, h: u / 255, "`/` gives fractions"),
+    "bytes over bytes": (lambda b, u, h: u / u, "`/` gives fractions"),
+    "one over bytes": (lambda b, u, h: b.reciprocal(u), "`/` gives fractions"),
+    "divide by a float": (lambda b, u, h: b.divide(u, 255.0), "255.0 is a float"),
+    "an array over a float": (lambda b, u, h: b.divide(np.uint8([128]), 255.0), "255.0 is a float"),
+    "a complex factor": (lambda b, u, h: h * 1j, "float16 cannot hold 1j"),
+    "a factor beyond any float": (lambda b, u, h: h * 10**400, "float16 cannot hold 1000"),
+    "times a whole float": (lambda b, u, h: 2.0 * u, "2.0 is a float"),
+    "plus a NumPy float": (lambda b, u, h: u + np.float32(1), "1.0 is a float"),
+    "minus an array of floats": (lambda b, u, h: b.subtract(u, f32(128)), "is a float"),
+    "a product with floats": (lambda b, u, h: b.reshape(u, [-1, 1]) @ f32(2), "is a float"),
+    "a float for an exponent": (lambda b, u, h: u**2.0, "2.0 is a float"),
+    "a negative exponent": (lambda b, u, h: b.cast(u, "int32") ** -1, "gives fractions"),
+    "a fractional scale": (lambda b, u, h: b.scale(u, 1 / 255), "uint8 cannot hold 0.0039"),
+    "a negative bias": (lambda b, u, h: b.scale(u, 1, -128), "uint8 cannot hold -128"),
+    "a fractional alpha": (lambda b, u, h: b.matmul(u, u, alpha=0.5), "uint8 cannot hold 0.5"),
+    "dropout": (lambda b, u, h: b.dropout_infer(u), "uint8 cannot hold 0.5"),
+    "a mean": (lambda b, u, h: b.reduce_mean(u), "has fractions"),
+    "an average": (lambda b, u, h: b.pool1d(b.reshape(u, [1, 1, -1]), "avg", 2), "fractions"),
+    "a comparison": (lambda b, u, h: u < 256, "uint8 cannot hold 256"),
+    "a comparison with a size": (lambda b, u, h: u < u.shape[0], "uint8 cannot hold n"),
+    "a bound": (lambda b, u, h: b.clip(u, -1, 9), "uint8 cannot hold -1"),
+    "a fractional fill": (lambda b, u, h: b.fill_constant([2], 0.5, dtype="int32"), "int32 cannot hold 0.5"),
+    "a fill of bools": (lambda b, u, h: b.fill_constant([2], 2, dtype="bool"), "bool cannot hold 2"),
+    "NaN as an integer": (lambda b, u, h: b.constant(np.nan, dtype="int64"), "int64 cannot hold nan"),
+    "an array that wraps": (lambda b, u, h: b.constant(np.array([-1]), dtype="uint8"), "uint8 cannot hold"),
+    "a constant that overflows": (lambda b, u, h: b.constant(1e39), "float32 cannot hold"),
+    "a fill that vanishes": (
+        lambda b, u, h: b.fill_constant([2], 1e-9, dtype="float16"),
+        "cannot hold 1e-09",
+    ),
+    "a mask that overflows": (lambda b, u, h: b.select(h > 0, h, -1e9), "float16 cannot hold"),
+    "a pad that overflows": (lambda b, u, h: b.pad(h, [(1, 1)], 1e5), "float16 cannot hold"),
+    "an assignment": (lambda b, u, h: b.slice_assign(h, 1e5, [0], [0], [1]), "float16 cannot hold"),
+    "one_hot": (lambda b, u, h: b.one_hot(u, 0.9, 0.1, 4, dtype="int32"), "int32 cannot hold 0.9"),
+    "a range of fractions": (lambda b, u, h: b.arange(0, 1, 0.25), "int64 cannot hold"),
+    "a range that wraps": (lambda b, u, h: b.arange(0, 257, dtype="uint8"), "uint8 cannot hold"),
+    "a range to a size": (lambda b, u, h: b.arange(0, u.shape[0], dtype="uint8"), "uint8 cannot hold n"),
+    "whole numbers as floats": (lambda b, u, h: b.randint([2], 0, 5, dtype="float32"), "not a range"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_number_never_loses_its_meaning_to_a_dtype(name):
+    action, message = LOSSES[name]
+    b = oarlock.NetBuilder()
+    with pytest.raises(oarlock.OarlockError, match=message):
+        action(b, b.create_input("uint8", ["n"]), b.create_input("float16", ["n"]))
+
+
+KEPT = {  # what is done to an array of a dtype, and the result
+    "a large divisor": (lambda b, x: x / 2.0**20, "float16", [1024], [2.0**-10]),
+    "a large factor": (lambda b, x: b.multiply(x, 1e5), "float16", [0, 0.5], [0, 49984]),
+    "a small factor": (lambda b, x: b.scale(x, 2.0**-30), "float16", [2**15], [2.0**-15]),
+    "a factor beyond float32": (lambda b, x: x * 2.0**130, "float32", [0, 2.0**-100], [0, 2**30]),
+    "a bound beyond float16": (lambda b, x: x > 1e5, "float16", [np.inf, 6e4], [True, False]),
+    "a bound below float16": (lambda b, x: x < 1e-9, "float16", [0, 1], [True, False]),
+    "a size beyond float16": (lambda b, x: x / x.shape[0], "float16", [2**15] * 2**16, [0.5] * 2**16),
+    "a whole float as a bound": (lambda b, x: b.clip(x, 1.0, 9.0) >= 9.0, "uint8", [0, 254], [False, True]),
+    "floor division": (lambda b, x: x // 2, "int8", [-3, 3], [-2, 1]),
+    "all the bytes": (lambda b, x: b.arange(0, 256, dtype="uint8"), "bool", [], list(range(256))),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_numbers_at_the_edge_of_a_dtype(name):
+    action, dtype, x, expected = KEPT[name]
+    b = oarlock.NetBuilder()
+    assert oarlock.compile(b.build(action(b, b.create_input(dtype, [None]))))(x).tolist() == expected
+
+
+FEEDS = {  # a dtype, what is fed, and whether that fits
+    "a byte too large": ("uint8", [256], False),
+    "a negative byte": ("uint8", [np.int64(-1)], False),
+    "arrays in a list": ("int8", [np.array(300)], False),
+    "a fraction": ("int32", [1.5], False),
+    "an integer for a bool": ("bool", [2], False),
+    "beyond int64": ("int64", [2**63], False),
+    "beyond any integer": ("int64", [2**70], False),
+    "beyond float32": ("float32", [1e39], False),
+    "beyond float16": ("float16", [70_000], False),
+    "text": ("float32", ["1"], False),
+    "nothing": ("int64", [], True),
+    "infinity": ("float16", [np.inf, 1], True),
+    "the ends of int64": ("int64", [-(2**63), 2**63 - 1], True),
+    "the end of uint64": ("uint64", [2**64 - 1], True),
+    "bytes for integers": ("int32", [np.uint8(200)], True),
+}
+
+
+@pytest.mark.parametrize("name", FEEDS)
+def test_a_list_is_fed_as_it_is_or_refused(name):
+    dtype, numbers, fits = FEEDS[name]
+    b = oarlock.NetBuilder()
+    model = oarlock.compile(b.build(b.create_input(dtype, [None], "x")))
+    with nullcontext() if fits else pytest.raises(oarlock.OarlockError, match="input 'x'"):
+        assert model(numbers).tolist() == numbers
 
 
 def test_signatures_show_names_and_defaults():

@@ -13,7 +13,7 @@ import numpy as np
 
 from oarlock.cli.pictures import Normalisation, read_picture, write_picture
 from oarlock.errors import InputError, OarlockError
-from oarlock.ir import BF16, Array, is_float
+from oarlock.ir import BF16, Array, fits, is_float, is_integer
 from oarlock.runtime.ports import Port
 
 #: What stands in for a size that neither the model nor the user fixes. The first axis gets 1.
@@ -86,10 +86,9 @@ def _read_numpy(path: Path) -> dict[str, Array]:
 
 
 def _converted(array: Array, port: Port) -> Array:
-    """Floats take the width of the input, as do integers that fit. The model refuses any other mismatch."""
-    if array.dtype.kind == "f" and is_float(port.dtype):
-        return array.astype(port.dtype, copy=False)
-    if array.dtype.kind in "iu" and port.dtype.kind in "iu" and (array.astype(port.dtype) == array).all():
+    """Floats and integers take the width of the input if they fit. The model refuses any other mismatch."""
+    is_alike = any(kind(array.dtype) and kind(port.dtype) for kind in (is_float, is_integer))
+    if is_alike and fits(array, port.dtype):
         return array.astype(port.dtype, copy=False)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

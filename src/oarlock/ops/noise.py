@@ -77,7 +77,7 @@ def random_uniform(
 ) -> Value:
     """In [low, high). With a `seed`, every run gives the same numbers."""
     u = _fraction(_bits(shape, seed), dtype)
-    drawn = cast(u * (high - low) + low, dtype)
+    drawn = cast((u * (high / 2 - low / 2) + low / 2) * 2, dtype)  # high - low may overflow
     with np.errstate(over="ignore"):
         first, end = np.array([low, high]).astype(dtype)
     return minimum(drawn, np.nextafter(end, first)) if low < high else drawn  # rounding may reach `high`

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import BF16, Array, DType, Shape, Symbol, is_float
+from oarlock.ir import BF16, BOOL, Array, DType, Shape, Symbol, fits, is_float, is_integer
 from oarlock.runtime.dlpack import from_dlpack
 
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
@@ -49,18 +50,26 @@ class Port:
             if isinstance(given, np.ndarray | np.generic):
                 return np.asarray(given)
             if isinstance(given, bool | int | float | list | tuple):  # Python's numbers have no width
-                kind = np.asarray(given).dtype
-                return np.asarray(given, self.dtype if _is_castable(kind, self.dtype) else kind)
+                return self._converted(given)
             return from_dlpack(given) if hasattr(given, "__dlpack__") else np.asarray(given)
         except (BufferError, OverflowError, RuntimeError, TypeError, ValueError) as error:
             message = f"input {self.name!r}, a {type(given).__name__}, cannot be read as an array: {error}"
             raise InputError(message) from error
 
+    def _converted(self, given: Any) -> Array:
+        numbers = np.asarray(given)
+        if numbers.size and not _is_castable(numbers.dtype, self.dtype):
+            return numbers
+        if not fits(numbers, self.dtype):
+            raise InputError(
+                f"input {self.name!r} is {self.dtype.name}, which cannot hold {reprlib.repr(given)}"
+            )
+        return numbers.astype(self.dtype, copy=False)
+
 
 def _is_castable(given: DType, wanted: DType) -> bool:
     """Bools may become integers, and integers floats, but not the other way."""
-    kinds = "biuf"
-    return given.kind in (kinds if is_float(wanted) else kinds[: kinds.index(wanted.kind) + 1])
+    return given == BOOL or (is_integer(given) and wanted != BOOL) or (is_float(given) and is_float(wanted))
 
 
 def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) -> dict[Symbol, int]:

@@ -1,19 +1,19 @@
 """`NetBuilder`: graphs written by hand in Python, with the method names of CINN's builder."""
 
-import copy
 from collections.abc import Mapping, Sequence
+from operator import index
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from oarlock import ops
-from oarlock.frontends.builder.calls import require_value, signing
+from oarlock.frontends.builder.calls import require_held, require_value, signing
 from oarlock.frontends.builder.elementwise import ElementwiseMethods
 from oarlock.frontends.builder.layers import LayerMethods
 from oarlock.frontends.builder.tensors import IndexMethods, ReductionMethods, ShapeMethods
 from oarlock.frontends.paddle.registry import spelling_of
-from oarlock.ir import DTypeLike, Graph, Size, Symbol, Value, as_dtype, is_float, require, value_range
+from oarlock.ir import DTypeLike, Expr, Graph, Size, Symbol, Value, as_dtype, is_float, require
 
 __all__ = ["NetBuilder"]
 
@@ -69,7 +69,9 @@ class NetBuilder(ElementwiseMethods, ShapeMethods, IndexMethods, ReductionMethod
 
     def constant(self, value: npt.ArrayLike, name: str = "", dtype: DTypeLike | None = None) -> Value:
         """A copy of `value`. An array keeps its dtype; Python's floats are float32 and its ints int64."""
-        return ops.constant(np.array(value, as_dtype(dtype)) if dtype else copy.deepcopy(value))
+        chosen = as_dtype(dtype) if dtype else ops.constant(value).dtype
+        require_held(chosen, value)
+        return ops.constant(np.array(value, chosen))
 
     def fill_constant(
         self, shape: Sequence[Size], value: float, name: str = "", dtype: DTypeLike | None = None
@@ -79,39 +81,40 @@ class NetBuilder(ElementwiseMethods, ShapeMethods, IndexMethods, ReductionMethod
     def arange(
         self, start: Size | float, stop: Size | float, step: Size | float = 1, dtype: DTypeLike = "int64"
     ) -> Value:
-        return ops.arange(start, stop, step, dtype)
+        made = ops.arange(start, stop, step, dtype)
+        if isinstance(start, Expr) or isinstance(step, Expr) or isinstance(count := made.shape[0], Expr):
+            require_held(made.dtype, start, stop)
+        else:
+            require_held(made.dtype, [start + i * step for i in (0, 1, count - 1) if 0 <= i < count])
+        return made
 
     def gaussian_random(
         self,
-        shape: Sequence[int],
+        shape: Sequence[Size],
         mean: float = 0,
         std: float = 1,
         seed: int = 0,
         dtype: DTypeLike = "float32",
     ) -> Value:
-        """A constant that is drawn now. Seed 0 draws other numbers at each call."""
-        return ops.constant(_generator(seed).normal(mean, std, shape), dtype)
+        """New numbers in every run. As in Paddle, a `seed` other than 0 gives the same ones in every run."""
+        require(std >= 0, f"std={std} is negative")
+        return ops.random_normal(ops.as_shape(shape), as_dtype(dtype), seed or None, mean, std)
 
     def uniform_random(
         self,
-        shape: Sequence[int],
+        shape: Sequence[Size],
         min: float = -1,
         max: float = 1,
         seed: int = 0,
         dtype: DTypeLike = "float32",
     ) -> Value:
-        """A constant that is drawn now. Seed 0 draws other numbers at each call."""
+        """From [min, max), drawn like `gaussian_random`."""
         require(is_float(as_dtype(dtype)), f"{dtype} is not a float", "use randint")
-        return ops.constant(_generator(seed).uniform(min, max, shape), dtype)
+        require_held(as_dtype(dtype), [min, max])
+        return ops.random_uniform(ops.as_shape(shape), as_dtype(dtype), seed or None, min, max)
 
     def randint(
-        self, shape: Sequence[int], min: int = 0, max: int = 0, seed: int = 0, dtype: DTypeLike = "int64"
+        self, shape: Sequence[Size], min: int = 0, max: int = 0, seed: int = 0, dtype: DTypeLike = "int64"
     ) -> Value:
-        """A constant that is drawn now from [min, max). Seed 0 draws other numbers at each call."""
-        low, high = value_range(as_dtype(dtype))
-        require(low <= min < max <= high + 1, f"[{min}, {max}) is not a range of {dtype}")
-        return ops.constant(_generator(seed).integers(min, max, shape), dtype)
-
-
-def _generator(seed: int) -> np.random.Generator:
-    return np.random.default_rng(seed or None)
+        """Whole numbers from [min, max), drawn like `gaussian_random`."""
+        return ops.random_integers(ops.as_shape(shape), as_dtype(dtype), seed or None, index(min), index(max))

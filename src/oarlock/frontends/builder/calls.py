@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from oarlock.errors import GraphError
 from oarlock.frontends.mapping import BAD_ARGUMENT_ERRORS
-from oarlock.ir import Value, located, require
+from oarlock.ir import DType, Value, is_float, located, require
+from oarlock.ops import keeps
 
 Methods = TypeVar("Methods", bound=type)
 
@@ -46,3 +47,16 @@ def require_value(given: object, what: str) -> None:
         f"{what} must be a value of the graph, not {type(given).__name__}",
         "make one with create_input or constant",
     )
+
+
+def require_floats(x: Value, result: str) -> None:
+    require(
+        is_float(x.dtype), f"{result} has fractions, which {x.dtype} cannot hold", "cast the tensor first"
+    )
+
+
+def require_held(dtype: DType, *given: object) -> None:
+    """Refuses numbers that would be truncated, wrap around, overflow or vanish as elements of `dtype`."""
+    for numbers in given:
+        if not isinstance(numbers, Value) and not keeps(dtype, numbers):
+            raise GraphError(f"{dtype} cannot hold {numbers}", "choose another dtype, or cast to it")

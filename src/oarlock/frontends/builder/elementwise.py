@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from oarlock import ops
-from oarlock.frontends.builder.calls import signed, signing
+from oarlock.frontends.builder.calls import require_held, signed, signing
 from oarlock.frontends.paddle.mappers import elementwise as paddle
 from oarlock.frontends.paddle.mappers.normalization import dropout
 from oarlock.ir import BOOL, DTypeLike, Value, as_dtype, require
@@ -29,8 +31,9 @@ class Unary:
 class Binary:
     """A method of two tensors, or of a tensor and a number."""
 
-    def __init__(self, function: Callable[[Value, Value], Value]) -> None:
+    def __init__(self, function: Callable[[Value, Value], Value], computes: bool = True) -> None:
         self.function = function
+        self.computes = computes  # as opposed to comparing or selecting
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.method: Callable[[Operand, Operand, int], Value] = signed(name, self._apply)
@@ -40,8 +43,13 @@ class Binary:
         return self.method(x, y, axis)
 
     def _apply(self, x: Operand, y: Operand, axis: int) -> Value:
-        a, b = ops.as_values(x, y)
-        return self.function(*paddle.aligned(a, b, axis))
+        def aligned(*operands: Operand) -> Value:
+            a, b = ops.as_values(*operands)
+            return self.function(*paddle.aligned(a, b, axis))
+
+        if not isinstance(x, Value) and not isinstance(y, Value):
+            x, y = (x, *ops.as_values(y)) if isinstance(y, np.ndarray) else (*ops.as_values(x), y)
+        return ops.with_numbers(aligned, x, y, computes=self.computes)
 
 
 @signing
@@ -95,8 +103,8 @@ class ElementwiseMethods:
     floor_divide = Binary(ops.floor_divide)
     mod = Binary(ops.mod)
     remainder = Binary(ops.mod)
-    max = Binary(ops.maximum)
-    min = Binary(ops.minimum)
+    max = Binary(ops.maximum, computes=False)
+    min = Binary(ops.minimum, computes=False)
     pow = Binary(ops.power)
     atan2 = Binary(ops.atan2)
     logical_and = Binary(ops.logical_and)
@@ -108,25 +116,29 @@ class ElementwiseMethods:
     left_shift = Binary(ops.left_shift)
     right_shift = Binary(ops.right_shift)
     logical_right_shift = Binary(ops.logical_right_shift)
-    equal = Binary(ops.equal)
-    not_equal = Binary(ops.not_equal)
-    greater_than = Binary(ops.greater)
-    greater_equal = Binary(ops.greater_equal)
-    less_than = Binary(ops.less)
-    less_equal = Binary(ops.less_equal)
+    equal = Binary(ops.equal, computes=False)
+    not_equal = Binary(ops.not_equal, computes=False)
+    greater_than = Binary(ops.greater, computes=False)
+    greater_equal = Binary(ops.greater_equal, computes=False)
+    less_than = Binary(ops.less, computes=False)
+    less_equal = Binary(ops.less_equal, computes=False)
 
     def select(self, condition: Value, true_value: Operand, false_value: Operand) -> Value:
-        return ops.where(condition, true_value, false_value)
+        chosen = ops.where(condition, true_value, false_value)
+        require_held(chosen.dtype, true_value, false_value)
+        return chosen
 
     def clip(self, x: Value, min: Operand, max: Operand) -> Value:
-        return ops.clip(x, min, max)
+        return ops.with_numbers(ops.clip, x, min, max, computes=False)
 
     def relu6(self, a: Value, threshold: float = 6) -> Value:
-        return ops.clip(a, 0, threshold)
+        return self.clip(a, 0, threshold)
 
     def scale(self, x: Value, scale: float = 1, bias: float = 0, bias_after_scale: bool = True) -> Value:
         """x * scale + bias, or (x + bias) * scale."""
-        return paddle.scale(x, scale=scale, bias=bias, bias_after_scale=bias_after_scale)
+        shifted = x if bias_after_scale or bias == 0 else x + bias
+        scaled = shifted if scale == 1 else shifted * scale
+        return scaled + bias if bias_after_scale and bias != 0 else scaled
 
     def sum(self, inputs: Sequence[Value]) -> Value:
         require(len(inputs) > 0, "it needs at least one tensor")

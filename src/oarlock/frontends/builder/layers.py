@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from oarlock import ops
-from oarlock.frontends.builder.calls import signing
+from oarlock.frontends.builder.calls import require_floats, signing
 from oarlock.frontends.builder.tensors import Axes, listed
 from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.mappers.convolution import conv
@@ -133,6 +133,8 @@ class LayerMethods:
         padding_algorithm: Padding = "EXPLICIT",
     ) -> Value:
         """An `exclusive` average leaves padding out. If `adaptive`, `kernel_size` is the result's size."""
+        if pooling_type == "avg":
+            require_floats(x, "an average")
         return pool(
             x,
             pooling_type=pooling_type,

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from oarlock import ops
-from oarlock.frontends.builder.calls import signing
+from oarlock.frontends.builder.calls import require_floats, require_held, signing
 from oarlock.frontends.paddle.data_formats import is_channels_last
 from oarlock.frontends.paddle.mappers import shaping as paddle
 from oarlock.frontends.paddle.mappers.normalization import transfer_layout
-from oarlock.ir import BOOL, I64, DTypeLike, Size, Value, require
+from oarlock.ir import BOOL, I64, DTypeLike, Size, Value, as_dtype, require
 from oarlock.ops import Operand
 
 Axes: TypeAlias = int | Sequence[int]
@@ -85,10 +85,12 @@ class ShapeMethods:
         strides: Sequence[int] = (),
     ) -> Value:
         """A copy of x after x[start:end:stride] = assign."""
+        require_held(x.dtype, assign)
         return ops.slice_assign(x, ops.as_values(x, assign)[1], axes, starts, ends, listed(strides))
 
     def pad(self, x: Value, paddings: Sequence[tuple[Size, Size]], value: float = 0) -> Value:
         """`paddings` is (before, after) for every axis. A negative one crops."""
+        require_held(x.dtype, value)
         return ops.pad(x, paddings, value)
 
     def flip(self, x: Value, axis: Axes) -> Value:
@@ -135,6 +137,7 @@ class IndexMethods:
         dtype: DTypeLike = "float32",
     ) -> Value:
         """A new `axis` of `depth`. An index outside [0, depth) gives `off_value` throughout."""
+        require_held(as_dtype(dtype), on_value, off_value)
         on, off = (
             ops.cast(ops.reshape(v, ()), dtype) if isinstance(v, Value) else ops.constant(v, dtype)
             for v in (on_value, off_value)
@@ -151,6 +154,7 @@ class ReductionMethods:
         return ops.reduce_sum(ops.cast(x, I64) if x.dtype == BOOL else x, listed(axis) or None, keepdim)
 
     def reduce_mean(self, x: Value, axis: Axes = (), keepdim: bool = False) -> Value:
+        require_floats(x, "a mean")
         return ops.mean(x, listed(axis) or None, keepdim)
 
     def reduce_prod(self, x: Value, axis: Axes = (), keepdim: bool = False) -> Value:
@@ -185,4 +189,4 @@ class ReductionMethods:
 
     def top_k(self, x: Value, k: Size, axis: int = -1, largest: bool = True) -> list[Value]:
         """The k largest (or smallest) elements in order, and their indices."""
-        return list(ops.top_k(x, k, axis, largest))
+        return list(ops.top_k(x, ops.as_shape([k])[0], axis, largest))
