@@ -112,7 +112,7 @@ def test_integers_stay_exact_and_mod_takes_the_divisors_sign(folded):
 
     def build(*inputs):
         a, b, c = map(ops.constant, arrays) if folded else inputs
-        return [a / 11, b / 11, c % 6]
+        return [ops.divide(a, 11), ops.divide(b, 11), c % 6]
 
     assert [y.item() for y in run(build, *arrays)] == [99955602525, 195225786, 2]
 
