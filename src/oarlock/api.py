@@ -27,7 +27,7 @@ def load(
     parameters: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Compiles a Paddle or ONNX model: a folder, one of its files, or "hf://owner/repo[/file]".
+    """Compiles a Paddle or ONNX model: its folder, one of its files, or "hf://owner/repo[@revision][/file]".
 
     `threads` defaults to every core that the process may use. `parameters` names Paddle's parameter file
     if it is not the program's namesake. `progress` hears (kernels compiled, kernels to compile).

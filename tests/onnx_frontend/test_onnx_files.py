@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+import oarlock
 from oarlock import ir
 from oarlock.errors import ModelFileError, OarlockError, Unsupported
 from oarlock.frontends.onnx import read, supported_ops, translate
@@ -22,11 +23,11 @@ def scaling():
     return model
 
 
-def save_with_external_data(path, location):
+def save_with_external_data(path, location, offset=0, length=WEIGHTS.nbytes):
     model = scaling()
-    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, 0, WEIGHTS.nbytes)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, offset, length)
     model.graph.initializer[0].ClearField("raw_data")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(model.SerializeToString())
     return path
 
@@ -35,13 +36,82 @@ def weights_of(graph):
     return ir.interpret(graph, [np.ones(6, np.float32)])[0]
 
 
-def test_external_data_is_read_from_the_models_folder(tmp_path):
-    path = save_with_external_data(tmp_path / "模型 a" / "model.onnx", "weights.bin")
-    WEIGHTS.tofile(path.with_name("weights.bin"))
+LOCATIONS = {  # as the model writes it, and the file
+    "weights.bin": "weights.bin",
+    "./权重 1.data": "权重 1.data",
+    "data/weights": "data/weights",
+    ".\\data\\weights": "data/weights",
+    "._weights": "._weights",
+}
+
+
+@pytest.mark.parametrize("location", LOCATIONS)
+def test_external_data_is_read_from_the_models_folder_and_anew_when_it_changes(location, tmp_path):
+    path = save_with_external_data(tmp_path / "模型 a" / "MODEL.ONNX", location)
+    file = path.parent / LOCATIONS[location]
+    file.parent.mkdir(exist_ok=True)
+    for weights in WEIGHTS, -WEIGHTS:
+        weights.tofile(file)
+        np.testing.assert_array_equal(oarlock.load(path.parent)([1] * 6), weights)
+
+
+def test_external_data_may_have_a_second_hard_link(tmp_path):
+    path = save_with_external_data(tmp_path / "model" / "model.onnx", "weights")
+    WEIGHTS.tofile(tmp_path / "backup")
+    path.with_name("weights").hardlink_to(tmp_path / "backup")
     np.testing.assert_array_equal(weights_of(read(path)), WEIGHTS)
 
 
-def test_links_into_a_hub_cache_are_followed(tmp_path):
+def test_external_data_without_a_length_is_as_long_as_its_tensor(tmp_path):
+    path = save_with_external_data(tmp_path / "model.onnx", "weights", offset=3, length=None)
+    path.with_name("weights").write_bytes(b"abc" + WEIGHTS.tobytes() + b"the next tensor")
+    np.testing.assert_array_equal(weights_of(read(path)), WEIGHTS)
+
+
+@pytest.mark.parametrize(("offset", "length"), [(-4, 24), (0, 20), (0, 2**62), (2**62, 24)])
+def test_a_range_that_is_not_the_tensors_is_refused(offset, length, tmp_path):
+    path = save_with_external_data(tmp_path / "model.onnx", "weights", offset, length)
+    WEIGHTS.tofile(path.with_name("weights"))
+    with pytest.raises(ModelFileError, match="'w' cannot be read"):
+        read(path)
+
+
+def test_a_model_is_known_by_its_contents_where_its_name_says_nothing(tmp_path):
+    (tmp_path / "download").write_bytes(scaling().SerializeToString())
+    np.testing.assert_array_equal(oarlock.load(tmp_path / "download")([1] * 6), WEIGHTS)
+
+
+OWN, OTHER = "hub/models--me--net/blobs", "hub/models--you--net/blobs"
+SHARED = [f"hub/blobs/{digit * 2}/{digit * 64}" for digit in "ab"]
+CACHES = {  # where the model and its data really are, and whether that is allowed
+    "both in the repository": (f"{OWN}/1", f"{OWN}/2", True),
+    "both shared": (*SHARED, True),
+    "shared data": (f"{OWN}/1", SHARED[1], True),
+    "a shared model": (SHARED[0], f"{OWN}/2", True),
+    "data of another repository": (SHARED[0], f"{OTHER}/2", False),
+    "another file of the cache": (f"{OWN}/1", "hub/blobs/aa/token", False),
+    "a file beside the cache": (SHARED[0], "token", False),
+    "data of another cache": (SHARED[0], f"other/{SHARED[1]}", False),
+    "a model that is in no cache": ("hub/some/folder/model", SHARED[1], False),
+}
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_links_of_a_hub_cache_are_followed_and_no_others(name, tmp_path):
+    model, data, is_allowed = CACHES[name]
+    snapshot = tmp_path / "hub/models--me--net/snapshots/0123/onnx"
+    for folder in snapshot, tmp_path / OWN, (tmp_path / data).parent:
+        folder.mkdir(parents=True, exist_ok=True)
+    save_with_external_data(tmp_path / model, "model.data")
+    WEIGHTS.tofile(tmp_path / data)
+    for file, real in ("model.onnx", model), ("model.data", data):
+        (tmp_path / OWN / file).symlink_to(tmp_path / real)
+        (snapshot / file).symlink_to(f"../../../blobs/{file}")
+    with contextlib.nullcontext() if is_allowed else pytest.raises(ModelFileError, match="lies outside"):
+        np.testing.assert_array_equal(oarlock.load(snapshot)([1] * 6), WEIGHTS)
+
+
+def test_links_to_the_models_real_folder_are_followed(tmp_path):
     blob = save_with_external_data(tmp_path / "blobs" / "a1", "model.data")
     WEIGHTS.tofile(blob.with_name("b2"))
     (tmp_path / "model").mkdir()
@@ -55,7 +125,13 @@ def test_links_into_a_hub_cache_are_followed(tmp_path):
     [
         ("../outside", "outside"),
         ("{}/outside", "outside"),
+        ("..\\outside", "outside"),
+        ("C:\\outside", "outside"),
         ("link", "outside"),
+        ("up/outside", "outside"),
+        ("pointer", "a Git LFS pointer"),
+        ("page", "an HTML"),
+        ("", "missing"),
         ("gone", "missing"),
         ("short", "cannot be read"),
     ],
@@ -65,8 +141,13 @@ def test_bad_external_data_is_refused(tmp_path, location, message):
     WEIGHTS.tofile(tmp_path / "outside")
     WEIGHTS[:2].tofile(path.with_name("short"))
     path.with_name("link").symlink_to(tmp_path / "outside")
+    path.with_name("up").symlink_to(tmp_path)
+    path.with_name("pointer").write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 24\n"
+    )
+    path.with_name("page").write_text("<!DOCTYPE html><html><body>404 Not Found</body></html>")
     with pytest.raises(ModelFileError, match=f"(lies|is|'w') {message}"):
-        read(path)
+        oarlock.load(path)
 
 
 def test_metadata_and_names_are_kept():

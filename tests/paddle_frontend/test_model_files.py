@@ -79,10 +79,67 @@ def test_the_parameters_may_have_another_name(model):
     model.assert_runs(model.program, model.parameters.rename(model.folder / "weights.bin"))
 
 
-def test_a_model_folder_with_combined_parameters(legacy):
-    legacy.program.rename(legacy.folder / "__model__")
-    legacy.parameters.rename(legacy.folder / "__params__")
+LAYOUTS = {  # the names of a legacy program and its parameters
+    "PaddleX 1": ("__model__", "__params__"),
+    "PaddleOCR 1": ("model", "params"),
+    "Paddle Lite's sources": ("model", "weights"),
+    "an early jit.save": ("__model__", "__variables__"),
+    "a suffix on the program alone": ("model.pdmodel", "params"),
+    "parameters named like a checkpoint": ("model.pdmodel", "params.pdparams"),
+    "names of the user's own": ("det_program", "det_tensors.bin"),
+    "upper case": ("INFERENCE.PDMODEL", "INFERENCE.PDIPARAMS"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_folder_as_a_toolkit_wrote_it(layout, legacy):
+    program, parameters = (legacy.folder / name for name in LAYOUTS[layout])
+    legacy.program.rename(program)
+    legacy.parameters.rename(parameters)
+    for name in "CONFIG.JSON", "model.yml", "__variables.info__", f"._{program.name}", f"._{parameters.name}":
+        (legacy.folder / name).write_text("{}")
+    for path in legacy.folder, program, parameters:
+        assert frontends.locate(path).paths == [program, parameters]
     legacy.assert_runs()
+
+
+def test_a_program_is_known_by_its_contents_where_its_name_says_nothing(model):
+    model.assert_runs(model.program.rename(model.folder / "inference.download"))
+
+
+def test_a_program_never_takes_the_parameters_of_another(model):
+    orphan = shutil.copy(model.program, model.program.with_stem("orphan"))
+    with pytest.raises(ModelFileError, match="is missing"):
+        model.read(orphan)
+    model.program.unlink()
+    with pytest.raises(ModelFileError, match="is missing"):
+        model.read()
+
+
+def test_links_to_the_files_are_followed(model, tmp_path):
+    for number, file in enumerate([model.program, model.parameters]):
+        file.symlink_to(file.rename(tmp_path / f"blob{number}"))
+    model.assert_runs()
+
+
+def test_an_old_folder_that_was_cloned_without_git_lfs(tmp_path):
+    for name in "model", "params":
+        (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\r\n")
+    with pytest.raises(ModelFileError, match="Git LFS pointer"):
+        oarlock.load(tmp_path)
+
+
+def test_parameters_in_folders_of_their_own_count_for_the_cache(legacy):
+    program = legacy.program.read_bytes().replace(b"conv2d_0.b_0", b"conv2d_0/b_0")
+    data = legacy.parameters.read_bytes()
+    shutil.rmtree(legacy.folder)
+    (legacy.folder / "conv2d_0").mkdir(parents=True)
+    end_of_bias = 20 + data[16] + 3 * 4
+    files = {"__model__": program, "conv2d_0/b_0": data[:end_of_bias], "conv2d_0.w_0": data[end_of_bias:]}
+    for name, contents in {**files, "notes.txt": b"x"}.items():
+        (legacy.folder / name).write_bytes(contents)
+    legacy.assert_runs()
+    assert set(frontends.locate(legacy.folder).paths) == {legacy.folder / name for name in files}
 
 
 def test_a_model_folder_with_a_file_for_each_parameter(legacy):

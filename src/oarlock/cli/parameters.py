@@ -17,7 +17,8 @@ from oarlock.runtime.model import Model
 ModelPath = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A folder, a .pdmodel, .json or .onnx file, or hf://owner/repo[/file]."
+        metavar="MODEL",
+        help="A folder, a .pdmodel, .json or .onnx file, or hf://owner/repo[@revision][/file].",
     ),
 ]
 Inputs = Annotated[

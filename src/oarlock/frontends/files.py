@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from oarlock.errors import ModelFileError
+from oarlock.frontends import external
 
 Format = Literal["legacy", "pir", "onnx"]
+
+#: Before Paddle 2 a model's files had no suffix, and each toolkit chose their names.
+PROGRAM_NAMES = ("__model__", "model")
+PARAMETER_NAMES = ("__params__", "params", "weights", "__variables__")
 
 _FORMATS: dict[str, Format] = {".pdmodel": "legacy", ".json": "pir", ".onnx": "onnx"}
 _CHECKPOINTS = {".pdparams", ".pdopt", ".pdstates", ".pdema"}
 _EXPORT_HINT = "export it for inference first, with paddle.jit.save or the suite's export tool"
 _EXPECTED = "a .pdmodel, a .json with its .pdiparams, a __model__ or an .onnx file"
 
-# The wire form of ONNX's external-data entry {key: "location", value: <length><path>}.
-_EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
+# How files begin, for those whose names say nothing.
+_HEAD_BYTES = 512
+_LEGACY = re.compile(rb"\x0a[\x80-\xff]*[\x00-\x7f]\x08\x00\x10\xff{9}\x01")  # block 0, whose parent is -1
+_PIR = re.compile(rb'.*"base_code"', re.DOTALL)
+_ONNX = re.compile(rb"\x08[\x01-\x7f]")  # its IR version
+_RECORDS = re.compile(rb"\x00{16}[^\x00]\x00{3}\x08")  # a Paddle tensor's versions and description
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class ModelFiles:
         if self.parameters is None:
             return [self.program]
         if self.parameters.is_dir():
-            return [self.program, *(p for p in _files_in(self.parameters) if p != self.program)]
+            return [self.program, *_named_in(read_bytes(self.program), self.parameters)]
         return [self.program, self.parameters]
 
 
@@ -52,7 +63,7 @@ def locate(path: str | os.PathLike[str], parameters: str | os.PathLike[str] | No
     """
     try:
         program = _program_at(Path(path))
-        format = _FORMATS.get(program.suffix.lower(), "legacy")
+        format = _format_of(program)
         if format == "onnx":
             return ModelFiles(format, program)
         if parameters is None:
@@ -72,9 +83,21 @@ def read_bytes(path: Path) -> bytes:
         raise ModelFileError(f"{path} cannot be read: {error.strerror}") from error
     except MemoryError:
         raise ModelFileError(f"{path} does not fit in this process's memory") from None
-    head = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not data:
         raise ModelFileError(f"{path} is empty", hint="download or export it again")
+    _require_contents(path, data[:_HEAD_BYTES])
+    return data
+
+
+def external_file(location: str, model: Path) -> Path:
+    """The file of an ONNX model's external data, on the same terms."""
+    path = external.file_at(location, model)
+    _require_contents(path, _head(path))
+    return path
+
+
+def _require_contents(path: Path, head: bytes) -> None:
+    head = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if head.startswith(b"version https://git-lfs"):
         raise ModelFileError(f"{path} is a Git LFS pointer, not the file itself", hint="run `git lfs pull`")
     if head.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml")):
@@ -82,7 +105,23 @@ def read_bytes(path: Path) -> bytes:
             f"{path} is an HTML or XML page, not a model file",
             hint="the download saved a web page or an error; fetch the raw file",
         )
-    return data
+
+
+def _head(file: Path) -> bytes:
+    with suppress(OSError), file.open("rb") as stream:
+        return stream.read(_HEAD_BYTES)
+    return b""
+
+
+def _suffix(path: Path) -> str:
+    return path.suffix.lower()
+
+
+def _format_of(program: Path) -> Format:
+    if format := _FORMATS.get(_suffix(program)):
+        return format
+    head = _head(program)
+    return "onnx" if _ONNX.match(head) else "pir" if _PIR.match(head) else "legacy"
 
 
 def _program_at(path: Path) -> Path:
@@ -92,13 +131,12 @@ def _program_at(path: Path) -> Path:
         neighbours = [p for p in _files_in(path.parent) if p.stem == path.name]
         if not neighbours:
             raise ModelFileError(f"{path} does not exist", hint=f"name a folder or {_EXPECTED}")
-    elif path.suffix in _CHECKPOINTS:
+    elif _suffix(path) == ".pdiparams" or path.name in PARAMETER_NAMES or _RECORDS.match(_head(path)):
+        programs = [p for p in _programs(_files_in(path.parent)) if _suffix(p) != ".onnx"]
+        neighbours = [p for p in programs if _parameters_of(p) == path]
+    elif _suffix(path) in _CHECKPOINTS:
         neighbours = [path]
-    elif path.suffix == ".pdiparams":
-        neighbours = [p for p in _files_in(path.parent) if p.stem == path.stem]
-    elif path.name == "__params__":
-        neighbours = _files_in(path.parent)
-    elif path.suffix.lower() in {".zip", ".tar", ".gz", ".tgz"}:
+    elif _suffix(path) in {".zip", ".tar", ".gz", ".tgz"}:
         raise ModelFileError(f"{path} is an archive", hint="unpack it and name the folder")
     else:
         return path
@@ -106,38 +144,50 @@ def _program_at(path: Path) -> Path:
 
 
 def _only_program(path: Path, files: list[Path]) -> Path:
-    programs = [file for file in files if _is_program(file)]
-    # A model that is saved in both of Paddle's formats is one model.
-    programs = [p for p in programs if p.suffix != ".pdmodel" or p.with_suffix(".json") not in programs]
+    programs = _programs(files)
     if len(programs) > 1:
         names = ", ".join(program.name for program in programs)
         raise ModelFileError(f"{path} holds several models: {names}", hint="name one of the files")
     if programs:
         return programs[0]
-    if any(file.suffix in _CHECKPOINTS for file in files):
+    if any(_suffix(file) in _CHECKPOINTS for file in files):
         raise ModelFileError(
             f"{path} is a training checkpoint: it has weights but no graph", hint=_EXPORT_HINT
         )
     raise ModelFileError(f"there is no model at {path}", hint=f"expected {_EXPECTED}")
 
 
-def _is_program(file: Path) -> bool:
-    if file.suffix != ".json":
-        return file.suffix.lower() in _FORMATS or file.name == "__model__"
-    if file.with_suffix(".pdiparams").exists():
-        return True
-    with file.open("rb") as stream:  # model folders hold other JSON too, such as config.json
-        return b'"base_code"' in stream.read(256)
+def _programs(files: list[Path]) -> list[Path]:
+    """Those that their names give away, or else those that begin like a program of Paddle 1."""
+    weighted = {file.stem for file in files if _suffix(file) == ".pdiparams"}
+    # Model folders hold other JSON too, such as config.json.
+    pir = [p for p in files if _suffix(p) == ".json" and (p.stem in weighted or _PIR.match(_head(p)))]
+    # A model that is saved in both of Paddle's formats is one model.
+    legacy = [p for p in files if _suffix(p) == ".pdmodel" and p.stem not in (twin.stem for twin in pir)]
+    others = [p for p in files if _suffix(p) == ".onnx" or p.name == "__model__"]
+    named = sorted(pir + legacy + others)
+    return named or [p for p in files if p.name in PROGRAM_NAMES or _LEGACY.match(_head(p))]
 
 
 def _parameters_of(program: Path) -> Path | None:
-    names = [f"{program.stem}.pdiparams"]
-    if program.suffix not in _FORMATS:
-        names += ["__params__", "params"]
-    for name in names:
-        if program.with_name(name).is_file():
+    """Its namesake, or else a file that can be no other program's, or the folder if it has one for each."""
+    for suffix in ".pdiparams", ".PDIPARAMS":
+        if (namesake := program.with_name(program.stem + suffix)).is_file():
+            return namesake
+    files, has_suffix = _files_in(program.parent), _suffix(program) in _FORMATS
+    rivals = [p for p in _programs(files) if p.stem != program.stem and _suffix(p) != ".onnx"]
+    if has_suffix and rivals:
+        return None
+    for name in PARAMETER_NAMES:
+        if program.with_name(name) in files:
             return program.with_name(name)
-    return None if program.suffix in _FORMATS else program.parent
+    unclaimed = (p for p in files if p.stem in (program.stem, *PARAMETER_NAMES) or _suffix(p) != ".pdiparams")
+    records = {file for file in unclaimed if _RECORDS.match(_head(file))}
+    if records and not records.isdisjoint(_named_in(read_bytes(program), program.parent)):
+        return program.parent
+    if len(records) == 1 and not rivals:
+        return records.pop()
+    return None if has_suffix else program.parent
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -147,13 +197,17 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.is_file() and not p.name.startswith("."))
 
 
-def _external_data(model: Path) -> list[Path]:
-    """The files inside an ONNX model's folder that it names as holding its tensors."""
-    data = read_bytes(model)
-    names = set()
-    for match in _EXTERNAL_DATA.finditer(data):
-        length = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(match[1]))
-        names.add(data[match.end() : match.end() + length].decode(errors="replace"))
-    relative = [name for name in names if not Path(name).anchor and ".." not in Path(name).parts]
-    paths = sorted(model.parent / name for name in relative)
-    return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path.is_file raises on long names)
+def _named_in(program: bytes, folder: Path, prefix: str = "") -> Iterator[Path]:
+    """The files whose names occur in a program, and so may be its parameters. A name can have slashes."""
+    for path in sorted(folder.iterdir()):
+        if os.fsencode(name := prefix + path.name) in program:
+            if path.is_dir():
+                yield from _named_in(program, path, f"{name}/")
+            elif path.is_file():
+                yield path
+
+
+def _external_data(model: Path) -> Iterator[Path]:
+    for location in external.locations_in(read_bytes(model)):
+        with suppress(ModelFileError):  # reading the model refuses it, if the model needs it
+            yield external.file_at(location, model)

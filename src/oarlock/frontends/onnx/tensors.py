@@ -1,6 +1,7 @@
 """ONNX's element types and stored tensors."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends.files import external_file
 from oarlock.ir import Array, DType, as_dtype
 
 _MOST_SPARSE_ELEMENTS = 1 << 28
@@ -28,31 +30,30 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: Path | None) -
     """The tensor's contents. `model` is the file that it comes from."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, model)
-    dtype_of(tensor.data_type)
+    dtype = dtype_of(tensor.data_type)
     try:
-        if tensor.data_location != TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
-        resolved = TensorProto()
-        resolved.CopyFrom(tensor)
-        (location,) = (entry for entry in resolved.external_data if entry.key == "location")
-        file = _external_file(location.value, model)
-        location.value = file.name
-        return numpy_helper.to_array(resolved, str(file.parent))
-    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        return _external(tensor, dtype, model) if is_external else numpy_helper.to_array(tensor)
+    except (ValueError, OSError) as error:
         raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
 
 
-def _external_file(location: str, model: Path | None) -> Path:
-    """Links may lead to where the model's own file really is, as they do in Hugging Face's cache."""
+def _external(tensor: TensorProto, dtype: DType, model: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = os.fsdecode(entries.get("location", ""))
     if model is None:
         raise ModelFileError(f"the external data {location!r} can only be found from the model's file")
-    file = (model.parent / location).resolve()
-    is_inside = file.is_relative_to(model.parent.resolve()) or file.parent == model.resolve().parent
-    if not is_inside or Path(location).anchor or ".." in Path(location).parts:
-        raise ModelFileError(f"the external data {location!r} lies outside the model's folder")
-    if not file.is_file():
-        raise ModelFileError(f"the external data {location!r} is missing", hint="copy it beside the model")
-    return file
+    file, count = external_file(location, model), math.prod(tensor.dims)
+    offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
+    size_bytes = count * dtype.itemsize
+    if min(offset, *tensor.dims, 0) < 0 or length not in (0, size_bytes):
+        raise ValueError(f"{length} bytes at offset {offset} are no {dtype}{list(tensor.dims)}")
+    if offset + size_bytes > file.stat().st_size:
+        raise ModelFileError(
+            f"the tensor {tensor.name!r} cannot be read: {file} is cut off before byte {offset + size_bytes}",
+            hint="download it again; the model and its data must come from the same export",
+        )
+    return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
 
 
 def _densified(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:

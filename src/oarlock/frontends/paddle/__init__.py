@@ -22,18 +22,24 @@ __all__ = [
     "Variable",
     "apply_op",
     "mappers",
+    "parse",
     "read",
     "supported_ops",
     "to_graph",
 ]
 
 
+def parse(files: ModelFiles) -> Program:
+    data = read_bytes(files.program)
+    with located(str(files.program)):
+        return (pir.parse if files.format == "pir" else legacy.parse)(data, files.program.name)
+
+
 def read(
     files: ModelFiles, values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
 ) -> Graph:
-    data = read_bytes(files.program)
+    program = parse(files)
     with located(str(files.program)):
-        program = (pir if files.format == "pir" else legacy).parse(data, files.program.name)
         weights = read_parameters(program.parameters, files.parameters, set(changed(program.block)))
         return to_graph(program, weights, values, lengths)
 
