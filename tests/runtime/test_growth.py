@@ -102,3 +102,11 @@ def test_a_variant_of_a_deep_graph_is_in_proportion_too():
         return calls
 
     assert work(200) < 12 * work(20)
+
+
+@pytest.mark.parametrize("cuts", [(1, 2, 4), (3, 0, 3), (5,) * 200])
+def test_slices_off_the_front_have_the_length_of_one(cuts):
+    n = length = ir.Symbol("n")
+    for cut in cuts:
+        length -= sizes.minimum(cut, length)
+    assert length == n - sizes.minimum(sum(cuts), n)

@@ -350,7 +350,21 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a if is_nonnegative(b - a) else b if is_nonnegative(a - b) else Min.of(a, b)
+    if is_nonnegative(b - a):
+        return a
+    if is_nonnegative(a - b):
+        return b
+    return _further_cut(a, b) or Min.of(a, b)
+
+
+def _further_cut(k: Size, rest: Size) -> Size | None:
+    """min(k, x - min(d, x)) = min(d + k, x) - min(d, x) for k >= 0, so x[d:][k:] is as long as x[d + k:]."""
+    if isinstance(k, int) and k >= 0:
+        for atom in atoms_of(rest):
+            match atom:
+                case Min(left=int(d), right=x) if x - atom == rest:
+                    return minimum(d + k, x) - atom
+    return None
 
 
 def maximum(a: Size, b: Size) -> Size:
