@@ -1,5 +1,6 @@
 """A loaded model compiles its variants from the files that it was loaded from, whatever becomes of them."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import oarlock
 from oarlock.errors import ModelFileError
+from oarlock.runtime import disk_cache
 
 
 def save(folder, weight, count):
@@ -43,6 +45,28 @@ def test_a_variant_is_of_the_model_that_was_loaded(fate, count, cache, tmp_path,
     models = [oarlock.load(folder) for _ in range(2)]
     FATES[fate](folder, count)
     assert models[0]([1, 2], [3]).tolist() == models[1]([3], [1, 2]).tolist() == [14, 15]
+
+
+@pytest.mark.parametrize("count", [1, 300_000])
+def test_so_is_a_variant_of_its_pickle(count, tmp_path):
+    save(folder := tmp_path / "model", 10, count)
+    pickled = pickle.dumps(oarlock.load(folder))
+    shutil.rmtree(folder)
+    assert len(pickled) < 5000
+    assert pickle.loads(pickled)([1, 2], [3]).tolist() == [14, 15]
+
+
+def test_a_copy_pushes_no_code_out_of_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(disk_cache, "CAPACITY_BYTES", 3 << 20)
+    monkeypatch.setattr(disk_cache, "_bytes_until_trim", 0)
+    for name in "ab":
+        disk_cache.store(name, bytes(1 << 20))
+    save(folder := tmp_path / "model", 10, 300_000)
+    model = oarlock.load(folder)
+    shutil.rmtree(folder)
+    assert model([1, 2], [3]).tolist() == [14, 15]
+    assert all(disk_cache.load(name) is not None for name in "ab")
 
 
 @pytest.mark.parametrize("damage", [lambda data: bytes(len(data)), lambda data: data[:-4] + b"junk"])

@@ -23,6 +23,9 @@ from oarlock.runtime.memory import Block
 
 CAPACITY_BYTES = 2 << 30
 
+#: Starts the name of an entry that is quick to make again, and so is removed before any other.
+SPARE = "spare-"
+
 _CHECKSUM_BYTES = 4
 _ENTRIES = "*.oarlock*"  # with the half-written ones that a killed process left
 
@@ -138,9 +141,9 @@ def _trim() -> None:
         for path in folder().glob(_ENTRIES):
             with suppress(OSError):
                 status = path.stat()
-                entries.append((status.st_mtime, status.st_size, path))
-    excess = sum(size for _, size, _ in entries) - CAPACITY_BYTES
-    for _, size, path in sorted(entries):
+                entries.append((not path.name.startswith(SPARE), status.st_mtime, status.st_size, path))
+    excess = sum(size for *_, size, _ in entries) - CAPACITY_BYTES
+    for *_, size, path in sorted(entries):
         if excess <= 0:
             break
         with suppress(OSError):

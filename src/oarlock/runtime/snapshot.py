@@ -20,15 +20,13 @@ from oarlock.frontends import ModelFiles
 from oarlock.ir import Array
 from oarlock.runtime import archive, disk_cache
 
-_SMALL_BYTES = 1 << 20  # a mapping takes one of the process's file descriptors
+SMALL_BYTES = 1 << 20  # a mapping takes one of the process's file descriptors
 
 
 def take(files: ModelFiles, digest: str, size_bytes: int) -> Array | None:
     """A copy of the files that had this digest and size. None if they have changed, or there is no room."""
-    key, is_small = (
-        disk_cache.key("files", digest, disk_cache.source_fingerprint()),
-        size_bytes < _SMALL_BYTES,
-    )
+    key = disk_cache.SPARE + disk_cache.key(digest, disk_cache.source_fingerprint())
+    is_small = size_bytes < SMALL_BYTES
     if not is_small and (copy := disk_cache.mapped(key)) is not None and len(copy) > size_bytes:
         return copy
     with suppress(OSError, MemoryError, ModelFileError):

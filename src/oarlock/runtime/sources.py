@@ -36,7 +36,8 @@ class FileSource:
 
     def keep(self) -> None:
         """Makes sure that it can be read later, whatever becomes of the files."""
-        self._snapshot = snapshot.take(self.files, self.digest, self.weight_bytes)
+        if self._snapshot is None:
+            self._snapshot = snapshot.take(self.files, self.digest, self.weight_bytes)
 
     def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
         if self._snapshot is None:
@@ -59,7 +60,8 @@ class FileSource:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileSource, (self.files, self.digest, self.weight_bytes)
+        copy = self._snapshot if self.weight_bytes < snapshot.SMALL_BYTES else None
+        return FileSource, (self.files, self.digest, self.weight_bytes, copy)
 
 
 def _survey(files: ModelFiles) -> tuple[str, int]:
