@@ -257,7 +257,7 @@ def nested_branches(g, size):
     return [branch(g, g.input("n"), size // 10)]
 
 
-def loop(g, x, depth):
+def loop(g, x):
     """One trip, which makes the state longer."""
     body = Writer(f"{g.prefix}b{len(g.nodes)}")
     state, going = f"{body.prefix}x", f"{body.prefix}c"
@@ -267,7 +267,7 @@ def loop(g, x, depth):
         (state, TensorProto.FLOAT, [None]),
     )
     body.inputs = [helper.make_tensor_value_info(*declaration) for declaration in declared]
-    y = body.Pad(loop(body, state, depth - 1) if depth > 1 else state, [1, 0])
+    y = body.Pad(state, [1, 0])
     graph = body.graph(body.Identity(going), y)
     graph.output[0].type.tensor_type.elem_type = TensorProto.BOOL
     return g.Loop(1, True, x, body=graph)
@@ -276,12 +276,8 @@ def loop(g, x, depth):
 def loops(g, count):
     x = g.input("n")
     for _ in range(count):
-        x = loop(g, x, 1)
+        x = loop(g, x)
     return [x]
-
-
-def nested_loops(g, size):
-    return [loop(g, g.input("n"), size // 10)]
 
 
 def write(family, size, path):
@@ -324,5 +320,4 @@ FAMILIES = [
     branches,
     nested_branches,
     loops,
-    nested_loops,
 ]

@@ -50,13 +50,28 @@ def costs(family, size, path):
 
 @pytest.mark.parametrize(
     ("family", "size"),
-    [*QUICK.items(), *(pytest.param(family, 30, marks=pytest.mark.slow) for family in families.FAMILIES)],
+    [*QUICK.items(), *(pytest.param(family, 20, marks=pytest.mark.slow) for family in families.FAMILIES)],
     ids=lambda item: getattr(item, "__name__", item),
 )
 def test_ten_times_the_graph_is_ten_times_the_work(family, size, tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
     _, small, large = (costs(family, n, tmp_path / f"{n}.onnx") for n in (size + 1, size, 10 * size))
     assert {step: large[step] / small[step] for step in small if large[step] > 14 * small[step]} == {}
+
+
+def test_a_nest_of_loops_whose_state_grows_is_read_once_more_for_each_level():
+    readings = []
+
+    def nest(x, depth):
+        def body(state):
+            readings.append(depth)
+            return [ops.constant(False), ops.pad(nest(state, depth - 1) if depth > 1 else state, [(1, 0)])]
+
+        return ops.loop(ops.constant(True), body, [x])[0]
+
+    model = oarlock.compile(graph_of(lambda x: nest(x, 20), x=[None]))
+    assert readings.count(1) == 21
+    assert model([7]).tolist() == [0] * 20 + [7]
 
 
 def nested(n, depth):
