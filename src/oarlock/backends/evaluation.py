@@ -127,7 +127,9 @@ class Scope:
         return self.lane is not None and (self.lane in symbols or self._looks_up_lanes(symbols))
 
     def _looks_up_lanes(self, symbols: frozenset[Symbol]) -> bool:
-        return any(getattr(self.bindings.get(symbol), "lanes", 1) > 1 for symbol in symbols)
+        return any(
+            getattr(self.bindings[symbol], "lanes", 1) > 1 for symbol in symbols.intersection(self.bindings)
+        )
 
     def _stride(self, size: Size) -> Size | None:
         """The step of `size` from one lane to the next, if it has one."""
