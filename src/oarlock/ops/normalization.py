@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock.ir import Array, Op, TensorType, Value, is_float, require, sizes
 from oarlock.ops.axes import normalize_axes, normalize_axis
-from oarlock.ops.elementwise import cast, equal, exp, log1p, sqrt, where, widening
+from oarlock.ops.elementwise import cast, equal, exp, log1p, maximum, sqrt, where, widening
 from oarlock.ops.maths import rsqrt, square
 from oarlock.ops.rearranging import split_into_groups
 from oarlock.ops.reduction import mean, reduce_max, reduce_sum, variance
@@ -23,15 +23,17 @@ def _same_floats(x: TensorType, axes: Iterable[int]) -> TensorType:
 
 
 class Softmax(Op):
-    """exp(x) / sum(exp(x)) along `axis`."""
+    """exp(x) / sum(exp(x)) along `axis`, with x - max(x) raised to `floor` if there is one."""
 
     axis: int
+    floor: float | None = None
 
     def infer(self, x: TensorType) -> TensorType:
         return _same_floats(x, [self.axis])
 
     def reference(self, x: Array) -> Any:
         shifted = x.astype(np.float64) - x.max(self.axis, keepdims=True, initial=-np.inf)
+        shifted = shifted if self.floor is None else np.maximum(shifted, self.floor)
         return np.exp(shifted - np.logaddexp.reduce(shifted, self.axis, keepdims=True))
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
@@ -39,7 +41,8 @@ class Softmax(Op):
 
     @widening
     def lower(self, x: Value) -> Value:
-        e = exp(x - reduce_max(x, self.axis, keepdims=True))  # the shift keeps exp from overflowing
+        shifted = x - reduce_max(x, self.axis, keepdims=True)  # the shift keeps exp from overflowing
+        e = exp(shifted if self.floor is None else maximum(shifted, self.floor))
         return e * (1 / reduce_sum(e, self.axis, keepdims=True))
 
 
@@ -88,8 +91,8 @@ class Standardize(Op):
         return reshape((channels - centre) * factor, x.shape)  # subtracting again is cheaper than storing
 
 
-def softmax(x: Value, axis: int = -1) -> Value:
-    return Softmax(normalize_axis(axis, x.rank))(x)
+def softmax(x: Value, axis: int = -1, floor: float | None = None) -> Value:
+    return Softmax(normalize_axis(axis, x.rank), floor)(x)
 
 
 @widening

@@ -8,7 +8,7 @@ from oarlock.frontends.builder.calls import require_floats, signing
 from oarlock.frontends.builder.tensors import Axes, listed
 from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.mappers.convolution import conv
-from oarlock.frontends.paddle.mappers.normalization import affine_channel, log_softmax, softmax
+from oarlock.frontends.paddle.mappers.normalization import affine_channel
 from oarlock.frontends.paddle.mappers.pooling import pool
 from oarlock.frontends.paddle.mappers.products import flattened_matmul, matmul
 from oarlock.ir import Size, Value, compute_dtype, require
@@ -200,7 +200,8 @@ class LayerMethods:
         """Along one axis. `mode` is "fast" or "accurate", which are alike, or "log" for the logarithm."""
         require(len(listed(axes)) == 1, f"axes={axes} must name one axis")
         require(mode in ("fast", "accurate", "log"), f"mode={mode!r} is none of fast, accurate, log")
-        return (log_softmax if mode == "log" else softmax)(x, axis=listed(axes)[0])
+        function = ops.log_softmax if mode == "log" else ops.softmax
+        return ops.reshape(function(ops.reshape(x, x.shape or [1]), listed(axes)[0]), x.shape)
 
     def layer_norm(
         self,
