@@ -11,15 +11,20 @@ import numpy as np
 from oarlock.ir import I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
 
 
-def _overlaps(a: Array, b: Array, offset: int) -> Any:
-    """Intersection over union of boxes that broadcast. A box that is inside out has no area."""
+def _overlaps(a: Array, b: Array, offset: int) -> tuple[Array, Array]:
+    """Intersection over union of boxes that broadcast, and the sides of the intersection.
 
-    def area(sides: Array) -> Any:
-        return np.where((sides >= 0).all(-1), (sides + offset).prod(-1), 0)
+    A box that is inside out has no area. Two boxes of no area that touch overlap by 0 / 0.
+    """
 
-    shared = area(np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2]))
-    union = area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared
-    return np.where(shared > 0, shared / union, 0)
+    def area(box: Array) -> Any:
+        sides = box[..., 2:] - box[..., :2]
+        return np.where((sides < 0).any(-1), 0, (sides + offset).prod(-1))
+
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared = (sides + offset).prod(-1)
+    are_apart = ((a[..., :2] > b[..., 2:]) | (b[..., :2] > a[..., 2:])).any(-1)
+    return np.where(are_apart, 0, shared / (area(a) + area(b) - shared)), sides
 
 
 def _best_first(scores: Array, limit: int) -> Array:
@@ -95,10 +100,11 @@ class GreedySuppression(Suppression):
     iou_threshold: float = 0.5
     kept_per_class: int = -1
     eta: float = 1  # each kept box multiplies a threshold above 0.5 by this
+    spares_empty: bool = True  # a box without area overlaps nothing; otherwise an overlap of 0 / 0 suppresses
 
     def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
         limit = min((n for n in (self.kept_per_class, self.kept_per_image) if n >= 0), default=len(boxes))
-        threshold, worst = boxes.dtype.type(self.iou_threshold), np.zeros(len(boxes), boxes.dtype)
+        threshold, worst = boxes.dtype.type(self.iou_threshold), np.full(len(boxes), -np.inf, boxes.dtype)
         kept: list[int] = []
         waiting = np.arange(len(boxes))
         while len(waiting) and len(kept) < limit:
@@ -106,7 +112,10 @@ class GreedySuppression(Suppression):
             kept.append(best)
             if self.eta < 1 and threshold > 0.5:
                 threshold *= boxes.dtype.type(self.eta)
-            worst[waiting] = np.maximum(worst[waiting], _overlaps(boxes[best], boxes[waiting], self.offset))
+            iou, sides = _overlaps(boxes[best], boxes[waiting], self.offset)
+            if self.spares_empty:
+                iou = np.where((sides + self.offset > 0).all(-1) & (iou > 0), iou, 0)
+            worst[waiting] = np.maximum(worst[waiting], iou)
             waiting = waiting[worst[waiting] <= threshold]
         return np.array(kept, I64), scores[kept]
 
@@ -119,8 +128,8 @@ class MatrixSuppression(Suppression):
 
     def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
         is_better = np.tri(len(boxes), k=-1, dtype=bool)
-        iou = np.where(is_better, _overlaps(boxes[:, None], boxes, self.offset), 0)
-        worst = iou.max(1, initial=0)
+        iou = np.where(is_better, _overlaps(boxes[:, None], boxes, self.offset)[0], 0)
+        worst = np.fmax.reduce(iou, 1, initial=0)
         decay = (1 - iou) / (1 - worst) if self.sigma is None else np.exp((worst**2 - iou**2) * self.sigma)
         decayed = scores * np.fmin.reduce(decay, 1, where=is_better, initial=1)
         kept = np.flatnonzero(decayed > self.decayed_threshold)

@@ -83,14 +83,14 @@ def prior_box(
     min_max_aspect_ratios_order: bool = False,
 ) -> tuple[Value, Value]:
     """SSD's anchors, [height, width, anchor, 4], as fractions of the image."""
-    ratios = [1.0]
-    for ratio in aspect_ratios:
+    ratios = [np.float32(1)]
+    for ratio in map(np.float32, aspect_ratios):
         if all(abs(ratio - other) >= 1e-6 for other in ratios):
             ratios += [ratio, 1 / ratio] if flip else [ratio]
     anchors = []
-    for i, least in enumerate(min_sizes):
-        square, *others = ((least * math.sqrt(ratio), least / math.sqrt(ratio)) for ratio in ratios)
-        large = [(math.sqrt(least * max_sizes[i]),) * 2] if max_sizes else []
+    for i, least in enumerate(map(np.float32, min_sizes)):
+        square, *others = ((least * np.sqrt(ratio), least / np.sqrt(ratio)) for ratio in ratios)
+        large = [(np.sqrt(least * max_sizes[i]),) * 2] if max_sizes else []
         anchors += [square, *large, *others] if min_max_aspect_ratios_order else [square, *others, *large]
     (height, width), dtype = Input.shape[2:], Input.dtype
     extent = _pair(Image.shape[3], Image.shape[2], dtype)
@@ -129,11 +129,14 @@ def yolo_box(
         )
 
     extent = ops.reshape(ops.cast(ops.flip(ImgSize, 1), X.dtype), [batch, 1, 1, 1, 2])
-    cell = extent / _pair(width, height, X.dtype)
-    centre = (_cells(height, width, X.dtype) + ops.sigmoid(shift) * scale_x_y - (scale_x_y - 1) / 2) * cell
-    half = ops.exp(growth) * np.reshape(anchors, (count, 1, 1, 2)) * cell / (2 * downsample_ratio)
+    grid = _pair(width, height, X.dtype)
+    place = _cells(height, width, X.dtype) + ops.sigmoid(shift) * scale_x_y - (scale_x_y - 1) / 2
+    centre = place * extent / grid
+    half = ops.exp(growth) * np.reshape(anchors, (count, 1, 1, 2)) * extent / (grid * downsample_ratio) / 2
     low, high = centre - half, centre + half
-    boxes = ops.concat([ops.relu(low), ops.minimum(high, extent - 1)] if clip_bbox else [low, high], -1)
+    if clip_bbox:  # NaN goes to the edge too
+        low, high = ops.where(low > 0, low, 0), ops.where(high < extent - 1, high, extent - 1)
+    boxes = ops.concat([low, high], -1)
 
     def listed(x: Value) -> Value:
         return ops.flatten(ops.where(confidence < conf_thresh, 0, x), 1, 3)

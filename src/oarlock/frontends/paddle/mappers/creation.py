@@ -5,7 +5,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Elements, Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, is_float, require
+from oarlock.ir import F32, F64, I32, I64, DType, Shape, Size, Value, compute_dtype, is_float, require, sizes
 
 _SHAPE_TENSORS = "ShapeTensor ShapeTensorList"
 #: The attributes that held `values` before Paddle 2.6.
@@ -84,34 +84,40 @@ def is_empty(X: Value) -> Value:
 
 @maps("range", "arange(Start, End, Step)")
 def arange(Start: Value, End: Value, Step: Value, *, dtype: DType | None = None) -> Value:
+    """Paddle counts in the result's dtype, and adds the step to each element to get the next."""
     dtype = Start.dtype if dtype is None else dtype
-    start, end, step = (_exact(bound) for bound in (Start, End, Step))
-    if any(is_float(bound.dtype) for bound in (start, end, step)):
-        start, end, step = (ops.cast(bound, F64) for bound in (start, end, step))
-        count = ops.cast(ops.ceil((end - start) / step), I64)
-    else:
+    bounds = [ops.cast(ops.reshape(bound, ()), dtype) for bound in (Start, End, Step)]
+    start, end, step = map(_as_integer, bounds)
+    require(ops.known(bounds[2]) != 0, "the step is 0")
+    if start and end and step:
         count = -((start - end) // step)
+    else:
+        count = ops.cast(ops.ceil((bounds[1] - bounds[0]) / bounds[2]), I64)
     (length,) = ops.sizes_of(ops.maximum(count, 0))
-    return ops.cast(start + ops.cast(ops.iota(length), start.dtype) * step, dtype)
+    if start and step:
+        return ops.cast(start + ops.iota(length) * step, dtype)
+    return ops.cumsum(ops.where(ops.equal(ops.iota(length), 0), bounds[0], bounds[2]), 0)
 
 
-def _exact(bound: Value) -> Value:
-    """The scalar as int64 if it is a whole number in disguise: so the length of a range stays symbolic."""
-    while isinstance(bound.op, ops.Reshape | ops.Broadcast) or (
-        isinstance(bound.op, ops.Cast) and not is_float(bound.node.inputs[0].dtype)
-    ):
+def _as_integer(bound: Value) -> Value | None:
+    """The scalar as int64 if it is known to be a whole number: so the length of a range stays symbolic."""
+    contents = ops.known(bound)
+    if not is_float(bound.dtype) or (contents is not None and float(contents).is_integer()):
+        return ops.cast(bound, I64)
+    while is_float(bound.dtype) and isinstance(bound.op, ops.Reshape | ops.Broadcast | ops.Cast):
         bound = bound.node.inputs[0]
-    scalar = ops.reshape(bound, ())
-    contents = ops.known(scalar)
-    is_whole = not is_float(scalar.dtype) or (contents is not None and float(contents).is_integer())
-    return ops.cast(scalar, I64) if is_whole else scalar
+    return None if is_float(bound.dtype) else ops.cast(ops.reshape(bound, ()), I64)
 
 
 @maps("linspace", "linspace(Start, Stop, Num)")
 def linspace(Start: Scalar, Stop: Scalar, Num: Size, *, dtype: DType = F32) -> Value:
-    start, stop = (ops.cast(as_tensor(end, dtype), F64) for end in (Start, Stop))
-    step = (stop - start) / ops.cast(ops.maximum(ops.size_tensor(Num - 1), 1), F64)
-    return ops.cast(start + ops.cast(ops.iota(Num), F64) * step, dtype)
+    """The first half counts up from the start and the second down from the stop, so both ends are exact."""
+    real = compute_dtype(dtype) if is_float(dtype) else F64
+    start, stop = (ops.cast(as_tensor(end, dtype), real) for end in (Start, Stop))
+    step = (stop - start) / sizes.maximum(Num - 1, 1)
+    i = ops.iota(Num)
+    up, down = start + step * ops.cast(i, real), stop - step * ops.cast(-i + (Num - 1), real)
+    return ops.cast(ops.where(i < sizes.maximum(Num // 2, 1), up, down), dtype)
 
 
 @maps("eye", "eye(num_rows, num_columns)")
@@ -131,9 +137,10 @@ def one_hot_of_column(X: Value, *, depth: Size, dtype: DType = F32) -> Value:
 
 @maps("sequence_mask", "sequence_mask(X, maxlen)", out="Y", maxlen="MaxLenTensor")
 def sequence_mask(X: Value, *, out_dtype: DType, maxlen: Size = -1) -> Value:
-    lengths = ops.cast(X, I64)
-    (longest,) = ops.sizes_of(ops.reduce_max(lengths)) if maxlen == -1 else (maxlen,)
-    return ops.cast(ops.iota(longest) < ops.expand_dims(lengths, -1), out_dtype)
+    if maxlen == -1:
+        (maxlen,) = ops.sizes_of(ops.maximum(ops.reduce_max(ops.cast(X, I64)), 0))
+    lengths = X if is_float(X.dtype) else ops.cast(X, I64)
+    return ops.cast(ops.cast(ops.iota(maxlen), lengths.dtype) < ops.expand_dims(lengths, -1), out_dtype)
 
 
 @maps("gaussian_random", "gaussian(shape)", shape=_SHAPE_TENSORS)

@@ -1,6 +1,8 @@
 """The ops that choose among a detector's boxes, so that the size of their results depends on the data."""
 
+import functools
 import math
+from typing import Any
 
 from oarlock import ops
 from oarlock.errors import Unsupported
@@ -43,9 +45,7 @@ def _detections(rows: Value, scores: Value, index: Value, boxes: Value, batch: S
 
 
 @maps(
-    "multiclass_nms multiclass_nms2 multiclass_nms3",
-    "multiclass_nms3(BBoxes, Scores, RoisNum)",
-    out="Out Index NmsRoisNum",
+    "multiclass_nms2 multiclass_nms3", "multiclass_nms3(BBoxes, Scores, RoisNum)", out="Out Index NmsRoisNum"
 )
 def multiclass_nms(
     BBoxes: Value,
@@ -62,7 +62,9 @@ def multiclass_nms(
 ) -> tuple[Value, ...]:
     """Scores are [image, class, box], or [box, class] with a box for each class and the images in turn."""
     limits = score_threshold, nms_top_k, keep_top_k, background_label, int(not normalized)
-    op = ops.GreedySuppression(Symbol("detections"), *limits, iou_threshold=nms_threshold, eta=nms_eta)
+    op = ops.GreedySuppression(
+        Symbol("detections"), *limits, iou_threshold=nms_threshold, eta=nms_eta, spares_empty=False
+    )
     if Scores.rank == 3:
         rows, scores = _suppress(op, ops.expand_dims(BBoxes, 1), Scores)
         image, _, box = ops.unstack(rows, 1)
@@ -75,6 +77,16 @@ def multiclass_nms(
     by_position = ops.argsort((image * classes + label) * total + box)
     rows, scores, index = _reordered(by_position, rows, scores, box * classes + label)
     return _detections(rows, scores, index, BBoxes, batch)
+
+
+@maps("multiclass_nms")
+@functools.wraps(multiclass_nms, assigned=())
+def first_multiclass_nms(*args: Any, **kwargs: Any) -> Value:
+    """The first version has only the table, which is [[-1]] if nothing was found."""
+    table = multiclass_nms(*args, **kwargs)[0]
+    rows, columns = table.shape
+    filled = ops.narrow(ops.pad(table, [(0, 1), (0, 0)], -1), 0, 0, sizes.maximum(rows, 1))
+    return ops.narrow(filled, 1, 0, 1 + (columns - 1) * sizes.minimum(rows, 1))
 
 
 @maps("matrix_nms", "matrix_nms(BBoxes, Scores)", out="Out Index RoisNum")
@@ -138,6 +150,7 @@ def generate_proposals(
     scores = ops.flatten(ops.move_axis(Scores, 1, -1), 1)
     total = scores.shape[1]
     scores, best = ops.top_k(scores, sizes.minimum(total, pre_nms_topN) if pre_nms_topN > 0 else total)
+    scores, best = ops.flip(scores, 1), ops.flip(best, 1)  # of equal scores, suppression takes the last first
     deltas = ops.reshape(ops.move_axis(BboxDeltas, 1, -1), [batch, total, 4])
     anchors, variances = (ops.take(ops.reshape(x, [total, 4]), best) for x in (Anchors, Variances))
     deltas = ops.take_along_axis(deltas, ops.expand_dims(best, -1), 1) * variances
@@ -155,6 +168,7 @@ def generate_proposals(
         iou_threshold=nms_thresh,
         kept_per_class=post_nms_topN or -1,
         eta=eta,
+        spares_empty=False,
     )
     rows, scores = _suppress(op, ops.expand_dims(boxes, 1), ops.expand_dims(scores, 1))
     rois = ops.gather_nd(ops.expand_dims(boxes, 1), rows)

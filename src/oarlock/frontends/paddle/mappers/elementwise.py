@@ -9,7 +9,7 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
 from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import F32, DType, Value, is_float, require
+from oarlock.ir import F32, F64, I32, DType, Value, is_float, is_integer, require
 
 
 def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -51,6 +51,19 @@ def _skipping_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value,
     return lambda x, y: ops.where(ops.is_nan(x), y, ops.where(ops.is_nan(y), x, function(x, y)))
 
 
+def equal(x: Value, y: Value) -> Value:
+    """Paddle takes floats that are less than 1e-15 apart to be equal."""
+    same = ops.equal(x, y)
+    return same | (abs(x - y) < 1e-15) if x.dtype in (F32, F64) else same
+
+
+def _atan2(x: Value, y: Value) -> Value:
+    """Of integers, it is computed in float32 and returned as float64."""
+    if is_float(x.dtype):
+        return ops.atan2(x, y)
+    return ops.cast(ops.atan2(ops.cast(x, F32), ops.cast(y, F32)), F64)
+
+
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "elementwise_add grad_add/add": ops.add,
     "elementwise_sub/subtract": ops.subtract,
@@ -63,9 +76,13 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "elementwise_min/minimum": ops.minimum,
     "elementwise_fmax/fmax": _skipping_nan(ops.maximum),
     "elementwise_fmin/fmin": _skipping_nan(ops.minimum),
+    "atan2": _atan2,
+    "equal": equal,
+    "not_equal": lambda x, y: ~equal(x, y) if is_float(x.dtype) else ops.not_equal(x, y),
+    "greater_equal": ops.greater_equal,
     "greater_than": ops.greater,
+    "less_equal": ops.less_equal,
     "less_than": ops.less,
-    **{name: getattr(ops, name) for name in ("atan2", "equal", "not_equal", "greater_equal", "less_equal")},
     **{f"{a}_{b}": getattr(ops, f"{a}_{b}") for a in ("bitwise", "logical") for b in ("and", "or", "xor")},
 }
 
@@ -116,7 +133,9 @@ def add_n(X: Tensors) -> Value:
 
 @maps("cast", "cast(X)", out_dtype="dtype")
 def cast(X: Value, *, out_dtype: DType) -> Value:
-    return ops.cast(X, out_dtype)
+    """A float goes to a short integer by way of int32, so it wraps around: 256.0 is the uint8 0."""
+    wraps = is_float(X.dtype) and is_integer(out_dtype) and out_dtype.itemsize < 4
+    return ops.cast(ops.cast(X, I32) if wraps else X, out_dtype)
 
 
 @maps("scale", "scale(X, scale)", scale="ScaleTensor", bias="BiasTensor")
@@ -142,6 +161,8 @@ def power(X: Value, *, factor: Scalar = 1) -> Value:
 def round_to(X: Value, *, decimals: int = 0) -> Value:
     if not is_float(X.dtype):
         return X
+    if decimals < 0:
+        return ops.rint(X / 10.0**-decimals) * 10.0**-decimals
     return ops.rint(X * 10.0**decimals) / 10.0**decimals if decimals else ops.rint(X)
 
 
@@ -164,7 +185,11 @@ def masked_fill(x: Value, mask: Value, value: Value) -> Value:
 def isclose(
     Input: Value, Other: Value, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Value:
-    return ops.isclose(Input, Other, rtol, atol, equal_nan)
+    """The bound is worked out in float64. Beside an infinite `Other` it is infinite, so all is close."""
+    bound = ops.cast(abs(ops.cast(Other, F64)) * rtol + atol, Input.dtype)
+    distance = abs(Input - Other)
+    close = ops.equal(Input, Other) | (distance <= bound) | equal(distance, bound)
+    return close | (ops.is_nan(Input) & ops.is_nan(Other)) if equal_nan else close
 
 
 @maps("lerp", "lerp(X, Y, Weight)")
@@ -174,7 +199,7 @@ def lerp(X: Value, Y: Value, Weight: Value) -> Value:
 
 @maps("logit", "logit(X)")
 def logit(X: Value, *, eps: float = 1e-6) -> Value:
-    p = ops.clip(X, eps, 1 - eps) if eps else X
+    p = ops.maximum(ops.minimum(X, 1 - eps), eps) if eps else X
     return ops.log(p / (1 - p))
 
 
@@ -232,7 +257,7 @@ def mish(X: Value, *, threshold: float = 20) -> Value:
 
 @maps("hard_shrink", "hardshrink(X)")
 def hard_shrink(X: Value, *, threshold: float = 0.5) -> Value:
-    return ops.shrink(X, threshold, 0)
+    return ops.where(abs(X) < threshold, 0, X)
 
 
 @maps("softshrink", "softshrink(X)", threshold="lambda")
@@ -242,7 +267,7 @@ def soft_shrink(X: Value, *, threshold: float = 0.5) -> Value:
 
 @maps("thresholded_relu", "thresholded_relu(X)")
 def thresholded_relu(X: Value, *, threshold: float = 1, value: float = 0) -> Value:
-    return ops.thresholded_relu(X, threshold, value)
+    return ops.where(ops.less_equal(X, threshold), value, X)  # in this order, NaN stays
 
 
 @maps("stanh", "stanh(X)")

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.data_formats import channel_axis, is_channels_last
@@ -114,7 +116,7 @@ def temporal_shift(X: Value, *, seg_num: int, shift_ratio: float = 0.25, data_fo
     """Of a batch of clips, some channels come from the frame before and as many from the frame after."""
     x = ops.move_axis(X, channel_axis(data_format), 1)
     clips, channels = ops.reshape(x, [-1, seg_num, *x.shape[1:]]), ops.fixed(x.shape[1], "the channels")
-    first, second = int(channels * shift_ratio), int(channels * 2 * shift_ratio)
+    first, second = (int(np.float32(n) * np.float32(shift_ratio)) for n in (channels, 2 * channels))
     parts = zip(ops.split(clips, 2, [first, second - first, channels - second]), (1, -1, 0))
     shifted = [ops.pad_axis(part, 1, delay, -delay) for part, delay in parts]
     return ops.move_axis(ops.reshape(ops.concat(shifted, 2), x.shape), 1, channel_axis(data_format))

@@ -106,6 +106,8 @@ def index_select(X: Value, Index: Value, *, dim: int = 0) -> Value:
 
 @maps("gather_nd", "gather_nd(X, Index)")
 def gather_nd(X: Value, Index: Value) -> Value:
+    if Index.shape[-1:] == (0,):  # an index without coordinates names the whole tensor
+        return ops.broadcast_to(X, Index.shape[:-1] + X.shape)
     return ops.gather_nd(X, Index)
 
 
@@ -153,6 +155,8 @@ def scatter(X: Value, Ids: Value, Updates: Value, *, overwrite: bool = True) -> 
 
 @maps("scatter_nd_add", "scatter_nd_add(X, Index, Updates)")
 def scatter_nd_add(X: Value, Index: Value, Updates: Value) -> Value:
+    if Index.shape[-1:] == (0,):
+        return X + ops.reduce_sum(Updates, range(Index.rank - 1))
     return ops.scatter_nd(X, Index, Updates, "add")
 
 

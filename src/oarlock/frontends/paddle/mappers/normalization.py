@@ -8,6 +8,7 @@ from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
 
 _EVAL_HINT = "call eval() on the model before saving it"
+_LEAST_LOGIT = -64  # Paddle raises a logit that is further below the largest, so no probability is 0
 NHWC, NCHW = 1, 2  # the layout codes of transfer_layout
 
 
@@ -44,6 +45,7 @@ def batch_norm(
         return ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis), Mean, Variance
     others = [other for other in range(X.rank) if other != axis]
     y = affine_channel(ops.standardize(X, others, epsilon), scale, bias, data_layout=data_layout)
+    y = ops.where(ops.equal(ops.size_tensor(X.type.count), X.shape[axis]), X, y)  # a lone number is copied
     if not (Mean and Variance):
         return (y,)
     if all(X.shape[other] == 1 for other in others):  # Paddle passes a single sample through
@@ -113,12 +115,14 @@ def l2_normalize(X: Value, *, axis: int, epsilon: float = 1e-10) -> tuple[Value,
 
 @maps("softmax", "softmax(X)")
 def softmax(X: Value, *, axis: int = -1) -> Value:
-    return ops.softmax(X, axis) if X.rank else ops.full_like(X, 1)
+    return ops.softmax(X, axis, _LEAST_LOGIT) if X.rank else ops.full_like(X, 1)
 
 
 @maps("log_softmax", "log_softmax(X)")
 def log_softmax(X: Value, *, axis: int = -1) -> Value:
-    return ops.log_softmax(X, axis) if X.rank else ops.full_like(X, 0)
+    if not X.rank:
+        return ops.full_like(X, 0)
+    return ops.log_softmax(ops.maximum(X - ops.reduce_max(X, axis, keepdims=True), _LEAST_LOGIT), axis)
 
 
 @maps(

@@ -1,6 +1,8 @@
 """Pooling: windowed, global and adaptive."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -9,7 +11,9 @@ from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.data_formats import is_channels_last, spatial_shape
 from oarlock.frontends.paddle.mappers.convolution import window_pads
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import I32, Shape, Size, Value, require, sizes
+from oarlock.ir import I32, Shape, Size, Value, is_float, require, sizes
+
+_LEAST = float(np.finfo(np.float32).min)
 
 
 @maps("pool2d pool3d", "pool2d pool3d(X, ksize)", ksize="kernel_size")
@@ -29,26 +33,51 @@ def pool(
 ) -> Value:
     require(pooling_type in ("max", "avg"), f"pooling_type={pooling_type!r} is neither max nor avg")
     average, channels_last = pooling_type == "avg", is_channels_last(data_format)
-    if global_pooling or (adaptive and set(ksize) == {1}):
-        return ops.global_pool(X, average=average, channels_last=channels_last)
-    if adaptive:
-        return ops.adaptive_pool(X, ksize, average=average, channels_last=channels_last)
+    if global_pooling or adaptive:
+        counts = (1,) * (X.rank - 2) if global_pooling or set(ksize) == {1} else ksize
+        y = ops.adaptive_pool(X, counts, average=average, channels_last=channels_last)
+        return y if average else _from_least(y)
     spatial, strides = spatial_shape(X, data_format), strides or (1,) * len(ksize)
     pads = window_pads(spatial, ksize, strides, paddings, padding_algorithm)
+    # Paddle's kernel knows only the pad before, and takes the one after to be the same.
+    counted = [(0, 0) if exclusive else (before, before) for before, _ in pads]
     y = ops.pool(
         X,
         ops.numbers(ksize),
         average=average,
         strides=strides,
         pads=_with_overhang(pads, spatial, ksize, strides, ceil_mode),
-        # Paddle's kernel knows only the pad before, and takes the one after to be the same.
-        counted_pads=None if exclusive else [(before, before) for before, _ in pads],
+        counted_pads=counted,
         channels_last=channels_last,
     )
-    may_miss = not all(sizes.is_nonnegative(k - after - s) for k, (_, after), s in zip(ksize, pads, strides))
-    if ceil_mode and may_miss and not average:  # a window of nothing but padding gives the least float32
-        return ops.maximum(y, float(np.finfo(np.float32).min))
-    return y
+    if not average:
+        return _from_least(y)
+    if padding_algorithm == "SAME" or not _may_miss(pads, ksize, strides, ceil_mode):
+        return y
+    # It divides by the product of each axis's end - start. Past the counted pads that is negative, so the
+    # average of nothing is 0, unless the end and the start meet on some axis.
+    misses, meets = [], []
+    for axis, (n, k, stride) in enumerate(zip(spatial, ksize, strides)):
+        start = ops.positions(y.shape, axis + (1 if channels_last else 2)) * stride - pads[axis][0]
+        before, after = counted[axis]
+        length = ops.minimum(start + k, n + after) - ops.maximum(start, -before)
+        misses.append(length < 0)
+        meets.append(ops.equal(length, 0))
+    return ops.where(reduce(operator.or_, misses) & ~reduce(operator.or_, meets), 0, y)
+
+
+def _from_least(maxima: Value) -> Value:
+    """A maximum starts from the least float32, so that is what a window of padding or of -inf gives."""
+    return ops.maximum(maxima, _LEAST) if is_float(maxima.dtype) else maxima
+
+
+def _may_miss(pads: ops.Pads, kernel: Shape, strides: Sequence[int], ceil_mode: bool) -> bool:
+    """Whether some window can hold nothing but padding."""
+    return not all(
+        sizes.is_nonnegative(k - 1 - pad)
+        for (before, after), k, stride in zip(pads, kernel, strides)
+        for pad in (before, after + (stride - 1) * ceil_mode)
+    )
 
 
 def _with_overhang(
@@ -56,13 +85,14 @@ def _with_overhang(
 ) -> list[tuple[Size, Size]]:
     """Pads that let the last window hang over the end as far as Paddle lets it.
 
-    Its count of windows is a C++ division, which rounds toward zero. So even without `ceil_mode`, an input
-    that is short of one window by less than the stride still has that window.
+    Its count of windows is a C++ division, which rounds toward zero. So an input that is short of one window
+    by less than the stride still has that window, on top of what `ceil_mode` allows.
     """
     result = []
-    for (before, after), n, k, stride in zip(pads, spatial, kernel, strides, strict=True):
+    for (before, given), n, k, stride in zip(pads, spatial, kernel, strides, strict=True):
+        after = given + (stride - 1) * ceil_mode
         shortfall = sizes.maximum(k - before - after - sizes.maximum(n, 1), 0)
-        result.append((before, after + (stride - 1 if ceil_mode else sizes.minimum(shortfall, stride - 1))))
+        result.append((before, after + sizes.minimum(shortfall, stride - 1)))
     return result
 
 
@@ -89,4 +119,5 @@ def max_pool_with_index(
     given = window_pads(spatial, ksize, strides, paddings, "EXPLICIT")
     pads = _with_overhang(given, spatial, ksize, strides, ceil_mode)
     indices = ops.max_pool_indices(X, ksize, strides=strides, pads=pads)
-    return ops.pool(X, ksize, strides=strides, pads=pads), ops.cast(indices, I32)
+    y = ops.pool(X, ksize, strides=strides, pads=pads)
+    return _from_least(y), ops.cast(ops.where(y <= _LEAST, -1, indices), I32)

@@ -48,7 +48,9 @@ def linear(input: Value, weight: Value, bias: Value, *, transpose_weight: bool =
 
 @maps("addmm", "addmm(Input, X, Y)", Alpha="alpha", Beta="beta")
 def addmm(Input: Value, X: Value, Y: Value, *, Alpha: float = 1, Beta: float = 1) -> Value:
-    return matmul(X, Y, alpha=Alpha) + Input * Beta
+    """As in BLAS, a term with the factor 0 is not read, so its NaNs and infinities do not count."""
+    product = matmul(X, Y, alpha=Alpha)
+    return (product if Alpha else ops.full_like(product, 0)) + (Input * Beta if Beta else 0)
 
 
 @maps("dot", "dot(X, Y)")

@@ -8,9 +8,9 @@ from oarlock.ir import Value, require
 _STATISTICS = "ZeroPoint InAccum InState"
 
 
-def _step(x: Value, scale: Value, axis: int, levels: int) -> Value:
-    """The real size of one integer step: `scale` is the largest magnitude, for the tensor or along `axis`."""
-    return (ops.along(scale, axis, x.rank) if axis >= 0 else ops.reshape(scale, ())) / levels
+def _largest(x: Value, scale: Value, axis: int) -> Value:
+    """A scale is the largest magnitude, for the tensor or along `axis`."""
+    return ops.along(scale, axis, x.rank) if axis >= 0 else ops.reshape(scale, ())
 
 
 @maps(
@@ -28,13 +28,13 @@ def quantize(
     only_observer: bool = False,
 ) -> Value:
     require(is_test, "is_test=False asks for scales that follow the data")
-    levels = _levels(bit_length, qmax)
-    steps = X / _step(X, Scale, quant_axis, levels)
     if only_observer:
         return X
+    levels, largest = _levels(bit_length, qmax), _largest(X, Scale, quant_axis)
+    gain = levels * (1 / ops.where(largest <= 1e-30, largest + 1e-6, largest))  # a dead channel has scale 0
     if round_type == 0:
-        return ops.clip(ops.rint(steps), -levels - 1, levels)
-    return ops.round_half_away(ops.clip(steps, -levels, levels))
+        return ops.clip(ops.rint(gain * X), -levels - 1, levels)
+    return ops.round_half_away(gain * ops.clip(X, -largest, largest))
 
 
 @maps(
@@ -54,7 +54,7 @@ def dequantize(
 ) -> Value:
     if only_observer:
         return X
-    return ops.cast(X, Scale.dtype) * _step(X, Scale, quant_axis, _levels(bit_length, qmax))
+    return ops.cast(X, Scale.dtype) * _largest(X, Scale, quant_axis) / _levels(bit_length, qmax)
 
 
 def _levels(bit_length: int, qmax: int | None) -> int:

@@ -1,13 +1,15 @@
 """Reductions, running totals and sorting."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints
+from oarlock.frontends.paddle.mappers.elementwise import equal
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BOOL, I32, I64, DType, Size, Value, sizes
+from oarlock.ir import BOOL, F32, I32, I64, DType, Size, Value, is_float, sizes
 
 Reducer = Callable[[Value, Ints | None, bool], Value]
 
@@ -16,10 +18,14 @@ def _sum(x: Value, axes: Ints | None, keepdims: bool) -> Value:
     return ops.reduce_sum(ops.cast(x, I64) if x.dtype in (BOOL, I32) else x, axes, keepdims)
 
 
+def _mean(x: Value, axes: Ints | None, keepdims: bool) -> Value:
+    return ops.cast(ops.mean(x if is_float(x.dtype) else ops.cast(x, F32), axes, keepdims), x.dtype)
+
+
 # (legacy names, PIR names) -> the reduction
 _REDUCTIONS: dict[tuple[str, str], Reducer] = {
     ("reduce_sum", "sum"): _sum,
-    ("reduce_mean", "mean"): ops.mean,
+    ("reduce_mean", "mean"): _mean,
     ("reduce_max reduce_amax", "max amax"): ops.reduce_max,
     ("reduce_min reduce_amin", "min amin"): ops.reduce_min,
     ("reduce_prod", "prod"): ops.reduce_prod,
@@ -79,6 +85,7 @@ def p_norm(
 
 def _arg_extreme(
     find: Callable[[Value, int, bool], Value],
+    worst: float,
     X: Value,
     *,
     axis: int = -1,
@@ -86,39 +93,47 @@ def _arg_extreme(
     flatten: bool = False,
     dtype: DType | None = None,
 ) -> Value:
+    """NaN never wins."""
+    x = ops.where(ops.is_nan(X), worst, X) if is_float(X.dtype) else X
     if flatten or not X.rank:
-        index = ops.reshape(find(ops.reshape(X, [-1]), 0, False), (1,) * X.rank * keepdims)
+        index = ops.reshape(find(ops.reshape(x, [-1]), 0, False), (1,) * X.rank * keepdims)
     else:
-        index = find(X, axis, keepdims)
+        index = find(x, axis, keepdims)
     return index if dtype is None else ops.cast(index, dtype)
 
 
-maps("arg_max", "argmax(X, axis)")(functools.partial(_arg_extreme, ops.argmax))
-maps("arg_min", "argmin(X, axis)")(functools.partial(_arg_extreme, ops.argmin))
+maps("arg_max", "argmax(X, axis)")(functools.partial(_arg_extreme, ops.argmax, -math.inf))
+maps("arg_min", "argmin(X, axis)")(functools.partial(_arg_extreme, ops.argmin, math.inf))
+
+
+def _scan(combine: ops.Combiner, x: Value, axis: int, exclusive: bool, reverse: bool) -> Value:
+    """A scalar is a list of one."""
+    return ops.reshape(ops.scan(combine, ops.reshape(x, x.shape or [1]), axis, exclusive, reverse), x.shape)
 
 
 @maps("cumsum", "cumsum(X, axis)")
 def cumsum(
     X: Value, *, axis: int = -1, flatten: bool = False, exclusive: bool = False, reverse: bool = False
 ) -> Value:
-    x = ops.reshape(X, [-1]) if flatten else X
-    return ops.cumsum(x, axis, exclusive=exclusive, reverse=reverse)
+    return _scan("add", ops.reshape(X, [-1]) if flatten else X, axis, exclusive, reverse)
 
 
 @maps("cumprod", "cumprod(X)")
 def cumprod(X: Value, *, dim: int, exclusive: bool = False, reverse: bool = False) -> Value:
-    return ops.scan("multiply", X, dim, exclusive, reverse)
+    return _scan("multiply", X, dim, exclusive, reverse)
 
 
 @maps("argsort", "argsort(X)", out="Out Indices")
 def argsort(X: Value, *, axis: int = -1, descending: bool = False) -> tuple[Value, Value]:
+    if not X.rank:
+        return top_k(X)
     order = ops.argsort(X, axis, descending)
     return ops.take_along_axis(X, order, axis), order
 
 
 @maps("top_k top_k_v2", "topk(X, k)", out="Out Indices", k="K")
 def top_k(X: Value, *, k: Size = 1, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
-    return ops.top_k(X, k, axis, largest)
+    return ops.top_k(X, k, axis, largest) if X.rank else (X, ops.constant(0, I64))
 
 
 @maps("equal_all", "equal_all(X, Y)")
@@ -129,7 +144,7 @@ def equal_all(X: Value, Y: Value) -> Value:
     for axis, size in enumerate(common):
         x, y = ops.narrow(x, axis, 0, size), ops.narrow(y, axis, 0, size)
     same_shape = ops.reduce_all(ops.equal(ops.size_tensor(X.shape), ops.size_tensor(Y.shape)))
-    return ops.reduce_all(ops.equal(x, y)) & same_shape
+    return ops.reduce_all(equal(x, y)) & same_shape
 
 
 @maps("unique", "unique(X)", out="Out Indices Index Counts")

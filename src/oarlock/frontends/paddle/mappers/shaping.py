@@ -36,8 +36,14 @@ def _with_inferred(lengths: Sequence[Size], rest: Size) -> list[Size]:
 
 @maps("reshape reshape2", "reshape legacy_reshape(X, shape)", out="Out XShape", shape="ShapeTensor Shape")
 def reshape(X: Value, *, shape: Shape) -> tuple[Value, Value]:
-    """A 0 copies the input's size on that axis. XShape keeps that shape for the gradient."""
-    copied = [*(size + _is(size, 0) * old for size, old in zip(shape, X.shape)), *shape[X.rank :]]
+    """A 0 copies the input's size on its axis, unless the input is empty. XShape serves the gradient."""
+
+    def resolved(size: Size, old: Size) -> Size:
+        if is_from_data(size):
+            return size + _is(size, 0) * old * sizes.minimum(X.type.count, 1)
+        return old if size == 0 and (X.type.count != 0 or -1 in shape) else size
+
+    copied = [*map(resolved, shape, X.shape), *shape[X.rank :]]
     if -1 not in copied:
         others = sizes.product(_with_inferred(copied, 1))
         copied = _with_inferred(copied, sizes.floor_div(X.type.count, others))

@@ -1,0 +1,70 @@
+"""Thresholds, zeros, ties, empty windows, degenerate boxes and fractions, against Paddle's executor."""
+
+import numpy as np
+import paddle
+import pytest
+
+import oarlock
+from oarlock import ir
+from oarlock.errors import GraphError
+from tests.paddle_frontend.edge_cases import CLOSE, EXACT, vector
+from tests.paddle_frontend.legacy_cases import case
+from tests.paddle_frontend.oracle import FORMATS, feed, run_legacy_op, save_function, single_op
+
+CASES = EXACT | CLOSE
+# The rest are compiled only by the slow tests.
+COMPILED = [
+    "range(0, 0.3, 0.1) in float32",
+    "quantize_linear with a zero scale",
+    "an average past the end",
+    "hard_shrink at its corners",
+    "softmax of masked logits on axis 1",
+    "multiclass_nms3 of two boxes without area",
+    "multiclass_nms that finds nothing",
+]
+
+
+def assert_is_paddles(name, ours, tolerance=1e-5):
+    for got, want in zip(ours, run_legacy_op(*CASES[name]), strict=True):
+        np.testing.assert_allclose(got, want, rtol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_graph_means_what_paddle_computes(name):
+    graph, arrays = single_op(*CASES[name])
+    ir.verify(graph)
+    assert_is_paddles(name, ir.interpret(graph, arrays), 0 if name in EXACT else 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*COMPILED, *(pytest.param(name, marks=pytest.mark.slow) for name in CASES if name not in COMPILED)],
+)
+def test_the_compiled_op_computes_it(name):
+    graph, arrays = single_op(*CASES[name])
+    assert_is_paddles(name, oarlock.compile(graph).run(arrays))
+
+
+RANGES = {
+    "tenths": lambda x: paddle.arange(0, 0.3, 0.1, "float32"),
+    "tenths from 1": lambda x: paddle.arange(1, 1.3, 0.1, "float32"),
+    "the sum of the steps drifts": lambda x: paddle.arange(0, 100, 0.1, "float32"),
+    "fractions for an integer dtype": lambda x: paddle.arange(0.5, 5.5, 1.5, "int64"),
+    "a fraction of a size": lambda x: paddle.arange(
+        paddle.shape(x)[0].astype("float32") * 0.29, dtype="float32"
+    ),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", RANGES)
+def test_a_saved_range_counts_in_its_dtype(name, format, tmp_path):
+    arrays, expected = save_function(
+        lambda x: [RANGES[name](x), x * 2], [feed(-100)], format, tmp_path / "model"
+    )
+    np.testing.assert_array_equal(oarlock.load(tmp_path).run(arrays)[0], expected[0], strict=True)
+
+
+def test_a_range_with_a_step_of_zero_is_refused():
+    with pytest.raises(GraphError, match="the step is 0"):
+        single_op(*case("range", Start=vector(0), End=vector(1), Step=vector(0)), constants=["Step"])
