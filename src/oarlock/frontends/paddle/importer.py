@@ -14,7 +14,7 @@ from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths
 from oarlock.frontends.mapping import MOST_AXES, located
-from oarlock.frontends.paddle import control, variables
+from oarlock.frontends.paddle import assertions, control, variables
 from oarlock.frontends.paddle.layouts import Layouts
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
@@ -62,8 +62,9 @@ def _trace(
     names = [*(name for name, _ in program.outputs), *(f"next {x.name}" for x in state)]
     fetched = [*(variable for _, variable in program.outputs), *(x.name for x in state)]
     initial = tuple(parameters[x.name] for x in state)
+    scope.update(asserted := assertions.initial(program.block))
     try:
-        _Importer(program, fetched).run(program.block, scope)
+        _Importer(program, [*fetched, *asserted]).run(program.block, scope)
     except NeedsValues as error:
         if not set(error.names) <= set(inputs):
             raise Unsupported("an axis or the like changes in a loop", where=error.where) from None
@@ -74,6 +75,7 @@ def _trace(
         outputs = [_fetch(scope, variable) for variable in fetched]
         for position, variable in enumerate(state, len(program.outputs)):
             outputs[position] = _as_state(outputs[position], inputs[variable.name], variable.name)
+        outputs = assertions.checked(outputs, {name: scope[name] for name in asserted})
         graph = Graph(list(inputs.values()), outputs, names, name=program.name, state=initial)
         fixed = _sizes_that_weights_fix(graph)
         return graph.substitute(fixed) if fixed else graph
@@ -178,6 +180,9 @@ class _Importer:
     def skip(self, op: Operation, scope: Scope) -> None:
         """For ops without an effect on any result."""
 
+    def assert_(self, op: Operation, scope: Scope) -> None:
+        scope[assertions.variable_of(op)] &= ops.reduce_all(_read(scope, assertions.condition_of(op)))
+
     def escaping(self, op: Operation, scope: Scope) -> list[str]:
         """The outer variables that the op's blocks assign to, and that something may read afterwards."""
         inside = Counter(name for block in op.blocks for name in variables.reads(block))
@@ -243,8 +248,7 @@ STRUCTURAL_OPS: dict[str, Callable[[_Importer, Operation, Scope], None]] = {
     "builtin.slice": _Importer.pick,
     "builtin.set_parameter": _Importer.skip,
     "builtin.shadow_output": _Importer.skip,
-    "assert": _Importer.skip,
-    "pd_op.assert": _Importer.skip,
+    **dict.fromkeys(assertions.ASSERT_OPS, _Importer.assert_),
     "conditional_block": _Importer.if_,
     "conditional_block_infer": _Importer.if_,
     "select_input": _Importer.select_input,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from oarlock.frontends.paddle import assertions
 from oarlock.frontends.paddle.mappers.normalization import has_fixed_statistics
 from oarlock.frontends.paddle.program import Block, Operation, Program
 from oarlock.frontends.paddle.registry import OPS, listed_name, spelling_of
@@ -54,6 +55,8 @@ def _changes(op: Operation) -> list[str]:
     """Files also list, as outputs, statistics that only training would change."""
     if op.blocks:
         return op.writes if op.blocks[0].results else []  # a legacy one only repeats what its block writes
+    if op.type in assertions.ASSERT_OPS:
+        return [assertions.variable_of(op)]
     if not OPS.has(listed_name(op.type)):
         return op.writes
     names = [name for slot in spelling_of(op.type).outputs for name in op.outputs.get(slot, ())]
