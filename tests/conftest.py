@@ -17,6 +17,7 @@ settings.load_profile("repeatable")
 
 def pytest_configure(config):
     """Start from an empty code cache. Workers and subprocesses inherit it through the environment."""
+    config.addinivalue_line("filterwarnings", "ignore:No ccache found:UserWarning")  # on importing Paddle
     if "OARLOCK_CACHE_DIR" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="oarlock-tests-")
         config.add_cleanup(folder.cleanup)

@@ -1,5 +1,6 @@
 """Real Paddle as the oracle: build and save programs with it, and run them on its plain kernels."""
 
+import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -36,8 +37,22 @@ def given(values, dtype=None):
     return Feed(array, list(array.shape))
 
 
+# What Paddle says about its own ways of tracing and saving, by the module that says it.
+_REMARKS = {
+    "base.framework": r"The Attr\(force_cpu\)",
+    "base.layers.math_op_patch": r".*\s+The behavior of expression",
+    "pir.math_op_patch": "Tensor do not have",
+    "static.(pir_)?io": "no variable in your model",
+    "static.nn.control_flow": "Return results from different branches|In dy2static mode, we attempt",
+}
+
+
+@contextmanager
 def saving_as(format):
-    return legacy_api() if format == "legacy" else nullcontext()
+    with warnings.catch_warnings(), legacy_api() if format == "legacy" else nullcontext():
+        for module, message in _REMARKS.items():
+            warnings.filterwarnings("ignore", message, module=f"paddle.{module}")
+        yield
 
 
 @contextmanager
