@@ -1,6 +1,7 @@
 """Paddle networks with seeded random weights: `python -m benchmarks.networks NAME PREFIX` saves one."""
 
 import sys
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -74,7 +75,8 @@ def calibrate(network, batch):
         if hasattr(layer, "_variance"):
             layer._momentum = 0.0
             layer.train()
-    with paddle.no_grad():
+    with paddle.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "When training, we now always track")  # which is the purpose
         network(paddle.to_tensor(batch))
     network.eval()
 
