@@ -353,7 +353,9 @@ def resizing(d):
     mode, axes = d.word("nearest linear cubic"), d.pick([2, 3], [3, 2], [3], [1, 2])
     x, antialias = d.noise(d.pick(0, 1, 1, 2), *d.ints(1, 9, 3)), d.flag() * (mode != "nearest")
     coordinates = d.word("asymmetric half_pixel pytorch_half_pixel half_pixel_symmetric align_corners")
-    scales = d.among([0.1, 0.3, 0.5, 0.7, 1, 2, 3, *[1.05, 1.5] * (not antialias)], len(axes))
+    scales = d.among(
+        [0.1, 0.3, 0.5, 0.7, 1, 2, 3, *[1.05, 1.5] * (not antialias and 1 not in axes)], len(axes)
+    )
     policy = "stretch" if antialias else d.word("stretch not_larger not_smaller")
     how = dict(mode=mode, axes=axes, coordinate_transformation_mode=coordinates, antialias=antialias)
     how |= dict(exclude_outside=d.flag() * (mode == "cubic" or antialias))

@@ -61,6 +61,13 @@ CASES = {
     ),
     "a window that has no place": (case("MaxPool", square, kernel_shape=[1, 7]), []),
     "a clip without bounds": (case("Clip", f32([-INF, INF])), [-MOST, MOST]),
+    "0 over a scale of 0": (case("QuantizeLinear", f32([0, 1]), f32(0), np.int8(3)), [-128, 127]),
+    "an exponent that the base's dtype lacks": (case("Pow", np.float16([-1]), f32(2049)), [-1]),
+    "the hard maximum of nothing": (case("Hardmax", ones(2, 0)), []),
+    "resized integers are truncated": (
+        case("Resize", np.int8([[-3, 0, 3]]), None, f32([1, 2]), mode="linear"),
+        [-3, -2, 0, 0, 2, 3],
+    ),
     "a diagonal far outside": (case("Trilu", ones(2, 2), i64(LARGEST)), [0, 0, 0, 0]),
     "the maximum of a region with no samples": (
         case("RoiAlign", square, f32([[2, 2, 2, 2]]), i64([0]), mode="max"),
@@ -77,6 +84,10 @@ OTHERWISE = {
     "NaN is at the minimum": (case("ArgMin", f32([1, NAN, 0])), [1]),
     "NaN fills a window": (case("MaxPool", f32([[[1, NAN, 2, 3]]]), kernel_shape=[2]), [NAN, NAN, 3]),
     "the mean of nothing": (case("ReduceMean", ones(0)), [NAN]),
+    "resized integers stay flat": (
+        case("Resize", np.full((9, 9), 255, np.uint8), None, f32([1.7, 2.3]), mode="linear"),
+        [255] * 300,
+    ),
     "a cast saturates": (case("Cast", f32([NAN, INF, -300]), to=3), [0, 127, -128]),
     "a crop to the same shape": (
         case(

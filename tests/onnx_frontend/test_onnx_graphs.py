@@ -127,6 +127,17 @@ SIZES = {
         }""",
         [[floats(3, 5)]],
     ),
+    "an empty sequence": (
+        "g (float[0, 2] x) => (int64 y) { parts = SplitToSequence (x)  y = SequenceLength (parts) }",
+        [[floats(0, 2)]],
+    ),
+    "a window is longer than what the data leaves": (
+        """g (float[1, 1, n] x, bool[n] keep) => (float[1, 1, m] y) {
+            kept = Compress <axis = 2> (x, keep)
+            y = MaxPool <kernel_shape = [3], strides = [3]> (kept)
+        }""",
+        [[floats(1, 1, 8), np.arange(8) < count] for count in (1, 2, 3, 7)],
+    ),
     "a squeeze exported as an If": (
         """g (float[n, m] x) => (float[] y) {
             one = Constant <value = int64[1] {1}> ()

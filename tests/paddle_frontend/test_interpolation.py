@@ -10,7 +10,15 @@ import oarlock
 from oarlock import ir, ops
 from oarlock.frontends.paddle import apply_op
 from oarlock.runtime import pipeline
-from tests.paddle_frontend.oracle import FORMATS, assert_same, feed, predictor, save_function
+from tests.paddle_frontend.oracle import (
+    FORMATS,
+    assert_same,
+    feed,
+    predictor,
+    run_legacy_op,
+    save_function,
+    single_op,
+)
 
 METHODS = [("nearest", 2), ("nearest", 3), ("linear", 1), ("bilinear", 2), ("trilinear", 3), ("bicubic", 2)]
 ALIGNMENTS = {"corners": (True, 1), "mode 0": (False, 0), "mode 1": (False, 1)}
@@ -51,6 +59,25 @@ def test_positions(method, rank, alignment):
             attrs = dict(lengths, scale=scale, align_corners=corners, align_mode=mode)
             graph = graph_of(method, [*x.shape[:-1], last], **attrs)
             assert_same(ir.interpret(graph, [x]), [expected.numpy()], 2e-6)
+
+
+LESS, MORE = np.float32([0.7, 1.3]).tolist()  # a legacy program holds float32s
+OPS = {
+    "the first version's scale": ("bilinear_interp", {}, dict(scale=LESS)),
+    "the first version's nearest": ("nearest_interp", {}, dict(scale=MORE)),
+    "a scale from a tensor": ("nearest_interp_v2", dict(Scale=np.float32([LESS, MORE])), {}),
+    "a size with a scale": ("bilinear_interp_v2", dict(OutSize=np.int32([10, 90])), dict(scale=[2.0, 2.0])),
+    "channels last": ("nearest_interp_v2", {}, dict(scale=[MORE, LESS], data_layout="NHWC")),
+    "integers": ("bilinear_interp_v2", dict(X=np.uint8([[[[0, 3, 10]]]])), dict(scale=[2.0, 4.0])),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_other_spellings(name):
+    op_type, inputs, attrs = OPS[name]
+    attrs = attrs | dict(align_corners=False, align_mode=0, interp_method=op_type.split("_")[0])
+    case = op_type, dict(X=feed(1, 2, 10, 90).array) | inputs, attrs, ["Out"]
+    assert_same(ir.interpret(*single_op(*case, ["Scale"])), run_legacy_op(*case), 2e-6)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -36,6 +36,7 @@ class Interpolation:
     exclude_outside: bool = False  # taps beyond the edge get no weight
     antialias: bool = False  # shrinking widens the filter
     copies: bool = False  # if no length changes, wherever the samples would lie
+    truncates: bool = False  # integer results, where otherwise they are rounded to the nearest
 
     def __post_init__(self) -> None:
         filters = get_args(Filter)
@@ -109,7 +110,9 @@ def resize(x: Value, axes: Mapping[int, Stretch | Size], how: Interpolation) -> 
                 weights = where(is_copy, quotient(1, weights.shape[1]), weights)
             x = cast(x, compute_dtype(dtype) if is_float(dtype) else F32)
             x = _weighted_sum(x, axis, cast(indices, I64), cast(weights, x.dtype))
-    return repeat(cast(x if is_float(dtype) or x.dtype == dtype else rint(x), dtype), factors)
+    if x.dtype != dtype and not is_float(dtype):  # the mean of equal numbers may be a few bits short of them
+        x = x * (1 + 2**-21) if how.truncates else rint(x)
+    return repeat(cast(x, dtype), factors)
 
 
 def _are_equal(pairs: list[tuple[Size, Size]]) -> Value | None:

@@ -82,9 +82,14 @@ def mod(A: Value, B: Value, *, fmod: bool = False) -> Value:
 
 @maps("Pow", since=7)
 def power(X: Value, Y: Value) -> Value:
-    if is_float(Y.dtype) and not is_float(X.dtype):
-        return ops.cast(ops.cast(X, F64) ** ops.cast(Y, F64), X.dtype)
-    return X ** ops.cast(Y, X.dtype)
+    """In X's dtype, unless that cannot hold the exponent."""
+    exponent = ops.cast(Y, X.dtype)
+    if X.dtype == Y.dtype or not (is_float(X.dtype) or is_float(Y.dtype)):
+        return X**exponent
+    given, held = ops.known(Y), ops.known(exponent)
+    if is_float(X.dtype) and given is not None and held is not None and given.tolist() == held.tolist():
+        return X**exponent
+    return ops.cast(ops.cast(X, F64) ** ops.cast(Y, F64), X.dtype)
 
 
 @maps("BitShift")

@@ -60,6 +60,8 @@ def quantize(
     y = ops.rint(ops.cast(ops.cast(x, wide) / ops.cast(_spread(y_scale, x, axis, block_size), wide), F32))
     if y_zero_point:
         y = y + ops.cast(_spread(y_zero_point, x, axis, block_size), F32)
+    if least := np.iinfo(dtype).min:  # which is what NaN becomes, as from 0 over a scale of 0
+        y = ops.where(y > least, y, least)
     return ops.cast(y, dtype)  # which saturates
 
 

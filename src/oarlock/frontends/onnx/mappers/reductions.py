@@ -61,6 +61,8 @@ def _cumulative(
 
 
 def _hardmax(x: Value, axis: int) -> Value:
+    if x.type.count == 0:
+        return x
     return ops.cast(ops.equal(ops.argmax(x, axis, True), ops.positions(x.shape, axis)), x.dtype)
 
 

@@ -113,7 +113,12 @@ def resize(
         targets = _cropped(targets, crops)
     changed = {axis: a for axis, a in zip(listed, targets) if (a.whole_scale, a.start, a.end) != (1, 0, 1)}
     how = ops.Interpolation(
-        filter, cubic_a=cubic_coeff_a, exclude_outside=exclude_outside, antialias=antialias, copies=not crops
+        filter,
+        cubic_a=cubic_coeff_a,
+        exclude_outside=exclude_outside,
+        antialias=antialias,
+        copies=not crops,
+        truncates=filter == "linear" and not antialias,
     )
 
     def stretch(a: _Axis) -> ops.Stretch:
@@ -131,7 +136,7 @@ def resize(
 @maps("Resize", since=10)
 def upsample(X: Value, scales: Value, *, mode: str = "nearest") -> Value:
     """Nearest rounds down on an axis that grows, and up on one that shrinks, as ONNX Runtime has it."""
-    how = ops.Interpolation(choose("mode", mode, FILTERS), copies=True)
+    how = ops.Interpolation(choose("mode", mode, FILTERS), copies=True, truncates=True)
 
     def stretch(a: _Axis) -> ops.Stretch:
         def nearest(i: Value) -> Value:

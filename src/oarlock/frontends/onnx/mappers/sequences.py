@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oarlock import ops
 from oarlock.frontends.onnx.mappers.movement import chunks
 from oarlock.frontends.onnx.registry import ints, maps, shape
-from oarlock.ir import Value, sizes
+from oarlock.ir import Value, require, sizes
 
 
 @maps("SequenceConstruct")
@@ -21,6 +21,7 @@ def sequence_empty() -> list[Value]:
 @maps("SequenceInsert")
 def sequence_insert(sequence: Sequence[Value], tensor: Value, position: int | None = None) -> list[Value]:
     position = len(sequence) if position is None else position
+    require(abs(position) <= len(sequence), f"a sequence of {len(sequence)} has no position {position}")
     return [*sequence[:position], tensor, *sequence[position:]]
 
 
@@ -46,7 +47,8 @@ def split_to_sequence(
     if split and split.rank:
         return ops.split(input, axis, shape(split))
     n, (length,) = input.shape[axis], ints(split or 1)
-
+    if n == 0:
+        return []
     parts = ops.split(
         input, axis, chunks(n, length, ops.fixed(sizes.ceil_div(n, length), "a sequence's length"))
     )

@@ -46,7 +46,7 @@ class Window:
 
         ONNX Runtime counts windows by a division that rounds towards zero. So one that is too large by less
         than a stride still has a place, and with less than two strides the result is empty. On a free axis,
-        such a length fails the op's guard and comes back here as a number.
+        such a length fails the op's guard and comes back here as a number, unless it depends on data.
         """
         spatial, placed = x.shape[2:], self.over(x.shape[2:])
         if ceil_mode and not self.is_same:
@@ -56,6 +56,8 @@ class Window:
             if isinstance(room, int) and -2 * stride < room < 0:
                 pads[axis] = self.pads[axis][0], self.pads[axis][1] - room
                 empty += [axis + 2] * (room <= -stride)
+            elif not ceil_mode and any(symbol.binder for symbol in sizes.symbols_of([room])):
+                pads[axis] = pads[axis][0], pads[axis][1] + sizes.clamp(-room, 0, stride - 1)
         y = pool(x, self.kernel_shape, **placed | dict(pads=pads), **options)
         return ops.slice_axes(y, empty, [0] * len(empty), [0] * len(empty))
 

@@ -81,7 +81,7 @@ def interpolate(
         axis: _stretch(X.shape[axis], length, s, len(axes), filter, align_corners, centres)
         for axis, length, s in zip(axes, lengths, scales or [None] * len(axes))
     }
-    return ops.resize(X, stretches, ops.Interpolation(filter, copies=True))
+    return ops.resize(X, stretches, ops.Interpolation(filter, copies=True, truncates=True))
 
 
 for _method, _filter in _FILTERS.items():
