@@ -48,6 +48,9 @@ ELEMENTS = {
         )
         for name, code in dict(uint8=20, int8=21, int16=1).items()
     },
+    **{f"{op} of bools": case(f"elementwise_{op}", **pairs([False, True])) for op in ("add", "mul")},
+    "a scale of bools": case("scale", X=X > 0, attrs=dict(scale=2.5)),
+    "a negative bias for uint8": case("scale", X=ints(0, 9, dtype="uint8"), attrs=dict(scale=2.7, bias=-1.5)),
     "the mean of bools": case("reduce_mean", X=X > 1, attrs=dict(dim=[-1])),
     "the mean of integers is rounded": case("reduce_mean", X=ints(2**30, 2**30, 4, 0)),
     **{
@@ -81,6 +84,12 @@ SHAPES = {
         "scatter_nd_add", X=np.rint(X[0]), Index=np.zeros((2, 0), "int32"), Updates=np.rint(X)
     ),
     "a mask of fractional lengths": case("sequence_mask", "Y", dict(out_dtype=3), X=vector(1.5, 0, 2)),
+    "unfold of an input short of one window": case(
+        "unfold",
+        "Y",
+        dict(kernel_sizes=[6, 3], strides=[2, 3], paddings=[0] * 4, dilations=[1, 3]),
+        X=floats(1, 2, 5, 5),
+    ),
     "a mask of no sequences": case("sequence_mask", "Y", dict(out_dtype=3), X=ints()),
     "0.29 of 100 channels": case(
         "temporal_shift", X=floats(2, 100, 1, 1), attrs=dict(seg_num=2, shift_ratio=0.29)
@@ -229,6 +238,12 @@ MASKED = vector([0, -1, -63, -100, -inf], [5, 5, -1e9, 4, 0])
 CLOSE = {
     **{f"{op} at its corners": case(op, X=CORNERS) for op in ACTIVATIONS.split()},
     "logit with crossed bounds": case("logit", X=CORNERS, attrs=dict(eps=0.6)),
+    **{
+        f"conv2d of an input short of one window, {attrs}": case(
+            "conv2d", "Output", attrs, Input=floats(1, 2, 5, 5, low=0), Filter=floats(3, 2, 6, 3, low=0)
+        )
+        for attrs in (dict(strides=[2, 1]), dict(strides=[3, 3], dilations=[1, 3]))
+    },
     "atan2 of integers": case("atan2", X1=ints(0, 1, -2), X2=ints(-1, 0, 3)),
     **{
         f"{op} of masked logits on axis {axis}": case(

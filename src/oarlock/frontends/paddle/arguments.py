@@ -16,7 +16,7 @@ from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.mapping import MOST_PARTS, Converters, contents_of
 from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.program import dtype_of
-from oarlock.ir import I64, DType, Shape, Size, Value, is_integer, require
+from oarlock.ir import I32, I64, DType, Shape, Size, Value, is_float, is_integer, require
 
 Tensors: TypeAlias = list[Value]
 Ints: TypeAlias = tuple[int, ...]
@@ -114,8 +114,10 @@ CONVERTERS: Converters = {
 
 
 def as_tensor(scalar: Scalar, dtype: DType) -> Value:
-    """The scalar converted as C++ would: a fraction is truncated to an integer dtype."""
-    return ops.cast(scalar if isinstance(scalar, Value) else ops.constant(np.asarray(scalar)), dtype)
+    """Converted as C++ would: a fraction is truncated, and wraps around in an integer shorter than int32."""
+    x = scalar if isinstance(scalar, Value) else ops.constant(np.asarray(scalar))
+    wraps = is_float(x.dtype) and is_integer(dtype) and dtype.itemsize < 4
+    return ops.cast(ops.cast(x, I32) if wraps else x, dtype)
 
 
 def is_from_data(size: Size) -> bool:

@@ -8,7 +8,7 @@ from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.data_formats import is_channels_last, spatial_shape
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BF16, F32, Shape, Size, Value, require
+from oarlock.ir import BF16, F32, Shape, Size, Value, require, sizes
 
 # fuse_activation -> f(y, fuse_alpha, fuse_beta), with the meaning that oneDNN gives the two numbers.
 _ACTIVATIONS: dict[str, Callable[[Value, float, float], Value]] = {
@@ -55,6 +55,22 @@ def window_pads(
     return tuple(zip(paddings[::2], paddings[1::2]))
 
 
+def with_overhang(
+    pads: ops.Pads, spatial: Shape, kernel: Sequence[Size], strides: Sequence[int], ceil_mode: bool = False
+) -> ops.Pads:
+    """Pads that let the last window hang over the end as far as Paddle lets it.
+
+    Its count of windows is a C++ division, which rounds toward zero. So an input that is short of one window
+    by less than the stride still has that window, on top of what `ceil_mode` allows.
+    """
+    result = []
+    for (before, given), n, k, stride in zip(pads, spatial, kernel, strides, strict=True):
+        after = given + (stride - 1) * ceil_mode
+        shortfall = sizes.maximum(k - before - after - sizes.maximum(n, 1), 0)
+        result.append((before, after + sizes.minimum(shortfall, stride - 1)))
+    return tuple(result)
+
+
 def conv(
     x: Value,
     w: Value,
@@ -76,6 +92,8 @@ def conv(
     strides, dilations = strides or ones, ones if padding_algorithm == "SAME" else dilations or ones
     pads = window_pads(spatial, kernel, strides, paddings, padding_algorithm)
     require(len(dilations) == len(ones), f"dilations {list(dilations)} do not fit {len(ones)} axes")
+    if not transposed and all(isinstance(n, int) for n in spatial):  # free sizes would make the pads free too
+        pads = with_overhang(pads, spatial, [d * (k - 1) + 1 for k, d in zip(kernel, dilations)], strides)
 
     # Both ways of asking for a longer output take back some of the crop at the end, or go past it.
     extras: Sequence[Size] = output_padding or (0,) * len(ones)

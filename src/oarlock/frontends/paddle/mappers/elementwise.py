@@ -9,7 +9,7 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
 from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import F32, F64, I32, DType, Value, is_float, is_integer, require
+from oarlock.ir import BOOL, F32, F64, DType, Value, is_float, require
 
 
 def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -51,6 +51,14 @@ def _skipping_nan(function: Callable[[Value, Value], Value]) -> Callable[[Value,
     return lambda x, y: ops.where(ops.is_nan(x), y, ops.where(ops.is_nan(y), x, function(x, y)))
 
 
+def _add(x: Value, y: Value) -> Value:
+    return x | y if x.dtype == BOOL else x + y
+
+
+def _multiply(x: Value, y: Value) -> Value:
+    return x & y if x.dtype == BOOL else x * y
+
+
 def equal(x: Value, y: Value) -> Value:
     """Paddle takes floats that are less than 1e-15 apart to be equal."""
     same = ops.equal(x, y)
@@ -65,9 +73,9 @@ def _atan2(x: Value, y: Value) -> Value:
 
 
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "elementwise_add grad_add/add": ops.add,
+    "elementwise_add grad_add/add": _add,
     "elementwise_sub/subtract": ops.subtract,
-    "elementwise_mul/multiply": ops.multiply,
+    "elementwise_mul/multiply": _multiply,
     "elementwise_div/divide": ops.divide,
     "elementwise_floordiv/floor_divide": ops.floor_divide,
     "elementwise_mod/remainder": ops.mod,
@@ -133,18 +141,16 @@ def add_n(X: Tensors) -> Value:
 
 @maps("cast", "cast(X)", out_dtype="dtype")
 def cast(X: Value, *, out_dtype: DType) -> Value:
-    """A float goes to a short integer by way of int32, so it wraps around: 256.0 is the uint8 0."""
-    wraps = is_float(X.dtype) and is_integer(out_dtype) and out_dtype.itemsize < 4
-    return ops.cast(ops.cast(X, I32) if wraps else X, out_dtype)
+    return as_tensor(X, out_dtype)
 
 
 @maps("scale", "scale(X, scale)", scale="ScaleTensor", bias="BiasTensor")
 def scale(X: Value, *, scale: Scalar = 1, bias: Scalar = 0, bias_after_scale: bool = True) -> Value:
     if bias != 0 and not bias_after_scale:
-        X = X + as_tensor(bias, X.dtype)
+        X = _add(X, as_tensor(bias, X.dtype))
     if scale != 1:
-        X = X * as_tensor(scale, X.dtype)
-    return X + as_tensor(bias, X.dtype) if bias != 0 and bias_after_scale else X
+        X = _multiply(X, as_tensor(scale, X.dtype))
+    return _add(X, as_tensor(bias, X.dtype)) if bias != 0 and bias_after_scale else X
 
 
 @maps("increment", "increment(X)", step="value")

@@ -7,6 +7,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.data_formats import channel_axis, is_channels_last
+from oarlock.frontends.paddle.mappers.convolution import with_overhang
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Value, require, sizes
 
@@ -74,7 +75,9 @@ def _window_positions(padded: Shape, kernel: Ints, strides: Ints, dilations: Int
 @maps("unfold", "unfold(X)", out="Y")
 def unfold(X: Value, *, kernel_sizes: Ints, strides: Ints, paddings: Ints, dilations: Ints) -> Value:
     """Each window as a column. `paddings` is [top, left, bottom, right]."""
-    x = ops.pad(X, [(0, 0), (0, 0), *zip(paddings[:2], paddings[2:])])
+    extents = [d * (k - 1) + 1 for k, d in zip(kernel_sizes, dilations)]
+    pads = with_overhang(tuple(zip(paddings[:2], paddings[2:])), X.shape[2:], extents, strides)
+    x = ops.pad(X, [(0, 0), (0, 0), *pads])
     positions = _window_positions(x.shape[2:], kernel_sizes, strides, dilations)
     return ops.flatten(ops.take(ops.flatten(x, 2), positions, 2), 1, 2)
 

@@ -9,9 +9,9 @@ import numpy as np
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.data_formats import is_channels_last, spatial_shape
-from oarlock.frontends.paddle.mappers.convolution import window_pads
+from oarlock.frontends.paddle.mappers.convolution import window_pads, with_overhang
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import I32, Shape, Size, Value, is_float, require, sizes
+from oarlock.ir import I32, Shape, Value, is_float, require, sizes
 
 _LEAST = float(np.finfo(np.float32).min)
 
@@ -46,7 +46,7 @@ def pool(
         ops.numbers(ksize),
         average=average,
         strides=strides,
-        pads=_with_overhang(pads, spatial, ksize, strides, ceil_mode),
+        pads=with_overhang(pads, spatial, ksize, strides, ceil_mode),
         counted_pads=counted,
         channels_last=channels_last,
     )
@@ -80,22 +80,6 @@ def _may_miss(pads: ops.Pads, kernel: Shape, strides: Sequence[int], ceil_mode: 
     )
 
 
-def _with_overhang(
-    pads: ops.Pads, spatial: Shape, kernel: Shape, strides: Sequence[int], ceil_mode: bool
-) -> list[tuple[Size, Size]]:
-    """Pads that let the last window hang over the end as far as Paddle lets it.
-
-    Its count of windows is a C++ division, which rounds toward zero. So an input that is short of one window
-    by less than the stride still has that window, on top of what `ceil_mode` allows.
-    """
-    result = []
-    for (before, given), n, k, stride in zip(pads, spatial, kernel, strides, strict=True):
-        after = given + (stride - 1) * ceil_mode
-        shortfall = sizes.maximum(k - before - after - sizes.maximum(n, 1), 0)
-        result.append((before, after + sizes.minimum(shortfall, stride - 1)))
-    return result
-
-
 @maps(
     "max_pool2d_with_index max_pool3d_with_index",
     "max_pool2d_with_index max_pool3d_with_index(X)",
@@ -117,7 +101,7 @@ def max_pool_with_index(
         return (pool(X, ksize=ksize, pooling_type="max", global_pooling=global_pooling, adaptive=adaptive),)
     spatial, strides = X.shape[2:], strides or (1,) * len(ksize)
     given = window_pads(spatial, ksize, strides, paddings, "EXPLICIT")
-    pads = _with_overhang(given, spatial, ksize, strides, ceil_mode)
+    pads = with_overhang(given, spatial, ksize, strides, ceil_mode)
     indices = ops.max_pool_indices(X, ksize, strides=strides, pads=pads)
     y = ops.pool(X, ksize, strides=strides, pads=pads)
     return _from_least(y), ops.cast(ops.where(y <= _LEAST, -1, indices), I32)
