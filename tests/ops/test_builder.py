@@ -387,6 +387,8 @@ LOSSES = {  # what is done to u: u8[n] or h: f16[n], and what the error must say
     "an array over a float": (lambda b, u, h: b.divide(np.uint8([128]), 255.0), "255.0 is a float"),
     "a complex factor": (lambda b, u, h: h * 1j, "float16 cannot hold 1j"),
     "a factor beyond any float": (lambda b, u, h: h * 10**400, "float16 cannot hold 1000"),
+    "a mask from `!=`": (lambda b, u, h: h * (h != 0), "use equal and not_equal"),
+    "a mask from `==`": (lambda b, u, h: b.logical_or(h < 0, u == 0), "use equal and not_equal"),
     "times a whole float": (lambda b, u, h: 2.0 * u, "2.0 is a float"),
     "plus a NumPy float": (lambda b, u, h: u + np.float32(1), "1.0 is a float"),
     "minus an array of floats": (lambda b, u, h: b.subtract(u, f32(128)), "is a float"),

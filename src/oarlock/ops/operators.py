@@ -24,6 +24,10 @@ def with_numbers(function: Callable[..., Value], *operands: Operand, computes: b
         return function(*operands)
     dtype = values[0].dtype
     for number in numbers:
+        if computes and isinstance(number, bool):  # probably from `==`, which compares identity
+            raise GraphError(
+                f"one operand is Python's {number}", "for `==` and `!=`, use equal and not_equal"
+            )
         if not keeps(F64 if is_float(dtype) else dtype, number):
             raise GraphError(f"{dtype} cannot hold {number}", "cast the tensor first")
         if computes and not is_float(dtype) and is_float(np.asarray(number).dtype):

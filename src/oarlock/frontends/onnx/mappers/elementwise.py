@@ -100,7 +100,8 @@ def bit_shift(X: Value, Y: Value, *, direction: str) -> Value:
 
 @maps("IsInf")
 def is_inf(X: Value, *, detect_negative: bool = True, detect_positive: bool = True) -> Value:
-    return ops.equal(X, -math.inf) & bool(detect_negative) | ops.equal(X, math.inf) & bool(detect_positive)
+    negative, positive = (ops.constant(bool(flag)) for flag in (detect_negative, detect_positive))
+    return ops.equal(X, -math.inf) & negative | ops.equal(X, math.inf) & positive
 
 
 @maps("Where")
