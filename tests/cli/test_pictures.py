@@ -1,5 +1,8 @@
 """Ordinary pictures become the tensors that a model's input asks for."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
@@ -56,6 +59,31 @@ def test_a_picture_is_read_as_it_is_shown(name, tmp_path):
     (picture, options), shown = STORED[name]
     picture.save(tmp_path / name, **options)
     np.testing.assert_allclose(read(tmp_path / name), shown.transpose(2, 0, 1)[None] / 255, atol=1e-6)
+
+
+def save_png(path, samples, colour_type):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", samples.shape[1], samples.shape[0], 16, colour_type, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+DEEP = {"RGB": (2, [0, 1, 2]), "RGBA": (6, [0, 1, 2, 3]), "grey with alpha": (4, [0, 0, 0, 1])}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_colour_keeps_all_sixteen_bits(name, tmp_path, rng):
+    colour_type, channels = DEEP[name]
+    samples = rng.integers(2**16, size=(5, 6, max(channels) + 1))
+    save_png(tmp_path / "deep.png", samples, colour_type)
+    levels = read(tmp_path / "deep.png", ("h", "w", len(channels)))
+    np.testing.assert_array_equal(np.rint(65535 * levels), samples[..., channels])
 
 
 SHAPES = {  # what the input declares, and what a picture 20 high and 60 wide becomes

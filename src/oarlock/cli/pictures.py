@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,8 +39,7 @@ def read_picture(path: Path, port: Port, normalisation: Normalisation) -> Array:
     if not layout or not (is_float(port.dtype) or port.dtype == np.uint8):
         raise InputError(f"{path} is a picture, but the input is {port}", hint="pass a .npy file")
     fixed = {axis: size for axis, size in zip(layout, port.shape) if isinstance(size, int)}
-    with Image.open(path) as stored:
-        bands = _bands(ImageOps.exif_transpose(stored), fixed.get("c", 3 if "c" in layout else 1))
+    bands = _bands(_rgba(path), fixed.get("c", 3 if "c" in layout else 1))
     size = _fitted(bands[0].size, fixed.get("w"), fixed.get("h"))
     levels = np.stack([np.asarray(band.resize(size, Image.Resampling.BILINEAR)) for band in bands], axis=-1)
     nhwc = _normalised(levels, port.dtype, normalisation)[None].repeat(fixed.get("n", 1), axis=0)
@@ -46,16 +47,43 @@ def read_picture(path: Path, port: Port, normalisation: Normalisation) -> Array:
     return tensor
 
 
-def _bands(picture: Image.Image, channels: int) -> list[Image.Image]:
-    """One float picture a channel, from 0 to 1. Where there is no alpha channel, white shows through."""
+def _rgba(path: Path) -> Array:
+    """The upright picture's levels from 0 to 1, with the channels last."""
+    with Image.open(path) as stored:
+        picture = ImageOps.exif_transpose(stored)
     if picture.mode.startswith(("I", "F")):  # grey of 16 bits or floats, which `convert` would clip at 255
         grey = np.asarray(picture, np.float32) / (1 if picture.mode == "F" else 65535)
-        return [Image.fromarray(band) for band in [grey, grey, grey, np.ones_like(grey)][:channels]]
-    picture = picture.convert("RGBA")
-    if channels != 4:
-        on_white = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-        picture = on_white.convert("L" if channels == 1 else "RGB")
-    return [Image.fromarray(np.asarray(band, np.float32) / 255) for band in picture.split()]
+        return np.dstack([grey, grey, grey, np.ones_like(grey)])
+    high, low = np.asarray(picture.convert("RGBA"), np.float32), _low_bytes(path)
+    if low is None:
+        return high / 255
+    low[..., 3] = low[..., 3] if picture.mode == "RGBA" else high[..., 3]
+    return (256 * high + low) / 65535
+
+
+def _low_bytes(path: Path) -> Array | None:
+    """Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it gives the low ones."""
+    with Image.open(path) as stored:
+        tiles = [
+            (tile, (tile.args,) if isinstance(tile.args, str) else tile.args or ("",)) for tile in stored.tile
+        ]
+        match = tiles and re.fullmatch("(RGB[AX]?|LA);16([BLN])", str(tiles[0][1][0]))
+        if not match:
+            return None
+        is_big = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
+        mode = "RGBA" if match[1] == "LA" else f"{match[1]};16{'L' if is_big else 'B'}"
+        stored.tile = [tile._replace(args=(mode, *arguments[1:])) for tile, arguments in tiles]
+        low = np.array(ImageOps.exif_transpose(stored).convert("RGBA"))
+    return low[..., [1, 1, 1, 3]] if match[1] == "LA" else low
+
+
+def _bands(rgba: Array, channels: int) -> list[Image.Image]:
+    """One float picture a channel. Where there is no alpha channel, white shows through."""
+    levels = rgba if channels == 4 else rgba[..., :3] * rgba[..., 3:] + (1 - rgba[..., 3:])
+    red, green, blue, *_ = planes = [*np.moveaxis(levels, -1, 0)]
+    if channels == 1:  # ITU-R 601's luma, in a form that leaves grey as it is
+        planes = [green + 0.299 * (red - green) + 0.114 * (blue - green)]
+    return [Image.fromarray(plane) for plane in planes]
 
 
 def _fitted(size: tuple[int, int], width: int | None, height: int | None) -> tuple[int, int]:
