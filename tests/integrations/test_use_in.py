@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -65,6 +66,29 @@ def test_rapidocr_with_paddle_models(page, tmp_path):
     as_onnx = {f"{stage}.model_path": str(zoo.path(model, "onnx")) for stage, model in V4.items()}
     assert ours == read("rapidocr", "onnxruntime", picture, as_onnx)
     assert letters(ours) == letters(lines)
+
+
+DEVICES = {  # RapidOCR's settings, whether there is a GPU, the keywords of use_in, and the target
+    "the default": ({}, True, {}, "cpu"),
+    "use_cuda": ({"use_cuda": True}, True, {}, "cuda"),
+    "no GPU": ({"use_cuda": True}, False, {}, "cpu"),
+    "another GPU": ({"use_cuda": True, "cuda_ep_cfg": {"device_id": 1}}, True, {}, "cpu"),
+    "a keyword wins": ({"use_cuda": True}, True, {"target": "cpu"}, "cpu"),
+}
+
+
+@pytest.mark.parametrize("case", DEVICES)
+def test_rapidocr_chooses_the_device(case, monkeypatch):
+    from oarlock.integrations import rapidocr as plug
+    from oarlock.runtime.cuda import driver
+
+    settings, has_gpu, keywords, target = DEVICES[case]
+    monkeypatch.setattr(
+        driver, "shared_driver", Mock(side_effect=None if has_gpu else oarlock.OarlockError("none"))
+    )
+    monkeypatch.setattr(plug, "load", lambda path, threads, target="cpu": target)
+    config = Mock(engine_type=Mock(value="onnxruntime"), engine_cfg=settings)
+    assert plug.OarlockSession(config, keywords).model == target
 
 
 REFUSALS = {  # the package, its installed version, and part of the message
