@@ -13,7 +13,6 @@ from paddle.static import nn
 import oarlock
 from oarlock import frontends, inference
 from oarlock.errors import InputError, Unsupported
-from oarlock.runtime import pipeline
 from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.runtime.cuda.device import Cuda
 from oarlock.runtime.state import State
@@ -127,6 +126,31 @@ def in_a_loop(x):
     return before, nn.while_loop(lambda i: i < x[:1], step, [paddle.zeros([1])])
 
 
+def grown_in_a_loop(x):
+    history = variable(1)
+    before = history * 1
+
+    def step(i):
+        paddle.assign(paddle.concat([history, x]), history)
+        return [i + 1]
+
+    return before, nn.while_loop(lambda i: i < x[:1], step, [paddle.zeros([1])])
+
+
+def in_a_ring(x):
+    rows, position = variable([0, 0], [0, 0], [0, 0]), variable(0, name="position", dtype="int32")
+    paddle.assign(paddle.scatter(rows, position % 3, x.reshape([1, 2])), rows)
+    paddle.increment(position)
+    return rows * 1
+
+
+def as_an_axis(x):
+    axis, row = variable(0, dtype="int32"), x.reshape([1, 2])
+    y = paddle.concat([row, row * 2], axis)
+    paddle.assign(1 - axis, axis)
+    return y
+
+
 def as_a_filter(x):
     weight = variable([[[1, 2]]])
     y = paddle.nn.functional.conv2d(x.reshape([1, 1, 1, 2]), weight)
@@ -172,6 +196,9 @@ STATEFUL = {
     "a length from data": filtered,
     "a write in a branch": in_a_branch,
     "a write in a loop": in_a_loop,
+    "a length that grows in a loop": grown_in_a_loop,
+    "a ring buffer": in_a_ring,
+    "an axis": as_an_axis,
     "a filter": as_a_filter,
     "running statistics": normalised,
     "running statistics of one sample": lambda x: normalised(x, rows=1),
@@ -218,7 +245,7 @@ def step(model):
 def test_each_load_starts_afresh_also_from_the_cache(summing, monkeypatch):
     first = oarlock.load(summing)
     assert [step(first) for _ in range(3)] == [1, 2, 3]
-    monkeypatch.delattr(pipeline, "_compile")
+    monkeypatch.delattr(frontends, "read")
     second = oarlock.load(summing)
     assert [step(second), step(first), step(second)] == [1, 4, 2]
 
