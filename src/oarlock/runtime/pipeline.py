@@ -66,12 +66,15 @@ def build(
     progress: Progress | None = None,
 ) -> Compiled:
     """The source compiled with `values` for the inputs that its structure depends on, and for `lengths`."""
+
+    def make() -> Compiled:
+        return _compile(source, options, values, lengths, progress)
+
     callers_error = sys.exception()
     try:
         if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
-            return _compile(source, options, values, lengths, progress)
+            return make()
         choices = _choices(options, values, lengths)
-        make = partial(_compile, source, options, values, lengths, progress)
         if isinstance(source, FileSource):
             key = disk_cache.key(source.digest, disk_cache.source_fingerprint(), choices)
             contents = once(key, partial(_archived, make, key))
