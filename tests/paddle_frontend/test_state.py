@@ -12,6 +12,7 @@ from paddle.static import nn
 
 import oarlock
 from oarlock import frontends, inference
+from oarlock.cli.graphs import read_graph
 from oarlock.errors import InputError, Unsupported
 from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.runtime.cuda.device import Cuda
@@ -225,7 +226,7 @@ def test_a_series_of_runs_matches_paddle(name, format, tmp_path):
     save(PROGRAMS[name], format, tmp_path, x=PAIR)
     theirs, ours = predictor(tmp_path), oarlock.load(tmp_path)
     assert [port.name for port in ours.inputs] == ["x"]
-    assert bool(frontends.read(frontends.locate(tmp_path)).state) == (name not in STATELESS)
+    assert bool(read_graph(frontends.locate(tmp_path), {}).state) == (name not in STATELESS)
     for x in FEEDS:
         outputs = ours.run({"x": x})
         assert len(outputs) == len(ours.outputs)
@@ -404,6 +405,11 @@ def test_the_commands_know_state_from_inputs_and_outputs(summing, capsys):
     assert command(capsys, "bench", summing, "--seconds", 0).status == 0
     report = command(capsys, "check", summing, "--json").json
     assert report["ok"] and list(report["errors"]) == ["float64 reference", "Paddle"]
+
+
+@pytest.mark.parametrize("program", [as_an_axis, grown, delayed])
+def test_check_passes_sound_models(program, tmp_path, capsys):
+    assert command(capsys, "check", save(program, "pir", tmp_path, x=PAIR)).status == 0
 
 
 def test_check_notices_state_that_is_lost(summing, capsys, monkeypatch):

@@ -52,7 +52,8 @@ def check(
         if is_random := draws_numbers(graph):
             graph = with_fixed_draws(graph)
             model = compile(graph, threads, precision, target)
-        runs = 2 if graph.state else 1  # the second shows what the first has left
+        # A second run shows what the first has left, unless the graph was read for the first state alone.
+        runs = 2 if graph.state and all(map(graph.users.get, graph.inputs[len(feeds) :])) else 1
         for _ in range(runs):
             outputs = model.run(feeds)
         given, state = [port.accept(feeds[port.name]) for port in model.inputs], list(graph.state)

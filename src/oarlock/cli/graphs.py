@@ -10,12 +10,13 @@ from oarlock.ir import Array, Graph, Node, Value, regions
 
 
 def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph:
-    """The graph as read, with the contents of those `feeds` on which its structure depends."""
+    """The graph as read, with the contents of the `feeds` and the state on which its structure depends."""
     values: dict[str, Array] = {}
     while True:
         try:
             return frontends.read(files, values or None)
         except NeedsValues as need:
+            feeds = dict(zip(reversed(need.inputs), reversed(need.state))) | dict(feeds)
             if not values.keys() < {*values, *need.names} <= feeds.keys():
                 need.hint = "give them after the model, as NAME=FILE.npy"
                 raise
