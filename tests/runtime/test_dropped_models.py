@@ -130,7 +130,7 @@ def growth_per_load(path, times):
     oarlock.load(path)
     gc.collect()
     gc.disable()
-    for time in range(-20, times):
+    for time in range(-times // 2, times):  # the allocators take a while to settle
         if time == 0:
             settled = resident_bytes()
         oarlock.load(path)(np.ones((1, 3, 32, 32), "f"))
