@@ -123,6 +123,7 @@ SOURCES = {
     "dcgan": _built("dcgan"),
     "minilm": {"onnx": partial(_on_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")},
     "piper": {"onnx": partial(_on_hub, "rhasspy/piper-voices", _VOICE, f"{_VOICE}.json")},
+    "kokoro": {"onnx": partial(_on_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")},
 }
 
 

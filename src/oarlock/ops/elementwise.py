@@ -153,6 +153,14 @@ class Cast(Pointwise):
         return (cast(dy, x.dtype),)
 
 
+class Narrow(Cast):
+    """The cast back to half precision that ends a composite op. No model asked for its rounding."""
+
+    @property
+    def name(self) -> str:
+        return "cast"
+
+
 class Bitcast(Pointwise):
     """The same bits as another dtype of the same width."""
 
@@ -194,6 +202,11 @@ def cast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == (dtype := as_dtype(dtype)) else Cast(dtype)(x)
 
 
+def narrowed(x: Value, dtype: DType) -> Value:
+    """The result of a composite op on `dtype`, which it has computed in a wider one."""
+    return x if x.dtype == dtype else Narrow(dtype)(x)
+
+
 def bitcast(x: Value, dtype: DTypeLike) -> Value:
     return x if x.dtype == (dtype := as_dtype(dtype)) else Bitcast(dtype, x.dtype)(x)
 
@@ -208,7 +221,7 @@ def widening(function: Callable[Parameters, Value]) -> Callable[Parameters, Valu
     def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Value:
         first = next(x for x in (*args, *kwargs.values()) if isinstance(x, Value))
         y = function(*map(widened, args), **{name: widened(x) for name, x in kwargs.items()})
-        return cast(y, first.dtype) if y.dtype == compute_dtype(first.dtype) else y
+        return narrowed(y, first.dtype) if y.dtype == compute_dtype(first.dtype) else y
 
     return wrapper
 

@@ -9,7 +9,19 @@ import numpy as np
 from oarlock.ir import BOOL, I64, Array, Op, Shape, TensorType, Value, compute_dtype, is_float, require, sizes
 from oarlock.ops.axes import normalize_axes
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
-from oarlock.ops.elementwise import cast, divide, equal, exp, log, maximum, not_equal, sqrt, where, widening
+from oarlock.ops.elementwise import (
+    cast,
+    divide,
+    equal,
+    exp,
+    log,
+    maximum,
+    narrowed,
+    not_equal,
+    sqrt,
+    where,
+    widening,
+)
 from oarlock.ops.maths import is_finite, square
 from oarlock.ops.reshaping import broadcast_to, reshape, squeeze
 
@@ -95,7 +107,7 @@ def mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     """The mean of integers is truncated."""
     listed = _listed(axes, x.rank)
     count = sizes.product(x.shape[axis] for axis in listed)
-    return cast(divide(reduce_sum(summable(x), listed, keepdims), count), x.dtype)
+    return narrowed(divide(reduce_sum(summable(x), listed, keepdims), count), x.dtype)
 
 
 @widening

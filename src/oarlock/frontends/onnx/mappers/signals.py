@@ -9,6 +9,7 @@ from oarlock.frontends.onnx.registry import maps, size
 from oarlock.ir import F32, F64, DType, Size, Value, require, sizes
 
 _MOST_MEL_WEIGHTS = 1 << 24
+_NOISE = 2.0**-60  # of a signal's size: under the rounding error of the sums
 
 
 def _transform(x: Value, n: Size, inverse: bool, onesided: bool) -> Value:
@@ -25,8 +26,11 @@ def _transform(x: Value, n: Size, inverse: bool, onesided: bool) -> Value:
         cos, sin = cos * uses, sin * uses
     re, *im = ops.unstack(ops.cast(ops.narrow(x, -2, 0, given), F64), -1)
     parts = [re @ cos - im[0] @ sin, re @ sin + im[0] @ cos] if im else [re @ cos, re @ sin]
+    if not inverse:
+        # Float64 may cancel to 0 where other engines leave noise, on which a model's atan(im / re) relies.
+        parts[0] += ops.reduce_sum(abs(re), -1, keepdims=True) * _NOISE
     y = ops.stack(parts[:1] if inverse and onesided else parts, -1)
-    return ops.cast(y / n if inverse else y, x.dtype)
+    return ops.narrowed(y / n if inverse else y, x.dtype)
 
 
 @maps("DFT", since=20)
