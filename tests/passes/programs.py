@@ -34,6 +34,14 @@ class Maker:
     def input(self, *shape, dtype="float32", fixed=(-1,)):
         return self.feed(random_array(self.rng, shape, dtype, -4, 4), fixed if shape else ())
 
+    def hidden(self, *shape):
+        """A dense layer's activation. Arithmetic between one and a `reader` may be regrouped."""
+        return ops.tanh(self.input(*shape) @ self.weight(shape[-1], shape[-1]))
+
+    def reader(self, y):
+        """A dense layer, behind an activation so that nothing folds into its weights."""
+        return ops.tanh(y) @ self.weight(y.shape[-1], 8)
+
     def weight(self, *shape, dtype="float32"):
         return ops.constant(random_array(self.rng, shape, dtype))
 

@@ -82,7 +82,10 @@ def test_a_huge_result_is_left_to_run_time_whatever_op_makes_it():
 
 def test_regions_are_rewritten_and_a_fault_in_one_waits_until_it_runs():
     x, go = vector(), ops.parameter("go", "bool", [])
-    branches = lambda: [x * 2 * 3], lambda: [ops.take(ops.constant([1.0]), ops.constant([0, 0, 0, 9]))]
+    branches = (
+        lambda: [ops.negative(-x) * 6],
+        lambda: [ops.take(ops.constant([1.0]), ops.constant([0, 0, 0, 9]))],
+    )
     graph = passes.optimize(Graph([x, go], ops.if_else(go, *branches)))
     assert remaining_ops(regions(graph.outputs[0].op)["then"]) == ["multiply"]
     assert interpret(graph, [np.ones(4, np.float32), np.True_])[0].tolist() == [6] * 4
@@ -108,7 +111,10 @@ def test_the_log_numbers_firings_and_gives_reasons():
 
 
 def test_every_limit_gives_the_first_firings_and_an_equal_graph(rng):
-    x, w = ops.parameter("x", "float32", [1, 2, 3, 3]), ops.constant(rng.random((2, 2, 1, 1)), "float32")
+    x, w = (
+        ops.parameter("x", "float32", [1, 2, 3, 3]),
+        ops.constant(rng.random((2, 2, 1, 1)) - 0.5, "float32"),
+    )
     graph, arrays = (
         Graph([x], [ops.conv(ops.hard_swish(ops.conv(x, w) * 2 - 1), w)]),
         [rng.random(x.shape, "f")],

@@ -124,7 +124,7 @@ def reshaped_operands(m, before, shape):
 
 
 @scans(
-    "drop_neutral_operand drop_added_zero subtract_by_adding square_by_multiplying",
+    "drop_neutral_operand subtract_by_adding square_by_multiplying",
     function=["add", "subtract", "multiply", "divide", "floor_divide", "power", "maximum", "minimum"],
     shape=[(), (2, 3, 4)],
     dtype=DTYPES,
@@ -132,6 +132,11 @@ def reshaped_operands(m, before, shape):
 def neutral_operands(m, function, shape, dtype):
     x, f = m.input(3, 4, dtype=dtype), ops.FUNCTIONS[function]
     return [f(x, np.full(shape, c, dtype)) for c in (0, 1, 2)] + [f(ops.constant(1, dtype), x)]
+
+
+@scans("drop_added_zero", addend=[0, 0.5], shape=[(), (2, 3, 4)])
+def added_zeros(m, addend, shape):
+    return m.reader(m.hidden(3, 4) + np.full(shape, addend, "float32"))
 
 
 @scans("drop_double_negation decide_where", condition=[[True], [False] * 4, [True, False] * 2], dtype=DTYPES)
@@ -153,10 +158,10 @@ def casts(m, source, middle, last):
 
 @scans("recognize_standardize", axes=[(2,), (1, 2), (0,)], other=[None, (1,)], form=["divide", "multiply"])
 def layer_norms(m, axes, other, form):
-    x = m.input(3, 4, 5)
+    x = m.hidden(3, 4, 5)
     centred = x - ops.mean(x, axes, keepdims=True)
     deviation = ops.sqrt(ops.mean(centred**2, other or axes, keepdims=True) + 1e-5)
-    return centred / deviation if form == "divide" else centred * (1 / deviation)
+    return m.reader(centred / deviation if form == "divide" else centred * (1 / deviation))
 
 
 @scans("recognize_group_norm", groups=[2, 6, 4, 1], spatial=[(4, 5), (2,)], axes=[(2,), (2,), (1, 2)])
@@ -169,13 +174,13 @@ def group_norms(m, groups, spatial, axes):
 def softmaxes(m, largest, total, combine):
     x = m.input(3, 5)
     e = ops.exp(x - ops.reduce(combine, x, largest, keepdims=True))
-    return e / ops.reduce_sum(e, total, keepdims=True)
+    return m.reader(e / ops.reduce_sum(e, total, keepdims=True))
 
 
 @scans("recognize_sigmoid", one=[1, 2], swish=EITHER, swapped=EITHER)
 def sigmoids(m, one, swish, swapped):
     x = m.input(3, 5)
-    return (x if swish else 1) / either_way(ops.add, ops.exp(-x), one, swapped)
+    return m.reader((x if swish else 1) / either_way(ops.add, ops.exp(-x), one, swapped))
 
 
 STEPS = st.tuples(
@@ -188,10 +193,10 @@ STEPS = st.tuples(
     steps=st.lists(STEPS, min_size=3, max_size=6),
 )
 def affine_chains(m, steps):
-    y = m.input(2, 4, 4, 4)
+    y = m.hidden(2, 4, 4, 4)
     for function, shape, swapped in steps:
         y = either_way(ops.FUNCTIONS[function], y, m.weight(*shape) + 2, swapped and function != "divide")
-    return y
+    return m.reader(y)
 
 
 @scans(
@@ -201,15 +206,14 @@ def affine_chains(m, steps):
     swapped=EITHER,
 )
 def gates(m, gate, scale, swapped):
-    x = m.input(2, 4, 4, 4)
-    return either_way(ops.add, x, either_way(ops.multiply, x, m.input(*gate), swapped), swapped) * m.weight(
-        *scale
-    )
+    x = m.hidden(2, 4, 4, 4)
+    y = either_way(ops.add, x, either_way(ops.multiply, x, m.hidden(*gate), swapped), swapped)
+    return m.reader(y * m.weight(*scale))
 
 
 @scans("scale_after_product", left=[(), (4,), (3, 1)], right=[(), (5,), (4, 1)])
 def scaled_products(m, left, right):
-    return (m.input(2, 3, 4) * m.weight(*left)) @ (m.input(2, 4, 5) * m.weight(*right))
+    return m.reader((m.input(2, 3, 4) * m.weight(*left)) @ (m.input(2, 4, 5) * m.weight(*right)))
 
 
 @scans(
@@ -236,7 +240,7 @@ def after_convs(m, transposed, scale, addend, outputs, k):
 )
 def before_convs(m, transposed, scale, addend, **window):
     return m.conv(
-        m.input(2, 4, 4, 4) * m.weight(*scale) + m.weight(*addend), 8, transposed=transposed, **window
+        m.hidden(2, 4, 4, 4) * m.weight(*scale) + m.weight(*addend), 8, transposed=transposed, **window
     )
 
 
@@ -262,7 +266,7 @@ def padded_convs(m, border, fill, channels, transposed, **window):
     flat=[(-1, 4, 4), (-1, 1, 4)],
 )
 def dense_layers(m, before, after, w, flat):
-    y = ops.reshape(m.input(2, 3, 4, 4) * m.weight(*before) + m.weight(*before), flat)
+    y = ops.reshape(m.hidden(2, 3, 4, 4) * m.weight(*before) + m.weight(*before), flat)
     return (y @ m.weight(*w) + m.weight(*after)) * m.weight(*after)
 
 
@@ -295,12 +299,12 @@ GELUS = {
     "centre_hard_swish scale_last", kind=["conv", "matmul", "none"], form=list(HARD_SWISHES), scale=[1, -0.7]
 )
 def hard_swishes(m, kind, form, scale):
-    return HARD_SWISHES[form](dense(m, kind)) * scale + 0.25
+    return m.reader(HARD_SWISHES[form](dense(m, kind)) * scale + 0.25)
 
 
 @scans("centre_gelu", kind=["conv", "matmul", "none"], form=list(GELUS))
 def gelus(m, kind, form):
-    return GELUS[form](dense(m, kind))
+    return m.reader(GELUS[form](dense(m, kind)))
 
 
 @scans(
@@ -310,7 +314,7 @@ def gelus(m, kind, form):
     scale=[2, [1, 2, 3, 4], [1, -1, 1, 1], [[2]] * 5],
 )
 def scaled_relus(m, kind, low, scale):
-    return ops.maximum(dense(m, kind), low) * np.float32(scale)
+    return m.reader(ops.maximum(dense(m, kind), low) * np.float32(scale))
 
 
 @scans(

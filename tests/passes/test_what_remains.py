@@ -91,9 +91,14 @@ def hard_swish_between_affine_steps_is_three_instructions(m):
     return m.conv(ops.hard_swish(m.conv(m.input(2, 5, 4), 4) * 1.5 + 0.2) * -0.7 + 0.3, 4)
 
 
-@leaves("multiply add conv")
+@leaves("add conv")
+def the_mean_of_an_input_is_subtracted_as_written(m):
+    return m.conv((m.input(2, 5, 4) - 0.3) / 0.7, 4)
+
+
+@leaves("mat_mul tanh multiply add conv")
 def an_addend_stays_before_zero_padding(m):
-    return m.conv((m.input(2, 5, 4) + 0.3) * 0.7, 4, 3, pad=1)
+    return m.conv((m.hidden(2, 5, 4) + 0.3) * 0.7, 4, 3, pad=1)
 
 
 @leaves("conv reduce conv sigmoid add multiply")
@@ -112,9 +117,9 @@ def a_conv_of_an_upsampled_tensor(m):
     return m.conv(ops.repeat(m.input(1, 3, 4, 16), [1, 8, 8, 1]), 16, 3, pad=1)
 
 
-@leaves("standardize mat_mul add")
+@leaves("mat_mul standardize mat_mul add")
 def layer_norm_in_primitives_before_a_dense_layer(m):
-    x = m.input(2, 5, 8)
+    x = m.input(2, 5, 8) @ m.weight(8, 8)
     centred = x - ops.mean(x, -1, keepdims=True)
     y = centred / ops.sqrt(ops.mean(centred**2, -1, keepdims=True) + 1e-5) * m.weight(8) + m.weight(8)
     return ops.reshape(ops.reshape(y, [-1, 8]) @ m.weight(8, 4) + m.weight(4), [*x.shape[:2], 4])

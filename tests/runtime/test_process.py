@@ -148,10 +148,11 @@ def test_models_share_a_pool_that_fits_the_affinity_and_sleeps_when_idle(cores):
     in_new_process(count_workers, cores)
 
 
-def test_denormals_are_flushed_inside_a_run_only():
-    model = oarlock.compile(graph_of(lambda x: x * x, x=[None]))
-    tiny = np.full(1_000_000, 1e-20, "f")
-    assert not model(tiny).any()
+def test_a_run_leaves_the_callers_floating_point_mode_as_it_was(rng):
+    w = rng.standard_normal((64, 64), np.float32)
+    model = oarlock.compile(graph_of(lambda x: abs(x @ w) @ w, x=[None, 64]))  # its first kernel flushes
+    tiny = np.full((1000, 64), 1e-20, "f")
+    assert model(tiny).all()
     assert (tiny * tiny).all()
 
 

@@ -28,7 +28,6 @@ from oarlock.backends.kernel import BaseKernel
 from oarlock.ir import Expr, Size, Symbol, sizes
 from oarlock.lang import Index, Val
 from oarlock.lang.elementwise import FUNCTIONS
-from oarlock.lang.values import overloaded
 
 BAD_INDEX = 1  # the error word of a run that looked up a position which does not exist
 
@@ -99,8 +98,6 @@ class Scope:
                 return lang.cast(self.value(part.operands[0]), part.dtype)
             case Apply(function="bitcast"):
                 return lang.bitcast(self.value(part.operands[0]), part.dtype)
-            case Apply(function="settle"):
-                return overloaded("arithmetic.fence", self.value(part.operands[0]))
             case Apply():
                 return FUNCTIONS[part.function](*map(self.value, part.operands))
             case Literal():

@@ -44,10 +44,7 @@ class Given(Formula):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Apply(Formula):
-    """An elementwise function of the kernel language, or "cast" or "bitcast" to `dtype`.
-
-    "settle" is its operand, but keeps a product from being fused, unrounded, into a later sum.
-    """
+    """An elementwise function of the kernel language, or "cast" or "bitcast" to `dtype`."""
 
     function: str
 

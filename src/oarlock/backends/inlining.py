@@ -19,6 +19,7 @@ from oarlock.backends.formulas import (
 )
 from oarlock.backends.program import View
 from oarlock.ir import I64, DType, Node, Shape, Size, Symbol, Value, compute_dtype, ravel, sizes
+from oarlock.passes.rounding import Rounding
 
 
 def is_immediate(value: Value) -> bool:
@@ -30,43 +31,34 @@ def is_immediate(value: Value) -> bool:
 class Inliner:
     """Builds formulas that load the values in `views` and work out all others.
 
-    A formula may have a wider dtype than its value: half precision is rounded only at stores and casts.
+    Each op's result is rounded to its dtype, so it does not matter which values are stored on the way.
     """
 
     def __init__(
         self,
-        nodes: Sequence[Node],
         views: Mapping[Value, View],
         loops: Sequence[Symbol],
         given: Mapping[Value, Formula],
+        rounding: Rounding,
     ) -> None:
-        self._views, self._loops, self._given = views, list(loops), given
-        # x - max(x) must be 0 at the maximum, however large x is and however it came about.
-        self._ranked = {
-            node.inputs[0]
-            for node in nodes
-            if isinstance(node.op, ops.Reduce) and node.op.combine in ("maximum", "minimum")
-        }
+        self._views, self._loops, self._given, self._rounding = views, list(loops), given, rounding
         self._made: dict[tuple[Value, Shape], Formula] = {}
 
     def element(self, value: Value, index: Shape) -> Formula:
-        if value in self._given:
-            return self._given[value]
         if (value, index) not in self._made:
-            self._made[value, index] = self._element(value, index)
+            self._made[value, index] = cast(self._element(value, index), value.dtype)
         return self._made[value, index]
 
     def _element(self, value: Value, index: Shape) -> Formula:
+        if value in self._given:
+            return self._given[value]
         if 0 in value.shape:
             return Literal(value.dtype, number=0)  # nothing that runs asks for it
         if is_immediate(value):
             return Literal(value.dtype, number=ops.scalar_of(value))
         if view := self._views.get(value):
             return Load(value.dtype, sizes=(view.address(index),), buffer=view.buffer)
-        result = self._compute(value.node, index)
-        if value in self._ranked and isinstance(result, Apply) and result.dtype.kind == "f":
-            return Apply(result.dtype, (result,), function="settle") if result.dtype.itemsize > 2 else result
-        return result
+        return self._compute(value.node, index)
 
     def _read(self, access: Access) -> Formula:
         return self.element(access.value, access.index)
@@ -102,17 +94,16 @@ class Inliner:
                 if not access.over:
                     return body
                 return Fold(wide, (body,), over=access.over, combine=op.combine, identity=identity.number)
-        return _apply(node, [self._read(access) for access in reads])
+        operands = [self._read(access) for access in reads]
+        if (product := self._rounding.fused_product(node)) is not None:
+            factors, addend = operands if product is node.inputs[0] else operands[::-1]
+            if isinstance(factors, Apply):  # and not in memory
+                return Apply(dtype, (*factors.operands, addend), function="multiply_add")
+        return _apply(node, operands)
 
 
 def cast(x: Formula, dtype: DType) -> Formula:
     return x if x.dtype == dtype else Apply(dtype, (x,), function="cast")
-
-
-def _alike(a: Formula, b: Formula) -> tuple[Formula, Formula]:
-    """Two alternatives in one dtype. If neither has been widened, their bits stay as they are."""
-    dtype = a.dtype if a.dtype == b.dtype else compute_dtype(a.dtype)
-    return cast(a, dtype), cast(b, dtype)
 
 
 def _apply(node: Node, operands: list[Formula]) -> Formula:
@@ -121,10 +112,9 @@ def _apply(node: Node, operands: list[Formula]) -> Formula:
         case ops.Cast():
             return cast(operands[0], dtype)
         case ops.Bitcast():
-            return Apply(dtype, (cast(operands[0], node.inputs[0].dtype),), function="bitcast")
+            return Apply(dtype, tuple(operands), function="bitcast")
         case ops.Where():
-            a, b = _alike(*operands[1:])
-            return Apply(a.dtype, (operands[0], a, b), function="where")
+            return Apply(dtype, tuple(operands), function="where")
     return Apply(compute_dtype(dtype), tuple(operands), function=node.op.name)
 
 
@@ -134,7 +124,6 @@ def _choose(margins: Shape, inside: Formula, outside: Formula) -> Formula:
         return inside
     if any(sizes.is_nonnegative(-1 - margin) for margin in undecided):
         return outside
-    inside, outside = _alike(inside, outside)
     return Choose(inside.dtype, (inside, outside), undecided)
 
 

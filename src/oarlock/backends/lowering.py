@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 
 from oarlock import ops
 from oarlock.ir import Graph, Node, Op, Value, compute_dtype
-
-CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
+from oarlock.passes.rounding import CONTRACTIONS
 
 
 def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple[type[Op], ...]) -> Graph:

@@ -14,6 +14,7 @@ from oarlock.backends.inlining import is_immediate
 from oarlock.backends.program import Buffer, HostCall, Program, View
 from oarlock.backends.sites import Site
 from oarlock.ir import Constant, Graph, Input, Node, Value, regions
+from oarlock.passes.rounding import Rounding
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Schedule:
 def schedule(graph: Graph, anchors: Anchors) -> Schedule:
     """The sites of a lowered graph."""
     graph = _with_own_outputs(graph)
-    scheduler = _Scheduler(Fusion(graph, anchors))
+    scheduler = _Scheduler(Fusion(graph, anchors), Rounding(graph, anchors.types))
     sites = tuple(site for node in graph.nodes for site in scheduler.visit(node))
     inputs, outputs = (tuple(scheduler.views[x] for x in values) for values in (graph.inputs, graph.outputs))
     return Schedule(inputs, outputs, sites)
@@ -63,8 +64,8 @@ def _with_own_outputs(graph: Graph) -> Graph:
 class _Scheduler:
     """Follows the decisions of `Fusion` in the graph's order."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self.fusion = fusion
+    def __init__(self, fusion: Fusion, rounding: Rounding) -> None:
+        self.fusion, self.rounding = fusion, rounding
         self.views: dict[Value, View] = {}
 
     def visit(self, node: Node) -> Iterator[Site]:
@@ -100,7 +101,7 @@ class _Scheduler:
         written = {x: self.fusion.places[x] for x in result.node.outputs if x is not result} | {result: place}
         self.views.update(written)
         if result.op.on_host or 0 not in result.shape:
-            yield Site(anchor, result, reads, own | written, nodes, moves)
+            yield Site(anchor, result, reads, own | written, nodes, self.rounding, moves)
 
     def _cone(self, result: Value, anchor: Node | None) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
         """The nodes between `result` and memory, and the values in memory that they read."""

@@ -15,6 +15,7 @@ from oarlock.backends.kernel import BaseKernel
 from oarlock.backends.program import View, Work
 from oarlock.ir import Node, Size, Symbol, Value, compute_dtype, sizes
 from oarlock.lang import Index, Val
+from oarlock.passes.rounding import Rounding
 
 _NAMED_OPS = 6
 
@@ -39,12 +40,18 @@ class Site:
     views: Mapping[Value, View]
     #: All the ops that it does, in order.
     nodes: tuple[Node, ...]
+    rounding: Rounding
     #: The reshapes and transposes between the anchor and the result.
     moves: tuple[Value, ...] = ()
 
     @property
     def operands(self) -> tuple[View, ...]:
         return tuple(self.views[x] for x in self.anchor.inputs) if self.anchor else ()
+
+    @property
+    def may_flush(self) -> bool:
+        """Whether its kernel may take denormals for zeros."""
+        return self.rounding.may_flush([*self.nodes, *filter(None, [self.anchor])])
 
     def store(
         self,
@@ -53,7 +60,7 @@ class Site:
         given: Mapping[Value, Formula] | None = None,
     ) -> Store:
         """The formula that writes the result's element at `index`, inside `loops`."""
-        inliner = Inliner(self.nodes, {x: self.views[x] for x in self.reads}, loops, given or {})
+        inliner = Inliner({x: self.views[x] for x in self.reads}, loops, given or {}, self.rounding)
         view, element = self.views[self.result], inliner.element(self.result, tuple(index))
         return Store(view.dtype, (element,), (view.address(index),), buffer=view.buffer)
 

@@ -19,6 +19,7 @@ from oarlock.lang.control import (
 )
 from oarlock.lang.emitter import at_entry, target
 from oarlock.lang.memory import Ptr, fence, pointer_at, select_pointer, stack_array, table
+from oarlock.lang.modes import float_mode
 from oarlock.lang.module import Module
 from oarlock.lang.types import (
     Pointer,
@@ -82,6 +83,7 @@ __all__ = [
     "f64",
     "fence",
     "first_lanes",
+    "float_mode",
     "fma",
     "forever",
     "i8",

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable
 
 from oarlock.lang import exponential, trigonometric
-from oarlock.lang.arithmetic import maximum, minimum, where
+from oarlock.lang.arithmetic import fma, maximum, minimum, where
 from oarlock.lang.casts import bitcast, cast, widened
 from oarlock.lang.control import register, while_loop
 from oarlock.lang.floats import INF, NAN, copysign, sqrt
@@ -101,6 +101,7 @@ _ARITHMETIC: dict[str, Callable[..., Val]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
+    "multiply_add": fma,
     "divide": _divide,
     "floor_divide": _floor_divide,
     "mod": _mod,

@@ -249,14 +249,14 @@ def _with_addend(base: Val | None, addend: int, like: Val) -> Val:
 
 def _add(a: Val, b: Val) -> Val:
     if a.dtype.kind not in "iu":
-        return a | b if a.dtype.kind == "b" else binary("fadd contract", a, b)
+        return a | b if a.dtype.kind == "b" else binary("fadd", a, b)
     (x, m), (y, n) = split_addend(a), split_addend(b)
     return _with_addend(y if x is None else x if y is None else binary("add", x, y), m + n, a)
 
 
 def _subtract(a: Val, b: Val) -> Val:
     if a.dtype.kind not in "iu":
-        return a ^ b if a.dtype.kind == "b" else binary("fsub contract", a, b)
+        return a ^ b if a.dtype.kind == "b" else binary("fsub", a, b)
     (x, m), (y, n) = split_addend(a), split_addend(b)
     if y is not None:
         x = a.like(0) if x is None else x
@@ -266,7 +266,7 @@ def _subtract(a: Val, b: Val) -> Val:
 
 def _multiply(a: Val, b: Val) -> Val:
     if a.dtype.kind not in "iu":
-        return a & b if a.dtype.kind == "b" else binary("fmul contract", a, b)
+        return a & b if a.dtype.kind == "b" else binary("fmul", a, b)
     if b.constant is None:
         if a.constant is None:
             return binary("mul", a, b)

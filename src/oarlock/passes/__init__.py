@@ -2,6 +2,7 @@
 
 from oarlock.ops import Pointwise
 from oarlock.passes.engine import Event, Trace, rewrite
+from oarlock.passes.halves import widen_float16
 from oarlock.passes.patterns import Const, P, Scalar, Values
 from oarlock.passes.pipeline import RULES, STAGES, fold_constants, optimize, stages
 from oarlock.passes.rules import Decline, Outcome, Rule, Site, rule
@@ -25,4 +26,5 @@ __all__ = [
     "rewrite",
     "rule",
     "stages",
+    "widen_float16",
 ]

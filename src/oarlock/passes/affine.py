@@ -6,8 +6,8 @@ from oarlock import ops
 from oarlock.ir import Constant, Value
 from oarlock.passes.cost import elements
 from oarlock.passes.patterns import Const, P, array_of
-from oarlock.passes.rounding import wild_addend, wild_factor
-from oarlock.passes.rules import Decline, Outcome, rule
+from oarlock.passes.rounding import wild_factor
+from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 
 def _outer_product(a: Const, b: Const) -> Decline | None:
@@ -31,16 +31,16 @@ def merge_factors(x: Value, a: Const, b: Const) -> Outcome:
     return wild_factor(a, b) or _outer_product(a, b) or x * (a * b)
 
 
-@rule(P.x + P.a + P.b, exact=False)
-def merge_addends(x: Value, a: Const, b: Const) -> Outcome:
+@rule((P.x + P.a).named("inner") + P.b, exact=False)
+def merge_addends(x: Value, a: Const, inner: Value, b: Const, site: Site) -> Outcome:
     """(x + a) + b = x + (a + b)."""
-    return wild_addend(a, b) or _outer_product(a, b) or x + (a + b)
+    return site.objection_to_regrouping(inner) or _outer_product(a, b) or x + (a + b)
 
 
-@rule((P.x + P.a) * P.s, exact=False)
-def multiply_before_adding(x: Value, a: Const, s: Const) -> Outcome:
+@rule((P.x + P.a).named("inner") * P.s, exact=False)
+def multiply_before_adding(x: Value, a: Const, inner: Value, s: Const, site: Site) -> Outcome:
     """(x + a) * s = x * s + a * s."""
-    return wild_addend(a) or wild_factor(s) or _outer_product(a, s) or x * s + a * s
+    return site.objection_to_regrouping(inner) or wild_factor(s) or _outer_product(a, s) or x * s + a * s
 
 
 @rule(P.x + P.x * P.g, exact=False)

@@ -12,7 +12,7 @@ from oarlock.errors import GraphError
 from oarlock.ir import Constant, Graph, Input, Node, Size, Symbol, Value, regions
 from oarlock.ir.graph import in_order
 from oarlock.ir.verifier import BrokenGraph, check_signature
-from oarlock.passes.rounding import delicate_nodes
+from oarlock.passes.rounding import Rounding
 from oarlock.passes.rules import Decline, Outcome, Rule, RuleIndex
 
 T = TypeVar("T")
@@ -84,13 +84,16 @@ class Sweep:
         self.has_merged = False
         self._demand = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
         self._readers: Counter[Value] = Counter()
-        self._live: set[Node] = set()
+        self._live: dict[Node, Node] = {}  # each with the node of the old graph that it came from
+        self._inexact_firings = 0
         self._results: dict[object, Sequence[Value]] = {}
         self._analyses: dict[object, Any] = {}
 
-    @property
-    def is_delicate(self) -> bool:
-        return self._visited in self.analysis(delicate_nodes)
+    def objection_to_regrouping(self, *values: Value) -> Decline | None:
+        rounding = self.analysis(Rounding)
+        if all(rounding.is_loose(self._live.get(value.node, self._visited)) for value in values):
+            return None
+        return Decline("a change in rounding is not known to be harmless here")
 
     def readers(self, value: Value) -> int:
         return self._readers[value]
@@ -112,7 +115,7 @@ class Sweep:
 
     def _settle(self, node: Node, original: Node | None, depth: int) -> Sequence[Value]:
         """What `node` becomes. Its readers, and its own reading of its operands, are already counted."""
-        key = _identity(node)
+        key, inexact_firings = _identity(node), self._inexact_firings
         results = self._results.get(key)
         if results and all(value.node in self._live for value in results):
             if results[0].node is not node:
@@ -123,8 +126,9 @@ class Sweep:
             results = self._adopt(node, results, depth - 1)
         else:
             results = node.outputs
-            self._live.add(node)
-        self._results[key] = results
+            self._live[node] = self._visited
+        if self._inexact_firings == inexact_firings:  # or else an equal node may have stricter readers
+            self._results[key] = results
         return results
 
     def _fire(self, node: Node, original: Node | None) -> Sequence[Value] | None:
@@ -140,6 +144,7 @@ class Sweep:
                 self.trace.record(rule, node, outcome)
             elif outcome:
                 self.trace.record(rule, node)
+                self._inexact_firings += not rule.exact
                 return outcome
         return None
 
@@ -171,7 +176,7 @@ class Sweep:
                 source = value.node
                 is_needed = source.op.binds or isinstance(source.op, Input)
                 if not (is_needed or any(self._readers[output] for output in source.outputs)):
-                    self._live.discard(source)
+                    self._live.pop(source, None)
                     dead.append(source)
 
 

@@ -1,60 +1,240 @@
-"""Where regrouping arithmetic changes only the last bits of a model's outputs, and where it could do more."""
+"""Where a change of rounding is known to be harmless. Everywhere else, arithmetic is done op by op.
+
+One walk finds each value's origin, and a walk back what its readers tolerate. The rules that are not exact,
+fused multiply-add, the choice of dense kernels and the flushing of denormals all go by the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import Graph, Node, Value, is_float
-from oarlock.ops import Pointwise
+from oarlock.ir import F32, F64, Array, Constant, Graph, Node, Op, Value, is_float
 from oarlock.passes.patterns import Const, array_of
 from oarlock.passes.rules import Decline
 
-_STEPS = frozenset({"floor", "ceil", "trunc", "rint", "sign", "floor_divide", "mod", "fmod"})
-_APPROXIMATED = frozenset({"sigmoid", "tanh", "erf"})
-_LARGEST_FACTOR = 2.0**20
-_LARGEST_ADDEND = 256.0  # a pixel's range
+CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
+#: The ops whose elements are copies of their operands'.
+MOVES = (ops.IndexMap, ops.Concat, ops.Pad, ops.Gather, ops.Where)
+
+_ADDITIONS = frozenset({"add", "subtract"})
+_FLAT = frozenset({"negative", "abs", "cast", "maximum", "minimum"})  # no slope is above 1
+# No standard fixes the last bits of these. The first kind magnify no error, and the second may.
+_SQUASHING = frozenset({"sigmoid", "tanh", "erf"})
+_STEEP = frozenset({"exp", "expm1", "softmax", "standardize"})
+
+_LARGE_FACTOR = 16.0
+_WILD_FACTOR = 2.0**20
+_LARGE_ADDEND = 256.0  # a pixel's range: more is there to cancel an offset, or to push digits out
+_SAMPLE = 2048
+_DEEP, _EARLY = 72, 4  # an early layer has this many after it, and so many times as many as before it
 
 
-def delicate_nodes(graph: Graph) -> set[Node]:
-    """The nodes whose last bit a step function may magnify: floor(49 / 49) is 1, but floor(49 * (1/49)) is 0.
-
-    The search ends at sums of products and at approximations, whose last bits no standard fixes.
-    """
-    delicate: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if node in delicate or _is_step(node, graph):
-            delicate.update(x.node for x in node.inputs if is_float(x.dtype) and _has_one_result(x))
-    return delicate
+class Origin(IntEnum):
+    #: It follows from the inputs by steps that each have one right result.
+    GIVEN = 0
+    #: A function of sums, which may hold exact values such as the 0 and 6 of a ReLU6.
+    ACTIVATION = 1
+    #: A sum with learned weights, or an affine function of one. No two engines agree on its last bits.
+    SUM = 2
 
 
-def _has_one_result(x: Value) -> bool:
-    is_sum = isinstance(x.op, ops.Convolution | ops.MatMul | ops.Softmax | ops.Standardize)
-    return not (is_sum or x.op.name in _APPROXIMATED)
+class Tolerance(IntEnum):
+    #: Any bit may matter: before a step, a root, a logarithm, a divisor, a cancellation or an unknown op.
+    EXACT = 0
+    #: The error of a sum is harmless, but every exact value must stay: as in a model's outputs.
+    SUM = 1
+    #: It only goes into dense layers, so any error that is small against its terms is harmless.
+    ANY = 2
 
 
-def _is_step(node: Node, graph: Graph) -> bool:
-    if not isinstance(node.op, Pointwise):
-        return False
-    if node.op.name in ("less", "less_equal") and 0 in map(ops.scalar_of, node.inputs):
-        # where(x > 0, x, f(x)) is how leaky activations are spelled, and they do not jump.
-        users = graph.users.get(node.output, [])
-        if users and all(isinstance(u.op, ops.Where) and set(u.inputs) & set(node.inputs) for u in users):
+class Rounding:
+    """The analysis of one graph, in which ops of the types `layers` are convolutions and products."""
+
+    def __init__(self, graph: Graph, layers: tuple[type[Op], ...] = CONTRACTIONS) -> None:
+        self._graph, self._layers = graph, layers
+        self._learned = {node for node in graph.nodes if isinstance(node.op, layers) and _is_learned(node)}
+        self._origins: dict[Value, Origin] = {}
+        for node in graph.nodes:
+            self._origins.update(dict.fromkeys(node.outputs, self._origin(node)))
+        self._tolerances = dict.fromkeys(graph.outputs, Tolerance.SUM)
+        for node in reversed(graph.nodes):
+            for x, tolerance in zip(node.inputs, self._demands(node), strict=True):
+                self._tolerances[x] = min(tolerance, self.tolerance(x))
+
+    def tolerance(self, value: Value) -> Tolerance:
+        return self._tolerances.get(value, Tolerance.ANY)
+
+    def is_loose(self, node: Node) -> bool:
+        """Whether the node may be regrouped with its neighbours, or rounded in another way."""
+        y = node.outputs[0]
+        origin, tolerance = self._origins[y], self.tolerance(y)
+        if y.dtype not in (F32, F64) or tolerance == Tolerance.EXACT:
             return False
-    return node.op.name in _STEPS or isinstance(node.op, ops.Bitcast) or not is_float(node.output.dtype)
+        if node.op.name in _ADDITIONS:
+            if max(map(_magnitude, node.inputs)) > _LARGE_ADDEND:
+                return False
+            if origin == Origin.GIVEN:
+                return self._is_bias(node)
+        return origin == Origin.SUM or tolerance == Tolerance.ANY
+
+    def fused_product(self, node: Node) -> Value | None:
+        """The operand of an addition that is a product, and need not be rounded before it is added."""
+        if node.op.name != "add":
+            return None
+        products = (x for x in node.inputs if x.op.name == "multiply" and len(self._graph.users[x]) == 1)
+        return next((x for x in products if self.is_loose(node) and self.is_loose(x.node)), None)
+
+    def may_flush(self, nodes: Iterable[Node]) -> bool:
+        """Whether a denormal that these read or make could only end in the sums of a dense layer."""
+        values = (x for node in nodes for x in (*node.inputs, *node.outputs))
+        return all(self.tolerance(x) == Tolerance.ANY for x in values)
+
+    def _origin(self, node: Node) -> Origin:
+        op, origins = node.op, [self._origins[x] for x in node.inputs if not isinstance(x.op, Constant)]
+        if node in self._learned:
+            return Origin.SUM
+        if not origins or not is_float(node.outputs[0].dtype):
+            return Origin.GIVEN
+        if isinstance(op, ops.Concat):
+            return min(origins)
+        if op.name == "divide" and self._origins[node.inputs[0]] == Origin.SUM:
+            return Origin.SUM
+        is_scaling = op.name in ("multiply", "negative") and len(origins) == 1
+        is_linear = isinstance(op, (ops.IndexMap, ops.Gather, ops.Standardize, *self._layers)) or _is_sum(op)
+        if is_scaling or is_linear or op.name in _ADDITIONS:
+            return max(origins)
+        return min(max(origins), Origin.ACTIVATION)
+
+    def _demands(self, node: Node) -> Iterator[Tolerance]:
+        """What the node tolerates in each of its operands."""
+        op, name, own = node.op, node.op.name, self.tolerance(node.outputs[0])
+        for position, x in enumerate(node.inputs):
+            is_sum = self._origins[x] == Origin.SUM
+            if not is_float(x.dtype) or isinstance(x.op, Constant):
+                yield Tolerance.ANY
+            elif node in self._learned:
+                yield Tolerance.ANY if own or self._origins[x] else Tolerance.EXACT
+            elif isinstance(op, self._layers):
+                yield own if any(_weights(node)) else max(own, Tolerance.SUM)
+            elif name in _SQUASHING:
+                yield max(own, Tolerance.SUM)
+            elif name in _STEEP or _is_sign_test(node) or self._is_summed_square(node):
+                yield Tolerance.SUM
+            elif is_sum and own == Tolerance.EXACT and self._is_activation(node):
+                yield Tolerance.SUM  # its exact values are those at which it saturates
+            elif name in _ADDITIONS and not self.is_loose(node):
+                yield min(own, Tolerance.SUM if is_sum else Tolerance.EXACT)
+            elif name in _ADDITIONS:
+                yield Tolerance.ANY if self._origins[node.output] == Origin.SUM else own
+            elif name == "multiply" or (name, position) == ("divide", 0):
+                yield min(own, Tolerance.SUM) if self._may_magnify(node, 1 - position) else own
+            elif _keeps_errors(node):
+                yield own
+            else:
+                yield Tolerance.EXACT
+
+    def _may_magnify(self, node: Node, position: int) -> bool:
+        """Whether a factor or divisor could make a small error large. A gate made of activations cannot."""
+        other, divides = node.inputs[position], node.op.name == "divide"
+        if not isinstance(other.op, Constant):
+            return not _is_count(other) if divides else self._origins[other] == Origin.GIVEN
+        if divides:
+            return bool(np.abs(_sample(other)).min(initial=1) < 1 / _LARGE_FACTOR)
+        return _magnitude(other) > _LARGE_FACTOR
+
+    def _is_activation(self, node: Node) -> bool:
+        is_gating = node.op.name == "multiply" and self._origins[node.output] == Origin.ACTIVATION
+        return is_gating or node.op.name in ("maximum", "minimum")
+
+    def _is_bias(self, addition: Node) -> bool:
+        """Whether it adds a constant to a layer's sums, in which the order of the terms is free."""
+        kinds = [x.op for x in addition.inputs]
+        return all(any(isinstance(op, kind) for op in kinds) for kind in (self._layers, Constant))
+
+    def _is_summed_square(self, node: Node) -> bool:
+        """As in a norm or a variance, whose terms cannot cancel."""
+        if node.op.name != "multiply" or node.inputs[0] is not node.inputs[1]:
+            return False
+        return all(_is_sum(user.op) for user in self._graph.users.get(node.output, [node]))
 
 
-def _magnitude(c: Const) -> float:
-    return float(np.abs(array_of(c)).max(initial=0))
+def early_layers(graph: Graph) -> set[Node]:
+    """The first layers of a very deep network, whose errors each later layer may magnify.
+
+    In a ResNet-101 with random weights, the first seventh of the layers make 97% of the squared error. A
+    normalisation by the data's own statistics ends a network in this sense.
+    """
+
+    def depths(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> dict[Node, int]:
+        found: dict[Node, int] = {}
+        for node in nodes:
+            deepest = max(map(found.__getitem__, neighbours(node)), default=0)
+            found[node] = 0 if isinstance(node.op, ops.Standardize) else deepest + _mixes_channels(node)
+        return found
+
+    before = depths(graph.nodes, lambda node: (x.node for x in node.inputs))
+    after = depths(
+        graph.nodes[::-1], lambda node: (user for y in node.outputs for user in graph.users.get(y, ()))
+    )
+    return {n for n in graph.nodes if after[n] > max(_DEEP, _EARLY * before[n]) and _mixes_channels(n)}
+
+
+def _mixes_channels(node: Node) -> bool:
+    """Whether it is a convolution of a whole picture that is not depthwise."""
+    return (
+        isinstance(node.op, ops.Convolution)
+        and node.inputs[1].shape[-2] != 1
+        and set(node.output.shape[1:-1]) != {1}
+    )
+
+
+def _is_sign_test(node: Node) -> bool:
+    return node.op.name in ("less", "less_equal") and 0 in map(ops.scalar_of, node.inputs)
+
+
+def _is_count(x: Value) -> bool:
+    """As a mean's divisor is: a whole number."""
+    return isinstance(x.op, ops.Cast) and not is_float(x.node.inputs[0].dtype)
+
+
+def _is_sum(op: Op) -> bool:
+    return isinstance(op, ops.Reduce | ops.Pool) and op.combine == "add"
+
+
+def _keeps_errors(node: Node) -> bool:
+    """Whether an error in an operand is no larger in the result."""
+    op = node.op
+    if isinstance(op, ops.Reduce | ops.Pool):
+        return op.combine != "multiply"
+    return isinstance(op, MOVES) or (op.name in _FLAT and is_float(node.output.dtype))
+
+
+def _weights(layer: Node) -> Iterator[Const]:
+    return (x for x in layer.inputs if isinstance(x.op, Constant) and x.rank > 1)
+
+
+def _is_learned(layer: Node) -> bool:
+    """Weights of one sign, or of a few binary digits, are made by hand, and their sums are often exact."""
+    samples = map(_sample, _weights(layer))
+    return any((w < 0).any() and (w > 0).any() and np.modf(w * 256)[0].any() for w in samples)
+
+
+def _sample(c: Const) -> Array:
+    """Evenly spaced elements of a large constant, and all of a small one."""
+    array = array_of(c)
+    return array.flat[:: array.size // _SAMPLE | 1].astype(F64)
+
+
+def _magnitude(x: Value) -> float:
+    return float(np.abs(_sample(x)).max(initial=0)) if isinstance(x.op, Constant) else 0
 
 
 def wild_factor(*factors: Const) -> Decline | None:
     """An objection to moving a factor so large or small that a product could then overflow or vanish."""
-    if all(1 / _LARGEST_FACTOR <= _magnitude(c) <= _LARGEST_FACTOR for c in factors):
+    if all(1 / _WILD_FACTOR <= np.abs(array_of(c)).max(initial=0) <= _WILD_FACTOR for c in factors):
         return None
     return Decline("a factor is too far from 1 to move safely")
-
-
-def wild_addend(*addends: Const) -> Decline | None:
-    """An objection to moving an addend so large that it is likely there to cancel a large offset."""
-    if all(_magnitude(c) <= _LARGEST_ADDEND for c in addends):
-        return None
-    return Decline("an addend is so large that moving it could lose digits")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar, get_type_hints
 
-from oarlock.ir import F32, F64, Graph, Node, Op, Size, Symbol, Value
+from oarlock.ir import Graph, Node, Op, Size, Symbol, Value
 from oarlock.ops import Elementwise
 from oarlock.passes.patterns import Match, Pattern
 
@@ -33,9 +33,8 @@ class Site(Protocol):
     #: A rule that replaces a node which binds sizes adds their values here.
     sizes: dict[Symbol, Size]
 
-    @property
-    def is_delicate(self) -> bool:
-        """Whether a step function, such as floor, could magnify a change in the node's last bit."""
+    def objection_to_regrouping(self, *values: Value) -> Decline | None:
+        """An objection unless a change in the rounding of each of `values` is known to be harmless."""
 
     def readers(self, value: Value) -> int:
         """How many operands and graph outputs `value` is."""
@@ -66,10 +65,8 @@ class Rule:
         return refusal
 
     def _objection(self, match: Match, site: Site) -> Decline | None:
-        if not self.exact and (dtype := site.node.outputs[0].dtype) not in (F32, F64):
-            return Decline(f"regrouping {dtype} arithmetic could change more than the last bits")
-        if not self.exact and site.is_delicate:
-            return Decline("a step function follows, which could magnify a change in rounding")
+        if not self.exact and (objection := site.objection_to_regrouping(site.node.outputs[0])):
+            return objection
         if not self.shared and len(match[1]) > 1:
             nodes = dict.fromkeys(match[1])
             operands = [value for node in nodes for value in node.inputs]
@@ -84,9 +81,10 @@ def rule(
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Make a rule of a function that builds the right-hand side from what one of `patterns` matched.
 
-    A rule that is not `exact` may change rounding and the sign of a zero, and is kept to f32 and f64. Unless
-    it is `shared`, it fires only if nothing else needs the values inside the pattern, as they would then be
-    computed twice. A parameter that the matching pattern does not name is None.
+    A rule that is not `exact` may change rounding and the sign of a zero, and fires only where that is
+    harmless to its result. If it takes apart an addition inside the pattern, it asks the site about that too.
+    Unless it is `shared`, it fires only if nothing else needs the values inside the pattern, as they would
+    then be computed twice. A parameter that the matching pattern does not name is None.
     """
 
     def make(build: Callable[..., Any]) -> Rule:

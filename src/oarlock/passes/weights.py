@@ -4,11 +4,12 @@ from oarlock import ops
 from oarlock.ir import Constant, Value, sizes
 from oarlock.ops import Conv, Convolution, MatMul, Pad, Reshape
 from oarlock.passes.patterns import Const, P, Scalar
-from oarlock.passes.rounding import wild_addend, wild_factor
+from oarlock.passes.rounding import wild_factor
 from oarlock.passes.rules import Decline, Outcome, Site, rule
 
 CONV = P.conv(P.x, P.w, P.b).named("y")
 MATMUL = P.matmul(P.x, P.w).named("y")
+SHIFTED = (P.x + P.a).named("shifted")
 
 
 def _off_channels(c: Value, x: Value) -> Decline | None:
@@ -57,12 +58,14 @@ def fold_factor_before_conv(conv: Convolution, x: Value, s: Const, w: Const, b: 
     return _off_channels(s, x) or wild_factor(s) or conv(x, w * _like_filter(s, w, conv.groups), b)
 
 
-@rule(P.conv(P.x + P.a, P.w, P.b), exact=False)
-def fold_addend_before_conv(conv: Conv, x: Value, a: Const, w: Const, b: Const) -> Outcome:
+@rule(P.conv(SHIFTED, P.w, P.b), exact=False)
+def fold_addend_before_conv(
+    conv: Conv, x: Value, a: Const, shifted: Value, w: Const, b: Const, site: Site
+) -> Outcome:
     """conv(x + a, w, b) = conv(x, w, b + the sum of a * w), for one a per input channel."""
     if conv.is_padded:
         return Decline("the addend is not added to the zero padding")
-    if objection := _off_channels(a, x) or wild_addend(a):
+    if objection := _off_channels(a, x) or site.objection_to_regrouping(shifted):
         return objection
     return conv(x, w, b + ops.reduce_sum(w * _like_filter(a, w, conv.groups), range(w.rank - 1)))
 
@@ -89,10 +92,12 @@ def fold_factor_before_matmul(matmul: MatMul, x: Value, s: Const, w: Const) -> O
     return _off_channels(s, x) or wild_factor(s) or matmul(x, w * ops.reshape(s, [-1, 1]))
 
 
-@rule(P.matmul(P.x + P.a, P.w) + P.b, exact=False)
-def fold_addend_before_matmul(matmul: MatMul, x: Value, a: Const, w: Const, b: Const) -> Outcome:
+@rule(P.matmul(SHIFTED, P.w) + P.b, exact=False)
+def fold_addend_before_matmul(
+    matmul: MatMul, x: Value, a: Const, shifted: Value, w: Const, b: Const, site: Site
+) -> Outcome:
     """(x + a) @ w + b = x @ w + (a @ w + b), for one a per row of w."""
-    if objection := _off_channels(a, x) or wild_addend(a):
+    if objection := _off_channels(a, x) or site.objection_to_regrouping(shifted):
         return objection
     return matmul(x, w) + (ops.reduce_sum(w * ops.reshape(a, [-1, 1]), -2, keepdims=True) + b)
 

@@ -127,7 +127,7 @@ def _compile(
     with importing:
         from oarlock import passes
 
-    graph = source.read(values, lengths)
+    graph = passes.widen_float16(source.read(values, lengths))
     interface = graph.input_names, graph.output_names, graph.metadata, graph.state
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)

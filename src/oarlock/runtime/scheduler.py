@@ -100,23 +100,6 @@ def _spin_until(ready: Callable[[], Val], pool: Ptr) -> Val:
     return came.get()
 
 
-@contextmanager
-def _denormals_flushed() -> Iterator[None]:
-    """Rounds to nearest, traps nothing and flushes denormals, whatever mode the thread was in."""
-    if lang.target().arch == "x86":
-        modes = lang.stack_array(i32, 2)
-        lang.call("llvm.x86.sse.stmxcsr", None, modes)
-        modes[1] = 0x9FC0  # FTZ, DAZ and every exception masked
-        lang.call("llvm.x86.sse.ldmxcsr", None, modes + 1)
-        yield
-        lang.call("llvm.x86.sse.ldmxcsr", None, modes)
-    else:
-        mode = lang.call("llvm.aarch64.get.fpcr", i64)
-        lang.call("llvm.aarch64.set.fpcr", None, 1 << 24)  # FZ
-        yield
-        lang.call("llvm.aarch64.set.fpcr", None, mode)
-
-
 class _Step(NamedTuple):
     row: Index
     serial: Index
@@ -181,7 +164,7 @@ def _run(job: Ptr) -> None:
         with lang.while_loop(lambda: free.get() < MOST_JOBS):
             lang.break_if((_bench(pool, free.get()) + Bench.TAKEN).compare_exchange(0, 1) == 0)
             free.set(free.get() + 1)
-    with _denormals_flushed():
+    with lang.float_mode():
         _stamp(job, 0)
         with when(free.get() < MOST_JOBS):
             with when(_read(pool, Pool.BENCHES_USED) <= free.get()):
@@ -288,7 +271,7 @@ def _serve(worker: Ptr) -> None:
     """Visits every bench each time the bell rings. Spins for a while after that, and then sleeps."""
     pool, state = _follow(worker, Worker.POOL), worker + Worker.STATE
     bell = pool + Pool.BELL
-    with _denormals_flushed(), lang.forever():
+    with lang.float_mode(), lang.forever():
         heard, benches = bell.atomic_load(), _read(pool, Pool.BENCHES_USED)
         with loop(benches) as turn:
             _visit(worker, _bench(pool, lang.divide_index(worker[Worker.INDEX] + turn, benches)[1]))

@@ -24,8 +24,8 @@ from oarlock.ir import Symbol, compute_dtype
 from oarlock.ir.sizes import slope
 
 _CHEAP = {
-    *("add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where"),
-    *("less", "less_equal", "equal", "not_equal", "cast", "bitcast", "settle"),
+    *("add", "subtract", "multiply", "multiply_add", "negative", "abs", "maximum", "minimum", "where"),
+    *("less", "less_equal", "equal", "not_equal", "cast", "bitcast"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
 }
 _DEAR = 12  # any other function

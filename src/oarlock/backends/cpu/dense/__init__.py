@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from oarlock.backends.cpu.dense import strips
-from oarlock.backends.cpu.dense.anchor import Dense
+from oarlock.backends.cpu.dense.anchor import Dense, flushing
 from oarlock.backends.cpu.dense.chaining import group_into_chains
 from oarlock.backends.cpu.dense.chains import Chain
 from oarlock.backends.cpu.dense.choice import choose_kernels
@@ -30,7 +30,7 @@ def launches(
         if isinstance(part, Chain):
             yield strips.launch(part, isa)
         elif part.anchor and isinstance(op := part.anchor.op, Dense):
-            with Kernel(isa) as k:
+            with Kernel(isa) as k, flushing([part]):
                 tasks = op.emit(k, part)
             yield k.launch(tasks, part.work(op.algorithm, op.flops))
         else:

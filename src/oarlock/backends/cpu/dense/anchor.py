@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from oarlock import lang
 from oarlock.backends.epilogues import moved
 from oarlock.backends.formulas import Given, Store
 from oarlock.backends.kernel import Kernel
@@ -29,6 +33,11 @@ class Dense(Op):
     def emit(self, k: Kernel, site: Site) -> Size:
         """Write the whole kernel, and return the number of its tasks."""
         raise NotImplementedError
+
+
+def flushing(sites: Iterable[Site]) -> AbstractContextManager[None]:
+    """Flushes denormals if no result can tell. Trained weights hold many, which slow some processors."""
+    return lang.float_mode(flushes=True) if all(site.may_flush for site in sites) else nullcontext()
 
 
 def epilogue(site: Site, index: Shape) -> Store:

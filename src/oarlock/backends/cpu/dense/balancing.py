@@ -4,8 +4,10 @@ import numpy as np
 
 from oarlock.ir import F32, Array
 
-_NEGLIGIBLE = 2.0**-10
-_LEAST_USED = 3 / 4  # of the terms
+_SMALL = 1 / 16
+#: A column this much smaller than the largest is one that training has given up.
+DEAD = 2.0**-24
+_MOST_IGNORED = 1 / 4  # of the terms, in a column that is not selective
 _MOST_SELECTIVE = 1 / 32  # of the columns
 _LARGEST_WEIGHT = 2.0**20
 _LEAST_NORMAL = 2.0**-125
@@ -17,28 +19,27 @@ def balanced(weights: Array) -> tuple[Array, Array, Array]:
         scales = _rms_power_of_two(weights, -2)
         gains = _rms_power_of_two(weights := weights * _reciprocal(scales), -1)
         weights *= _reciprocal(gains)
-    return weights, gains, scales
+        largest = gains.max(-2, keepdims=True)
+        return weights, gains * _reciprocal(largest), scales * largest  # no gain makes a term overflow
 
 
-def selective_columns(b: Array, gains: Array, scales: Array) -> Array:
-    """[..., 1, columns]: which columns of balanced weights draw on only a few of the terms.
+def ignored_terms(b: Array, gains: Array, scales: Array) -> Array:
+    """[..., 1, columns]: how many terms each column of balanced weights ignores, small ones in part.
 
     Pairs err in proportion to a whole row of activations, and a plain sum in proportion to the terms that
-    a column uses. Columns that training has left as specks do not count.
+    a column uses.
     """
-    used = np.count_nonzero(np.abs(b) > _NEGLIGIBLE, axis=-2, keepdims=True)
-    is_selective: Array = used < _LEAST_USED * np.count_nonzero(gains, axis=-2, keepdims=True)
-    is_selective &= scales > _NEGLIGIBLE * scales.max()
-    return is_selective
+    used = np.minimum(np.abs(b), _SMALL).sum(-2, keepdims=True) / _SMALL
+    return np.where(scales > DEAD * scales.max(), np.count_nonzero(gains, axis=-2, keepdims=True) - used, 0)
 
 
 def is_dense(weights: Array) -> bool:
     """Whether weights[..., columns] are of ordinary size, and hardly any column is selective."""
     if not max(-weights.min(), weights.max()) < _LARGEST_WEIGHT:
         return False
-    return bool(
-        selective_columns(*balanced(weights.reshape(-1, weights.shape[-1]))).mean() <= _MOST_SELECTIVE
-    )
+    matrix = weights.reshape(-1, weights.shape[-1])
+    is_selective = ignored_terms(*balanced(matrix)) > _MOST_IGNORED * len(matrix)
+    return bool(is_selective.mean() <= _MOST_SELECTIVE)
 
 
 def _rms_power_of_two(x: Array, axis: int) -> Array:

@@ -1,26 +1,27 @@
-"""Chooses each convolution's and product's algorithm, from its shape and the instruction set alone."""
+"""Chooses each convolution's and product's algorithm, from its shape, its weights and the instruction set."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense import rewrites
 from oarlock.backends.cpu.dense.costs import Algorithm
 from oarlock.backends.cpu.dense.depthwise import DepthwiseConv
 from oarlock.backends.cpu.dense.direct import DirectConv
+from oarlock.backends.cpu.dense.evenness import channel_gains
 from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.matmul import FilterGradient, PackedMatMul
 from oarlock.backends.cpu.dense.pairing import DEEPEST, PairedTile
 from oarlock.backends.cpu.dense.patches import Patches
-from oarlock.backends.cpu.dense.tile import Tile
+from oarlock.backends.cpu.dense.tile import BlockedTile, Tile
 from oarlock.backends.cpu.dense.weights import may_pair, may_round, precomputed
 from oarlock.backends.cpu.dense.winograd import WinogradConv
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.lowering import CONTRACTIONS
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
+from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_layers
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
@@ -31,35 +32,23 @@ _MOST_SUMMED_TAPS = 49  # each is written out
 def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
     """Replaces every contraction by the anchor op of a dense kernel."""
     rounded: dict[Value, Value] = {}
+    rounding, early = Rounding(graph), early_layers(graph)
+    regroupable = {node for node in graph.nodes if rounding.tolerance(node.outputs[0]) != Tolerance.EXACT}
 
-    def visit(_: Node, node: Node) -> Sequence[Value] | None:
+    def visit(old: Node, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op, CONTRACTIONS):
             return None
         dtype = node.output.dtype
         allows_bf16 = isa.has_bf16_dot and (dtype == BF16 or (dtype, precision) == (F32, "bf16"))
-        operands = [precomputed(ops.cast(x, compute_dtype(dtype))) for x in node.inputs]
-        chosen = _Chooser(isa, allows_bf16, rounded).choose(node.op, node.op(*operands).type, operands)
-        return [ops.cast(chosen, dtype)]
+        is_early = old in early and not allows_bf16
+        chooser = _Chooser(isa, allows_bf16, old in regroupable and not is_early, is_early, rounded)
+        operands = (ops.cast(x, compute_dtype(dtype)) for x in node.inputs)
+        return [ops.cast(chooser.choose(node.op, *operands), dtype)]
 
-    # A rewrite may leave another contraction, as may the transform of a filter that arrives at run time.
+    # The transform of a filter that arrives at run time is another contraction.
     while any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):
         graph = graph.rebuild(visit)
     return graph
-
-
-def _with_few_channels(
-    op: ops.Convolution, g: Geometry, y: TensorType, x: Value, w: Value, bias: Value
-) -> Value | None:
-    """The kernels' vectors run along channels, so a layer with hardly any is better off in another form."""
-    is_narrow = g.groups * g.columns <= _NARROW
-    if not isinstance(op, ops.Conv):
-        return rewrites.phases_as_channels(g, x, w, bias) if is_narrow and g.groups == 1 else None
-    is_planar = g.groups == 1 or isinstance(x.op, ops.Transpose)
-    if is_narrow and is_planar and g.depth == g.columns == 1 and math.prod(g.taps) <= _MOST_SUMMED_TAPS:
-        return rewrites.as_stencil(op, y.shape, x, w, bias)
-    if g.groups == 1 and g.depth <= _NARROW and all(axis.is_tiled for axis in g.axes):
-        return rewrites.as_patches(op, y.shape, x, w, bias)
-    return None
 
 
 def _parts(tile: Tile) -> int:
@@ -70,9 +59,13 @@ def _parts(tile: Tile) -> int:
 class _Chooser:
     isa: Isa
     allows_bf16: bool
+    may_regroup: bool  # as Winograd's algorithm and pairs do
+    sums_in_blocks: bool
     rounded: dict[Value, Value]  # the bf16 copies made so far
 
-    def choose(self, op: Op, result: TensorType, operands: Sequence[Value]) -> Value:
+    def choose(self, op: Op, *given: Value) -> Value:
+        operands = [precomputed(x) for x in given]
+        result = op(*operands).type
         if result.count == 0:
             return ops.full(result.shape, 0, result.dtype)
         if isinstance(op, ops.Convolution):
@@ -92,16 +85,16 @@ class _Chooser:
         if not is_float(result.dtype) or b.shape[-2] == 0 or is_used_once:  # then packing b would not pay
             return rewrites.product_as_sum(a, b)
         x, w = self._factors(b.shape[-2], a, b)
-        tile = PackedMatMul.tile_for(self.isa, result, w)
+        tile = PackedMatMul.tile_for(self.isa, result, w, self._may_pair(w))
         if (parts := _parts(tile)) > 1:
-            return rewrites.in_parts(op, parts, a, b)
-        return PackedMatMul.apply(tile, result, x, w)
+            return rewrites.in_parts(self.choose, op, parts, a, b)
+        return PackedMatMul.apply(self._plain(tile), result, x, w)
 
     def _convolution(self, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
         if isinstance(op, ops.ConvTranspose):
-            op, w = rewrites.in_phases(op, w)
+            op, x, w = rewrites.in_phases(op, x, w)
         isa, g = self.isa, Geometry.of(op, x, w, result.shape)
-        if rewritten := _with_few_channels(op, g, result, x, w, bias):
+        if rewritten := self._with_few_channels(op, g, result, x, w, bias):
             return rewritten
         if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels
             x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
@@ -109,19 +102,40 @@ class _Chooser:
         if DepthwiseConv.suits(isa, x.dtype, g):
             return DepthwiseConv.apply(g, result, x, w, bias)
         a, b = self._factors(g.depth, x, w)
-        options = [Algorithm(g, DirectConv.tile_for(isa, a.dtype, g, may_pair(isa, b)))]
-        if g.depth >= isa.lanes(F32) and may_round(w):
+        direct = Algorithm(g, DirectConv.tile_for(isa, a.dtype, g, self._may_pair(b)))
+        options = [direct]
+        if self.may_regroup and g.depth >= isa.lanes(F32) and may_round(w):
             options += [Algorithm(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
         best = min(options, key=lambda option: option.cycles(is_packed=isinstance(w.op, Constant)))
         if best.patches:
-            return WinogradConv.apply(best.patches, best.tile, result, x, w, bias)
-        if (
-            (parts := min(_parts(best.tile), g.depth // _LEAST_PART)) > 1
-            and g.groups == 1
-            and isinstance(op, ops.Conv)
-        ):
-            return rewrites.in_parts(op, parts, x, w, bias)
-        return DirectConv.apply(g, best.tile, result, a, b, bias)
+            filters = precomputed(g.filters(w))
+            if gains := channel_gains(filters):
+                return WinogradConv.apply(best.patches, best.tile, result, x, filters, bias, gains)
+        parts = min(_parts(direct.tile), g.depth // _LEAST_PART)
+        if parts > 1 and g.groups == 1 and isinstance(op, ops.Conv):
+            return rewrites.in_parts(self.choose, op, parts, x, w, bias)
+        return DirectConv.apply(g, self._plain(direct.tile), result, a, b, bias)
+
+    def _with_few_channels(
+        self, op: ops.Convolution, g: Geometry, y: TensorType, x: Value, w: Value, bias: Value
+    ) -> Value | None:
+        """Vectors run along channels, so a layer with hardly any is better off in another form."""
+        is_narrow = g.groups * g.columns <= _NARROW
+        if not isinstance(op, ops.Conv):
+            suits = is_narrow and g.groups == 1 and g.has_even_phases
+            return rewrites.phases_as_channels(self.choose, g, x, w, bias) if suits else None
+        is_planar = g.groups == 1 or isinstance(x.op, ops.Transpose)
+        if is_narrow and is_planar and g.depth == g.columns == 1 and math.prod(g.taps) <= _MOST_SUMMED_TAPS:
+            return rewrites.as_stencil(op, y.shape, x, w, bias)
+        if g.groups == 1 and g.depth <= _NARROW and all(axis.is_tiled for axis in g.axes):
+            return rewrites.as_patches(self.choose, op, y.shape, x, w, bias)
+        return None
+
+    def _may_pair(self, weights: Value) -> bool:
+        return self.may_regroup and may_pair(self.isa, weights)
+
+    def _plain(self, tile: Tile) -> Tile:
+        return BlockedTile(*astuple(tile)) if self.sums_in_blocks else tile
 
     def _factors(self, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:
         """In bf16, if that is allowed and the terms come in pairs."""

@@ -23,7 +23,7 @@ POINTS: dict[int, tuple[float, ...]] = {
     1: (),
     3: (0, 1),
     4: (0, 1, -1),
-    5: (0, 1, -1, 0.5),
+    5: (0.375, -0.375, 1.25, -1.25),
     6: (0, 0.625, -0.625, 1.5, -1.5),
 }
 
@@ -73,14 +73,14 @@ def apply(matrix: Array, values: Sequence[Val]) -> list[Val]:
 def _mirrored(rows: Array) -> list[int]:
     """Each i for which rows i and i + 1 agree up to signs, in more than one place."""
     magnitudes = np.abs(rows)
-    pairs = [i for i in range(1, len(rows) - 1, 2) if np.array_equal(magnitudes[i], magnitudes[i + 1])]
+    pairs = [i for i in range(len(rows) - 3, -1, -2) if np.array_equal(magnitudes[i], magnitudes[i + 1])]
     return [i for i in pairs if (rows[i] + rows[i + 1]).any() and (rows[i] - rows[i + 1]).any()]
 
 
 def _combination(weights: Sequence[float] | Array, values: Sequence[Val]) -> Val:
     terms = [(float(weight), value) for weight, value in zip(weights, values, strict=True) if weight]
-    (weight, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    total = total if weight == 1 else total * weight
+    (weight, total), *rest = sorted(terms, key=lambda term: (abs(term[0]) != 1, term[0] < 0))
+    total = total if weight == 1 else -total if weight == -1 else total * weight
     for weight, value in rest:
         total = total + value if weight == 1 else total - value if weight == -1 else fma(value, weight, total)
     return total

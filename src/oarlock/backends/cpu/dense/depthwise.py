@@ -92,6 +92,9 @@ class DepthwiseConv(Dense):
         line_taps = digits(line, g.taps[:-1])
         coordinates = [axis.input(*at, tap) for axis, at, tap in zip(outer, located, line_taps)]
         column, bounds = last.input(position, phase, 0), g.input_bounds(coordinates)
+        for axis, (_, own), tap in zip(outer, located, line_taps):
+            if axis.kernel % axis.phases:
+                bounds.append((tap - axis.first_tap(own), axis.taps))
         pixels_at = x.address([image, *coordinates, column, channel])
         own_phase = ravel([*(p for _, p in located), phase], g.phases)
         terms = last.taps * g.depth
@@ -107,7 +110,8 @@ class DepthwiseConv(Dense):
                     pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
                     taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
                     weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]
-                    self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, count)
+                    has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
+                    self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, has_first, count)
             is_whole = last.outputs % (_RUN * last.phases) == 0
             for i, total in enumerate(sums):
                 here = {**at, position: run * _RUN + i}
@@ -121,9 +125,13 @@ class DepthwiseConv(Dense):
         pixels: Ptr,
         stride: Index,
         is_present: Presence,
+        has_first: Val | bool,
         count: int,
     ) -> None:
-        """Adds one line of the filter to the sums of a run. Each pixel is loaded once."""
+        """Adds one line of the filter to the sums of a run. Each pixel is loaded once.
+
+        A phase may lack the first tap. Its weight is then a zero, which must not meet a NaN.
+        """
         last, depth, lanes = self.geometry.axes[-1], self.geometry.depth, weights[0].lanes
         uses = defaultdict(list)
         for i, tap in np.ndindex(_RUN, last.taps):
@@ -135,7 +143,8 @@ class DepthwiseConv(Dense):
                 picks = [lane - lane % depth + member for lane in range(lanes)]
                 factor = lang.shuffle(seen, None, picks) if depth > 1 else seen
                 for total, tap in uses[column]:
-                    total.set(fma(factor, weights[tap * depth + member], total.get()))
+                    added = fma(factor, weights[tap * depth + member], total.get())
+                    total.set(lang.where(tap > 0 or has_first, added, total.get()))
 
 
 def _variants(first: Index, reach: int, width: Index) -> Iterator[Presence]:

@@ -35,8 +35,7 @@ class DirectConv(Dense):
 
     @staticmethod
     def tile_for(isa: Isa, dtype: DType, g: Geometry, paired: bool) -> Tile:
-        has_even_phases = all(axis.kernel % axis.phases == 0 for axis in g.axes)
-        paired = paired and has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dtype)
+        paired = paired and g.has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dtype)
         rows = g.pixels
         if rows == g.batch and not isinstance(rows, int) and g.depth * g.columns <= _MOST_GATE_WEIGHTS:
             rows = 1  # a small layer on pooled features: a tall tile would mostly be compile time

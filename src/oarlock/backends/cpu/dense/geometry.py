@@ -109,6 +109,11 @@ class Geometry:
         return tuple(axis.phases for axis in self.axes)
 
     @property
+    def has_even_phases(self) -> bool:
+        """Whether all phases have the same number of taps, so that no filter is filled up with zeros."""
+        return all(axis.kernel % axis.phases == 0 for axis in self.axes)
+
+    @property
     def pixels(self) -> Size:
         """The outputs of one branch."""
         return self.batch * sizes.product(axis.positions for axis in self.axes)

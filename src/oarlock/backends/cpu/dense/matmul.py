@@ -11,7 +11,7 @@ from oarlock.backends.cpu.dense.indices import Bindings, counter, digits
 from oarlock.backends.cpu.dense.paired_product import emitter_for
 from oarlock.backends.cpu.dense.product import Product
 from oarlock.backends.cpu.dense.tile import Tile
-from oarlock.backends.cpu.dense.weights import best_tile, may_pair, pack
+from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.sites import Site
@@ -28,10 +28,10 @@ class PackedMatMul(Dense):
     tile: Tile
 
     @staticmethod
-    def tile_for(isa: Isa, result: TensorType, b: Value) -> Tile:
+    def tile_for(isa: Isa, result: TensorType, b: Value, paired: bool) -> Tile:
         depth, columns = b.shape[-2:]
         rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
-        return best_tile(isa, b.dtype, rows, depth, columns, run=depth, paired=may_pair(isa, b))
+        return best_tile(isa, b.dtype, rows, depth, columns, run=depth, paired=paired)
 
     @classmethod
     def apply(cls, tile: Tile, result: TensorType, a: Value, b: Value) -> Value:

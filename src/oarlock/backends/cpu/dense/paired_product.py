@@ -1,8 +1,10 @@
-"""A product on the paired tile: each block of rows is first balanced into scratch memory."""
+"""A product on the paired tile: each block of rows is first balanced into scratch memory.
+
+A row that is too uneven for a panel takes plain products there, which changes no bit of any other row.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -11,14 +13,14 @@ from oarlock import lang
 from oarlock.backends.cpu.dense.contraction import Contraction, Reading
 from oarlock.backends.cpu.dense.indices import Bindings, counter, is_inside, whole_vectors
 from oarlock.backends.cpu.dense.pairing import PairedTile
-from oarlock.backends.cpu.dense.product import Product, Variant
+from oarlock.backends.cpu.dense.product import Piece, Product
 from oarlock.backends.cpu.dense.sharing import memo
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
 from oarlock.ir import F32, sizes
-from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
+from oarlock.lang import Index, Ptr, Val, any_lane, loop, select_pointer, when
 
 
 def emitter_for(k: Kernel, site: Site, c: Contraction) -> Product:
@@ -34,8 +36,8 @@ class PairedProduct(Product):
         balanced = Reading({counter("whole", 1): 1}, 0, 0, tile.depth, tile.depth)
         super().__init__(k, site, replace(c, reading=balanced))
         self.block = Buffer(F32, self.cut.most_tiles * tile.rows * tile.row_size, private=True)
+        self.masses = Buffer(F32, self.cut.most_tiles * tile.rows + tile.lanes, private=True)
         self.first_row: Index = 0
-        self.in_pairs = True
 
     def _row(self, at: Bindings) -> Ptr:
         return self.k.pointer(self.block) + (at[self.c.row] - self.first_row) * self.tile.row_size
@@ -61,7 +63,7 @@ class PairedProduct(Product):
             if not is_contiguous:
                 with loop(self.first_row, end) as row, loop(k.size(segment.limit)) as tap:
                     self._gather({**bindings, c.row: row, segment: tap})
-            tile.balance(end - self.first_row, source, gains, k.pointer(self.block))
+            tile.balance(end - self.first_row, source, gains, k.pointer(self.block), k.pointer(self.masses))
 
     def _gather(self, at: Bindings) -> None:
         """Copies one segment of a row to its place in the block."""
@@ -72,19 +74,28 @@ class PairedProduct(Product):
         with whole_vectors(r.depth, lanes) as j:
             place.store(j, terms.load(j, lanes))
 
-    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[Variant]:
-        tables = self.c.weights[1].buffer.data
-        if tables is not None and not self.tile.has_plain_panels(tables):
-            yield from super()._variants(at, panel, rows)
-            return
-        with when(self.tile.is_paired(self._weights(1, at, panel)) != 0):
-            yield from super()._variants(at, panel, rows)
-        with otherwise():
-            self.in_pairs = False
-            yield Variant(self.tile.rows)
+    def _is_even(self, at: Bindings, panel: Index, rows: int = 1) -> Val:
+        """For each of some rows, whether its pairs with the panel are accurate."""
+        masses = self.k.pointer(self.masses).load(at[self.c.row] - self.first_row, rows)
+        return masses >= self.tile.least_mass(self._weights(1, at, panel))
+
+    def _tile(self, at: Bindings, piece: Piece, rows: Index, spilled: Ptr) -> None:
+        tile, lanes = self.tile, 1 << (self.tile.rows - 1).bit_length()
+        is_even, exists = self._is_even(at, piece.panel, lanes), lang.first_lanes(rows, lanes)
+        with when(any_lane(is_even & exists)):
+            super()._tile(at, piece, rows, spilled)
+        with when(any_lane(~is_even & exists)):
+            sums = tile.start(tile.rows)
+            tile.multiply_rows(
+                sums, self._row(at).pinned(), piece.weights.pinned(), piece.ahead, in_pairs=False
+            )
+            for i, row in enumerate(sums):
+                with when(~lang.extract(is_even, i)):
+                    tile.spill([row], spilled + i * tile.span)
 
     def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
-        self.tile.multiply_rows(sums, self._row(at).pinned(), b.pinned(), ahead, self.in_pairs)
+        self.tile.multiply_rows(sums, self._row(at).pinned(), b.pinned(), ahead, in_pairs=True)
 
     def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
-        return self.tile.restore(self.tile.load_row(spilled), self._row(at), self._weights(1, at, panel))
+        totals, table = self.tile.load_row(spilled), self._weights(1, at, panel)
+        return self.tile.restore(totals, self._row(at), table, self._is_even(at, panel))

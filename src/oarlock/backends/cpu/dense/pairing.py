@@ -8,7 +8,8 @@ units of each kind, the tile runs at 1.4 times the FMA peak.
 
 Adding a to b is only accurate if they are of one size (Brent, 1970). So the weights' rows and columns are
 balanced when they are packed, and each row of activations just before it is used. All the factors are powers
-of two, and the error is then close to that of the plain sum.
+of two. The error is then close to that of the plain sum, if the row has enough mass on terms that the column
+does not ignore. A row's mass is the sum of its balanced magnitudes, each counted as at most 1.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.dense.balancing import balanced, selective_columns
+from oarlock.backends.cpu.dense.balancing import balanced, ignored_terms
 from oarlock.backends.cpu.dense.tile import Lookahead, Sums, Tile, halves
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Array, Constant, DType, Size, Value
@@ -30,6 +31,9 @@ _MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixe
 #: Deeper products go in parts, so that a block of balanced rows stays in L2.
 DEEPEST = 2304
 _ONE_BITS, _EXPONENT_BITS = 0x3F800000, 0x7F800000
+#: A row is scaled by at most 2^40, so that small terms beside a huge one survive for the plain products.
+_MOST_SCALING_BITS = 40 << 23
+_LEAST_MASS = 1 / 128  # of the terms, beyond those that a column ignores
 
 
 @dataclass(frozen=True)
@@ -91,27 +95,29 @@ class PairedTile(Tile):
     def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
         """The panels, a table for each, and the gain of each term.
 
-        A table's rows are the starting sums, the scales, the bias, and 1 if the panel is paired at all: one
-        with a selective column takes all its terms plainly.
+        A table's rows are the starting sums of pairs, the scales, the bias, and the mass that a row needs.
         """
         assert isinstance(b.op, Constant)
         (weights, gains, scales), order = balanced(b.op.array), self._order()
-        selective = np.logical_or.reduceat(
-            selective_columns(weights, gains, scales), range(0, scales.shape[-1], self.width), -1
+        columns = scales.shape[-1]
+        ignored = np.maximum.reduceat(
+            ignored_terms(weights, gains, scales), range(0, columns, self.width), -1
         )
-        is_paired = ~selective.repeat(self.width, -1)[..., : scales.shape[-1]]
+        least_mass = ignored.repeat(self.width, -1)[..., :columns] + _LEAST_MASS * self.depth
         for signed in (weights, gains):  # alternate signs keep the sums of pairs small, even after a ReLU
             signed[..., order[::2, 0], :] *= -1
         steps = weights.take(order, axis=-2, mode="clip")
         steps[..., order == self.depth, :] = 0
         starts = -np.sum(steps[..., 0, :] * steps[..., 1, :], -2, np.float64, keepdims=True)
         addends = ops.expand_dims(bias, -2) if bias else ops.full(scales.shape, 0, F32)
-        rows = [ops.constant(row, F32) for row in (starts * is_paired, scales, is_paired)]
+        rows = [ops.constant(row, F32) for row in (starts, scales, least_mass)]
         table = ops.concat([*rows[:2], addends, rows[2]], -2)
         panels = self.pack(ops.flatten(ops.constant(steps), -3, -2))
         return [panels, self.pack(table), ops.constant(gains[..., 0])]
 
-    def balance(self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr) -> None:
+    def balance(
+        self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr, masses: Ptr
+    ) -> None:
         """Row i = source(i) * gains, scaled to a size near 1. After its terms comes what undoes that.
 
         A row's size is the geometric mean of its largest and its average magnitude, which cannot overflow.
@@ -129,18 +135,23 @@ class PairedTile(Tile):
                 sums[i], peaks[i] = total.get(), peak.get()
             # The bits of a float are nearly its logarithm.
             peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
-            size = ((peak_bits >> 1) + (bitcast(mean, u32) >> 1)) & _EXPONENT_BITS
-            size = lang.clamp(size, 1 << 23, 2 * _ONE_BITS - (1 << 23))
-            scales.store(0, bitcast(2 * _ONE_BITS - size, F32))
-            inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, size), F32))  # zeros give exactly zero
+            size = ((peak_bits >> 1) + (bitcast(abs(mean), u32) >> 1)) & _EXPONENT_BITS
+            scaling = lang.clamp(size, _ONE_BITS - _MOST_SCALING_BITS, _ONE_BITS + _MOST_SCALING_BITS)
+            scales.store(0, bitcast(2 * _ONE_BITS - scaling, F32))
+            inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, scaling), F32))  # zeros give exactly zero
             with loop(some) as i:
-                row, own = rows + (first + i) * self.row_size, register(0.0, F32, self.lanes)
+                row = rows + (first + i) * self.row_size
+                own, mass = (register(0.0, F32, self.lanes) for _ in range(2))
                 for at, vectors in self._triples(source(first + i), gains):
                     scaled = [x * scales[i] for x in vectors]
                     for part, x in enumerate(scaled):
                         row.store(at + part * self.lanes, x)
                     own.set(fma(scaled[0], scaled[1], own.get()))
-                products[i] = own.get()
+                    a, b, c = (bitcast(lang.minimum(bitcast(abs(x), u32), _ONE_BITS), F32) for x in scaled)
+                    mass.set(mass.get() + (a + b + c))
+                products[i], sums[i] = own.get(), mass.get()
+            balanced_mass = lang.where(size == scaling, sums.combined(operator.add), 0)
+            masses.store(first, lang.where(peak_bits == 0, np.inf, balanced_mass))
             scales.store(0, products.combined(operator.add))
             with loop(some) as i:
                 end = rows + ((first + i) * self.row_size + self._terms_size)
@@ -158,11 +169,8 @@ class PairedTile(Tile):
         if tail[0]:
             yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
 
-    def is_paired(self, table: Ptr) -> Val:
+    def least_mass(self, table: Ptr) -> Val:
         return table[3 * self.span]
-
-    def has_plain_panels(self, tables: Array) -> bool:
-        return not tables[..., 3 * self.span].all()
 
     def multiply_rows(
         self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead], in_pairs: bool
@@ -182,11 +190,11 @@ class PairedTile(Tile):
             for stream in ahead:
                 stream.advance()
 
-    def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr) -> list[Val]:
+    def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr, in_pairs: Val) -> list[Val]:
         """The true sums plus bias, from a balanced row's totals with the panel that `table` describes."""
-        own, inverse = row[self._terms_size] * self.is_paired(table), row[self._terms_size + 1]
+        own, inverse = lang.where(in_pairs, row[self._terms_size], 0), row[self._terms_size + 1]
         scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
-        return [fma((total - own) * inverse, *terms) for total, *terms in zip(totals, scales, biases)]
+        return [fma(total - own, scale * inverse, bias) for total, scale, bias in zip(totals, scales, biases)]
 
 
 def _greatest(*magnitudes: Val) -> Val:

@@ -19,9 +19,9 @@ from oarlock.backends.cpu.dense.tile import Lookahead
 from oarlock.backends.kernel import Kernel
 from oarlock.backends.program import Buffer
 from oarlock.backends.sites import Site
-from oarlock.ir import F32, Array, Shape, Size, Symbol, Value, sizes
+from oarlock.ir import F32, I64, Array, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
-from oarlock.lang import Index, Ptr, Val, loop, select_pointer, when
+from oarlock.lang import Index, Ptr, Val, loop, register, select_pointer, when
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Patches:
     def accurate(cls, g: Geometry) -> Iterator[Patches]:
         """Those that keep fp32 accuracy. Errors multiply across axes, so at most two may have taps."""
         moving = [axis for axis in g.axes if axis.taps > 1]
-        if len(moving) not in (1, 2) or any(axis.stride > 1 for axis in moving):
+        if len(moving) not in (1, 2) or any(axis.stride > 1 for axis in moving) or not g.has_even_phases:
             return
         for n in cook_toom.POINTS:
             if all(n > axis.taps for axis in moving):
@@ -66,10 +66,10 @@ class Patches:
     def count(self) -> Size:
         return sizes.product(self.grid)
 
-    def filters(self, w: Value) -> Value:
-        """The transformed filters, [branches, points, depth, columns]."""
+    def transformed(self, filters: Value) -> Value:
+        """filters[branches, taps, depth, columns] as [branches, points, depth, columns]."""
         g, matrix = self.geometry, functools.reduce(np.kron, [t.filter for t in self.transforms])
-        taps = ops.reshape(g.filters(w), [g.branches, math.prod(g.taps), g.depth * g.columns])
+        taps = ops.reshape(filters, [g.branches, math.prod(g.taps), g.depth * g.columns])
         return ops.reshape(ops.constant(matrix, F32) @ taps, [g.branches, len(matrix), g.depth, g.columns])
 
     def __str__(self) -> str:
@@ -97,6 +97,7 @@ class PatchEmitter:
         places = zip(g.axes, self.corners, (*digits(self.line, outputs[:-1]), self.step), self.phases)
         coordinates = [axis.output(corner + i * axis.dilation, phase) for axis, corner, i, phase in places]
         self.index = (self.image, *coordinates, self.group * g.columns + self.column)
+        self.bounds = [(at, axis.outputs) for at, axis in zip(coordinates, g.axes)]
 
     def _input_address(self, point: Sequence[Size]) -> Size:
         places = zip(self.g.axes, self.corners, self.phases, point)
@@ -104,31 +105,37 @@ class PatchEmitter:
             [self.image, *(axis.input(*at) for axis, *at in places), self.group * self.g.depth]
         )
 
-    def transform_input(self, at: Bindings, data: Ptr, point_stride: int) -> None:
-        """data[point * point_stride + channel] = B' x B."""
-        k, g, points = self.k, self.g, self.patches.points
-        corner = k.pointer(self.x.buffer) + k.index(self._input_address([0] * len(points)), at)
-        inside = [
-            [is_inside(k, [(axis.input(start, phase, i), axis.inputs)], at) for i in range(n)]
-            for axis, start, phase, n in zip(g.axes, self.corners, self.phases, points)
-        ]
-        zeros, pointers = lang.table(np.zeros(g.depth, F32)), []
-        for point in np.ndindex(points):
-            offset = sizes.total(
-                i * axis.dilation * s for i, axis, s in zip(point, g.axes, self.x.strides[1:])
-            )
-            present = functools.reduce(lambda a, b: a & b, [flags[i] for flags, i in zip(inside, point)])
-            pointers.append(select_pointer(present, corner + k.size(offset), zeros))
-        with whole_vectors(g.depth, self.lanes) as c:
+    def pixel(self, at: Bindings, point: Sequence[Size]) -> Ptr:
+        """The channels at a point of the patch, or zeros if that lies in the padding."""
+        k, g = self.k, self.g
+        corner = k.pointer(self.x.buffer) + k.index(self._input_address([0] * len(point)), at)
+        offset = sizes.total(i * axis.dilation * s for i, axis, s in zip(point, g.axes, self.x.strides[1:]))
+        places = zip(g.axes, self.corners, self.phases, point)
+        is_present = is_inside(k, [(axis.input(*place), axis.inputs) for axis, *place in places], at)
+        return select_pointer(is_present, corner + k.index(offset, at), lang.table(np.zeros(g.depth, F32)))
+
+    def is_stored(self, at: Bindings, outputs: Array) -> Val | bool:
+        """For each of some outputs of the patch, counted in row-major order, whether it is in the image."""
+        lines, steps = (lang.vector(n.tolist(), I64) for n in np.divmod(outputs, self.patches.outputs[-1]))
+        return is_inside(self.k, self.bounds, {**at, self.line: lines, self.step: steps})
+
+    def transform_input(self, pointers: Sequence[Ptr], data: Ptr, point_stride: int) -> None:
+        """data[point * point_stride + channel] = B' x B, for the x with a pixel at each of `pointers`."""
+        with whole_vectors(self.g.depth, self.lanes) as c:
             matrices = [transform.data for transform in self.patches.transforms]
-            for i, value in enumerate(_separable(matrices, lambda i: pointers[i].load(c, self.lanes))):
+            for i, value in enumerate(separable(matrices, lambda i: pointers[i].load(c, self.lanes))):
                 data.store(i * point_stride + c, value)
 
-    def transform_output(self, at: Bindings, products: Ptr, point_stride: int, count: Index) -> None:
-        """Stores A' m A + bias for `count` channels from the one that `at` binds, m being the `products`."""
+    def transform_output(
+        self, at: Bindings, products: Ptr, point_stride: int, count: Index, is_even: Val
+    ) -> None:
+        """Stores A' m A + bias for `count` channels from the one that `at` binds, m being the `products`.
+
+        For a patch that is not even, the first points hold the outputs' sums themselves.
+        """
         k, lanes, n = self.k, self.lanes, self.patches.points[-1]
         *outer, last = (transform.result for transform in self.patches.transforms)
-        *line_bounds, step_bound = zip(self.index[1:-1], (axis.outputs for axis in self.g.axes))
+        *line_bounds, step_bound = self.bounds
         write, lines = self.site.writer(k, self.index, self.column), k.size(self.line.limit)
         bias = k.pointer(self.bias.buffer).load(k.index(self.bias.address(self.index[-1:]), at), lanes, count)
 
@@ -136,14 +143,18 @@ class PatchEmitter:
         halfway = lang.stack_array(F32, math.prod(self.patches.outputs[:-1]) * n * lanes)
         for i in range(n):
             load = partial(_along, lambda point: products.load(point * point_stride, lanes), n, i)
-            for row, value in enumerate(_separable(outer, load)):
+            for row, value in enumerate(separable(outer, load)):
                 halfway.store((row * n + i) * lanes, value)
         with loop(lines) as line, when(is_inside(k, line_bounds, {**at, self.line: line})):
             values = [halfway.load((line * n + i) * lanes, lanes) for i in range(n)]
-            for step, value in enumerate(cook_toom.apply(last, values)):
+            sums = [register(value) for value in cook_toom.apply(last, values)]
+            with when(~is_even):
+                for step, total in enumerate(sums):
+                    total.set(products.load((line * len(sums) + step) * point_stride, lanes))
+            for step, total in enumerate(sums):
                 here = {**at, self.line: line, self.step: step}
                 with when(is_inside(k, [step_bound], here)):
-                    write(here, value + bias, count)
+                    write(here, total.get() + bias, count)
 
     def lookaheads(self, at: Bindings, count: int, later: Index, point: Index, steps: int) -> list[Lookahead]:
         """Over all the points, these fetch the output of `count` patches and the input of those `later` on.
@@ -172,14 +183,14 @@ class PatchEmitter:
         ]
 
 
-def _separable(matrices: Sequence[Array], load: Callable[[int], Val]) -> Iterator[Val]:
+def separable(matrices: Sequence[Array], load: Callable[[int], Val]) -> Iterator[Val]:
     """Applies a matrix along each axis of a row-major array of vectors, loading as late as it can."""
     if not matrices:
         yield load(0)
         return
     *outer, last = matrices
     n = last.shape[1]
-    columns = [list(_separable(outer, partial(_along, load, n, i))) for i in range(n)]
+    columns = [list(separable(outer, partial(_along, load, n, i))) for i in range(n)]
     for line in zip(*columns, strict=True):
         yield from cook_toom.apply(last, line)
 

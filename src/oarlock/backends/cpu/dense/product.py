@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,12 +22,15 @@ from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 
 
-class Variant(NamedTuple):
-    """One way to multiply a tile: `height` of its rows, after those `skipped`."""
+class Piece(NamedTuple):
+    """The part of a panel that passes over a block of rows at once."""
 
-    height: int
-    skipped: Index = 0
-    interior: Reading | None = None
+    panel: Index
+    weights: Ptr
+    bias: Ptr | None
+    chunk: Index
+    segments: tuple[Index, Index]
+    ahead: list[Lookahead]
 
 
 class Product:
@@ -82,24 +85,55 @@ class Product:
                 this = b + tile.width * k.index(c.reading.b_row, {**bindings, self.segment: begin})
                 following = this + k.size(self.cut.chunk_segments * c.reading.longest_depth * tile.width)
                 ahead = [Lookahead(following, lang.ceil_div(tile.loop_bytes, tiles))]
+            piece = Piece(panel, b, bias, chunk, (begin, end), ahead)
             with loop(tiles) as t:
                 at = {**bindings, c.row: (first_tile + t) * tile.rows}
                 rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
                 spilled = k.pointer(self.spilled) + t * self.held_stride
                 self._prefetch_residuals(at, panel, rows)
-                for height, skipped, interior in self._variants(at, panel, rows):
-                    part, held = {**at, c.row: at[c.row] + skipped}, spilled + skipped * tile.span
-                    sums = tile.start(height, bias if self.cut.chunks == 1 else None)
-                    if interior:
-                        self._accumulate_interior(sums, interior, part, b)
-                    else:
-                        with loop(begin, end) as segment:
-                            self._accumulate(sums, {**part, self.segment: segment}, b, ahead)
-                    if self.cut.chunks != 1:
-                        self._add_earlier(sums, bias, held, chunk)
-                    tile.spill(sums, held)
+                self._tile(at, piece, rows, spilled)
                 with when(chunk == chunks - 1):
                     self._finish(at, panel, rows, spilled)
+
+    def _tile(self, at: Bindings, piece: Piece, rows: Index, spilled: Ptr) -> None:
+        """Sums `rows` rows into `spilled`, with a branch for each height that the tile may take."""
+        tile, interior, rest = self.tile, self.c.interior, self.c.row.limit % self.tile.rows
+        multiply = partial(self._multiply, at, piece, spilled)
+        if interior and self.cut.chunks == 1:
+            with when(is_inside(self.k, interior.bounds, at)):
+                multiply(tile.rows, interior=interior)
+            with otherwise(), loop(0, rows, tile.half) as skipped:
+                multiply(tile.half, skipped)
+        elif self.c.may_be_one_row and tile.half > 1:
+            with when(rows == 1):
+                multiply(1)
+            with otherwise():
+                tile.with_height(rows, multiply)
+        elif tile.rows == 1 or (isinstance(rest, int) and not 0 < rest <= tile.half):
+            multiply(tile.rows)
+        else:
+            tile.with_height(rows, multiply)
+
+    def _multiply(
+        self,
+        at: Bindings,
+        piece: Piece,
+        spilled: Ptr,
+        height: int,
+        skipped: Index = 0,
+        interior: Reading | None = None,
+    ) -> None:
+        """Sums and spills `height` rows of a tile, after those `skipped`."""
+        at, spilled = {**at, self.c.row: at[self.c.row] + skipped}, spilled + skipped * self.tile.span
+        sums = self.tile.start(height, piece.bias if self.cut.chunks == 1 else None)
+        if interior:
+            self._accumulate_interior(sums, interior, at, piece.weights)
+        else:
+            with loop(*piece.segments) as segment:
+                self._accumulate(sums, {**at, self.segment: segment}, piece.weights, piece.ahead)
+        if self.cut.chunks != 1:
+            self._add_earlier(sums, piece.bias, spilled, piece.chunk)
+        self.tile.spill(sums, spilled)
 
     def _weights(self, which: int, bindings: Bindings, panel: Index) -> Ptr:
         k, view = self.k, self.c.weights[which]
@@ -121,25 +155,6 @@ class Product:
                 first = self.k.pointer(load.buffer) + self.k.index(load.address, here)
                 for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
                     first.prefetch(column)
-
-    def _variants(self, at: Bindings, panel: Index, rows: Index) -> Iterator[Variant]:
-        """Opens, in turn, each branch that a tile may take."""
-        full, half, interior = self.tile.rows, (self.tile.rows + 1) // 2, self.c.interior
-        rest = self.c.row.limit % full
-        if interior and self.cut.chunks == 1:
-            with when(is_inside(self.k, interior.bounds, at)):
-                yield Variant(full, interior=interior)
-            with otherwise(), loop(0, rows, half) as skipped:
-                yield Variant(half, skipped)
-        elif self.c.may_be_one_row and half > 1:
-            with when(rows == 1):
-                yield Variant(1)
-            with otherwise():
-                yield from map(Variant, self.tile.heights(rows))
-        elif half == full or (isinstance(rest, int) and not 0 < rest <= half):
-            yield Variant(full)
-        else:
-            yield from map(Variant, self.tile.heights(rows))
 
     def _add_earlier(self, sums: Sums, bias: Ptr | None, spilled: Ptr, chunk: Index) -> None:
         """Adds the earlier chunks, or to the first the bias. Summing chunks apart keeps the error down."""
@@ -184,7 +199,8 @@ class Product:
     def _finish(self, at: Bindings, panel: Index, rows: Index, spilled: Ptr) -> None:
         """The epilogue. It is a loop over the spilled rows, so that its code is written only once."""
         c, tile = self.c, self.tile
-        for columns in self._widths(panel):
+
+        def store(columns: Index) -> None:
             with loop(rows) as i:
                 here = {**at, c.row: at[c.row] + i}
                 with when(is_inside(self.k, c.index_bounds, here)):
@@ -193,13 +209,11 @@ class Product:
                         with when(count > 0):
                             self.write({**here, c.column: panel * tile.width + j * tile.lanes}, vector, count)
 
-    def _widths(self, panel: Index) -> Iterator[Index]:
-        """Opens a branch for whole panels and one for the last, each with its number of columns."""
-        last = self.c.column.limit - (self.cut.panels - 1) * self.tile.width
-        if self.cut.panels == 1 or last == self.tile.width:
-            yield self.k.size(last)
+        last = c.column.limit - (self.cut.panels - 1) * tile.width
+        if self.cut.panels == 1 or last == tile.width:
+            store(self.k.size(last))
             return
         with when(panel < self.k.size(self.cut.panels) - 1):
-            yield self.tile.width
+            store(tile.width)
         with otherwise():
-            yield self.k.size(last)
+            store(self.k.size(last))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from oarlock.backends.cpu.dense.geometry import Geometry
 from oarlock.backends.cpu.dense.weights import precomputed
 from oarlock.ir import Op, Shape, Value, sizes
 
+#: (a contraction, *its operands) -> the result of the kernel that is chosen for it.
+Choose: TypeAlias = Callable[..., Value]
+
 _SLICE = 16  # channels: a cache line
 
 
@@ -19,7 +24,7 @@ def product_as_sum(a: Value, b: Value) -> Value:
     return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
 
 
-def in_parts(op: Op, parts: int, x: Value, w: Value, bias: Value | None = None) -> Value:
+def in_parts(choose: Choose, op: Op, parts: int, x: Value, w: Value, bias: Value | None = None) -> Value:
     """A product or convolution as a sum over slices of x's last axis. Each sum is an epilogue."""
     (depth,) = ops.numbers(w.shape[-2:-1])
     length = -(-depth // (parts * _SLICE)) * _SLICE
@@ -27,7 +32,7 @@ def in_parts(op: Op, parts: int, x: Value, w: Value, bias: Value | None = None) 
     for start in range(0, depth, length):
         count = min(length, depth - start)
         biases = [] if bias is None else [ops.full_like(bias, 0) if start else bias]
-        terms.append(op(ops.narrow(x, -1, start, count), ops.narrow(w, -2, start, count), *biases))
+        terms.append(choose(op, ops.narrow(x, -1, start, count), ops.narrow(w, -2, start, count), *biases))
     return functools.reduce(operator.add, terms)
 
 
@@ -56,7 +61,7 @@ def as_stencil(op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value
     return sum(map(operator.mul, _seen_by_taps(op, x, w.shape[:-2], y), weights), bias)
 
 
-def as_patches(op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value:
+def as_patches(choose: Choose, op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value:
     """A convolution whose windows tile the input, as a pointwise one on the windows' pixels side by side."""
     n, (*kernel, channels, columns) = x.rank - 2, w.shape
     for axis, k in enumerate(kernel, 1):
@@ -65,27 +70,30 @@ def as_patches(op: ops.Conv, y: Shape, x: Value, w: Value, bias: Value) -> Value
     # Channel by channel, because a picture arrives channels first and so is copied in runs.
     x = ops.transpose(x, [0, *range(1, 2 * n, 2), 2 * n + 1, *range(2, 2 * n + 1, 2)])
     w = ops.reshape(ops.move_axis(w, -2, 0), [*[1] * n, -1, columns])
-    return op.replace(strides=(1,) * n)(ops.reshape(x, [*y[:-1], w.shape[-2]]), w, bias)
+    return choose(op.replace(strides=(1,) * n), ops.reshape(x, [*y[:-1], w.shape[-2]]), w, bias)
 
 
-def in_phases(op: ops.ConvTranspose, w: Value) -> tuple[ops.Convolution, Value]:
-    """A transposed convolution in the form that `Geometry` takes, and its filter.
+def in_phases(op: ops.ConvTranspose, x: Value, w: Value) -> tuple[ops.Convolution, Value, Value]:
+    """A transposed convolution in the form that `Geometry` takes, and its input and filter.
 
     An axis of stride 1 becomes that of a plain convolution: its taps run backwards, and it has the
-    complementary padding. On any other, a dilation becomes zeros between the taps.
+    complementary padding. So does a dilated one, once its stride has become zeros between the pixels.
     """
-    plain = [axis for axis, stride in enumerate(op.strides) if stride == 1]
-    pads, dilations = list(op.pads), list(op.dilations)
+    strides, pads, dilations = list(op.strides), list(op.pads), list(op.dilations)
     for axis, extent in enumerate(op.extents(w.shape[:-2])):
-        if axis in plain:
+        if extent == 1:
+            dilations[axis] = 1
+        if (stride := strides[axis]) > 1 and dilations[axis] > 1:
+            x, strides[axis] = ops.spread(x, axis + 1, stride), 1
+            pads[axis] = pads[axis][0], pads[axis][1] + stride - 1
+        if strides[axis] == 1:
             pads[axis] = (extent - 1 - pads[axis][0], extent - 1 - pads[axis][1])
-        else:
-            w, dilations[axis] = ops.narrow(ops.spread(w, axis, dilations[axis]), axis, 0, extent), 1
+    plain = [axis for axis, stride in enumerate(strides) if stride == 1]
     kind = ops.Conv if len(plain) == len(pads) else ops.ConvTranspose
-    return kind(op.strides, tuple(pads), tuple(dilations), op.groups), precomputed(ops.flip(w, plain))
+    return kind(tuple(strides), tuple(pads), tuple(dilations), op.groups), x, precomputed(ops.flip(w, plain))
 
 
-def phases_as_channels(g: Geometry, x: Value, w: Value, bias: Value) -> Value:
+def phases_as_channels(choose: Choose, g: Geometry, x: Value, w: Value, bias: Value) -> Value:
     """A transposed convolution as a plain one that makes all phases at once, which are then interleaved."""
     n, pads, crops, counts = len(g.axes), [], [], []
     for axis in g.axes:
@@ -95,7 +103,8 @@ def phases_as_channels(g: Geometry, x: Value, w: Value, bias: Value) -> Value:
         pads.append((before, counts[-1] + (axis.taps - 1) * axis.dilation - axis.inputs - before))
     filters = ops.reshape(ops.transpose(g.filters(w), [1, 2, 0, 3]), [*g.taps, g.depth, -1])
     conv = ops.Conv((1,) * n, tuple(pads), tuple(axis.dilation for axis in g.axes), 1)
-    y = ops.reshape(conv(x, filters, ops.tile(bias, [g.branches])), [g.batch, *counts, *g.phases, g.columns])
+    y = choose(conv, x, filters, ops.tile(bias, [g.branches]))
+    y = ops.reshape(y, [g.batch, *counts, *g.phases, g.columns])
     y = ops.transpose(y, [0, *(1 + axis + part for axis in range(n) for part in (0, n)), 2 * n + 1])
     y = ops.reshape(y, [g.batch, *(count * phases for count, phases in zip(counts, g.phases)), g.columns])
     for i, (axis, crop) in enumerate(zip(g.axes, crops), 1):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from oarlock import lang
+from oarlock.backends.cpu.dense.anchor import flushing
 from oarlock.backends.cpu.dense.chains import Chain, Span
 from oarlock.backends.cpu.dense.indices import split_index
 from oarlock.backends.cpu.dense.sharing import Tasks, memo
@@ -37,7 +38,7 @@ def launch(chain: Chain, isa: Isa) -> Launch:
     stages, work = [_on_rings(chain, stage) for stage in chain.stages], _work(chain)
     images, steps = sizes.product(stages[-1].images), sizes.ceil_div(stages[-1].rows, chain.height)
     tasks = Tasks(images, steps, work.flops // sizes.maximum(images * steps * 2 * isa.lanes(), 1))
-    with Kernel(isa) as k:
+    with Kernel(isa) as k, flushing(stage.site for stage in stages):
 
         def spans(step: Index) -> list[Span]:
             return chain.spans(step, lambda size, row: k.index(size, {ROW: row}))

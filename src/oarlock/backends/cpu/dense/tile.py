@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -18,6 +18,7 @@ CACHE_LINE_BYTES = 64
 
 _MOST_ROWS = 8  # more measure no faster, and each needs a register for its pointer
 _MOST_UNROLLED = 4
+_BLOCK_STEPS = 16
 _TYPICAL_SIZE = 256
 _LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
 _L2_BYTES_PER_CYCLE = 32
@@ -119,13 +120,16 @@ class Tile:
         rows = ops.pad_axis(ops.expand_dims(bias, -2), -2, 0, self.fold - 1)
         return [self.pack(b), replace(self, operand=self.dtype).pack(rows)]
 
-    def heights(self, rows_left: Index) -> Iterator[int]:
-        """Opens a branch for a whole tile, and one for half a tile where that covers what is left."""
-        half = (self.rows + 1) // 2
-        with when(rows_left > half):
-            yield self.rows
+    @property
+    def half(self) -> int:
+        return (self.rows + 1) // 2
+
+    def with_height(self, rows_left: Index, emit: Callable[[int], None]) -> None:
+        """Emits a branch for a whole tile, and one for half a tile where that covers what is left."""
+        with when(rows_left > self.half):
+            emit(self.rows)
         with otherwise():
-            yield half
+            emit(self.half)
 
     def start(self, rows: int, at: Ptr | None = None) -> Sums:
         """Accumulators that hold zeros, or in every row the one at `at`."""
@@ -172,11 +176,35 @@ class Tile:
 
     def unfold(self, row: Sequence[Val]) -> list[Val]:
         """A row of accumulators as vectors of whole columns. Lanes past `width` hold nothing of use."""
-        vectors = list(row)
-        for _ in range(self.fold.bit_length() - 1):
-            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-            vectors = [even + odd for even, odd in itertools.starmap(halves, pairs)]
-        return vectors
+        return lane_sums(row, self.fold)
+
+
+class BlockedTile(Tile):
+    """Sums a few terms at a time apart from the total, which halves the error and costs under a tenth."""
+
+    def __str__(self) -> str:
+        return f"blocked {super().__str__()}"
+
+    def multiply(
+        self, sums: Sums, a: Sequence[Ptr], step: Index, b: Ptr, depth: Index, ahead: Sequence[Lookahead] = ()
+    ) -> None:
+        length = _BLOCK_STEPS * self.stride
+        with loop(0, depth, length) as first:
+            block, rows = self.start(len(sums)), [row + first * step for row in a]
+            super().multiply(
+                block, rows, step, b + first * self.width, lang.minimum(depth - first, length), ahead
+            )
+            for total, part in zip(itertools.chain(*sums), itertools.chain(*block), strict=True):
+                total.set(total.get() + part.get())
+
+
+def lane_sums(row: Sequence[Val], run: int) -> list[Val]:
+    """The sum of each `run` neighbouring lanes of some vectors, in as few vectors as hold them."""
+    vectors = list(row)
+    for _ in range(run.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [even + odd for even, odd in itertools.starmap(halves, pairs)]
+    return vectors
 
 
 def halves(a: Val, b: Val) -> tuple[Val, Val]:

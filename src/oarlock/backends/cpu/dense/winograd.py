@@ -1,29 +1,39 @@
-"""Winograd convolution. A block of patches is transformed, multiplied and transformed back while in L2."""
+"""Winograd convolution. A block of patches is transformed, multiplied and transformed back while in L2.
+
+A patch that is too uneven for that is convolved directly.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
+
+import numpy as np
 
 from oarlock import lang
+from oarlock.backends.cpu.dense import evenness
 from oarlock.backends.cpu.dense.anchor import Dense
-from oarlock.backends.cpu.dense.indices import Bindings, split_index
+from oarlock.backends.cpu.dense.indices import Bindings, counter, digits, split_index
 from oarlock.backends.cpu.dense.patches import PatchEmitter, Patches
 from oarlock.backends.cpu.dense.sharing import Blocks, Tasks, memo
-from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Tile
+from oarlock.backends.cpu.dense.tile import CACHE_LINE_BYTES, Lookahead, Sums, Tile
 from oarlock.backends.cpu.dense.weights import best_tile, pack
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Buffer
+from oarlock.backends.program import Buffer, View
 from oarlock.backends.sites import Site
-from oarlock.ir import F32, Size, TensorType, Value, sizes
-from oarlock.lang import Index, loop, when
+from oarlock.ir import BOOL, F32, Size, TensorType, Value, sizes
+from oarlock.lang import Index, Ptr, loop, when
 
 _L2_SHARE = 5 / 8
 _FEW_PATCHES, _MOST_PATCHES = 16, 48
 
 
 class WinogradConv(Dense):
-    """The operands are x, the bias, and the packed filters: a matrix for each branch and point."""
+    """The operands are x, the bias, the channels' gains, and the packed filters, transformed and plain.
+
+    The filters are a matrix for each branch and each point or tap.
+    """
 
     patches: Patches
     tile: Tile
@@ -40,9 +50,17 @@ class WinogradConv(Dense):
 
     @classmethod
     def apply(
-        cls, patches: Patches, tile: Tile, result: TensorType, x: Value, w: Value, bias: Value
+        cls,
+        patches: Patches,
+        tile: Tile,
+        result: TensorType,
+        x: Value,
+        filters: Value,
+        bias: Value,
+        gains: Value,
     ) -> Value:
-        return cls(result, patches.geometry.flops, patches, tile)(x, bias, *pack(tile, patches.filters(w)))
+        packed = *pack(tile, patches.transformed(filters)), *pack(tile, filters)
+        return cls(result, patches.geometry.flops, patches, tile)(x, bias, gains, *packed)
 
     @property
     def algorithm(self) -> str:
@@ -63,7 +81,8 @@ class _Emitter:
 
     def __init__(self, op: WinogradConv, k: Kernel, site: Site) -> None:
         g, tile = op.patches.geometry, op.tile
-        self.k, self.g, self.tile, self.filters = k, g, tile, site.operands[2]
+        self.k, self.g, self.tile = k, g, tile
+        self.gains, self.filters, self.plain_filters = site.operands[2:]
         self.emitter, self.points = PatchEmitter(k, op.patches, site), math.prod(op.patches.points)
         # An image that fits L2 is there already, and fetching ahead would pull in other cores' rows.
         _, image_bytes = sizes.interval(site.operands[0].buffer.size_bytes)
@@ -80,11 +99,12 @@ class _Emitter:
         self.latest = memo(k)
         self.data = k.pointer(Buffer(F32, self.points * self.data_stride, private=True))
         self.products = k.pointer(Buffer(F32, self.points * self.product_stride, private=True))
+        self.is_even = k.pointer(Buffer(BOOL, self.most_patches, private=True))
 
     def emit(self) -> Size:
         k, g, tile, emitter = self.k, self.g, self.tile, self.emitter
         patches = emitter.patch.limit
-        half = (tile.rows + 1) // 2
+        half = tile.half
         blocks = Blocks(sizes.ceil_div(patches, half), self.most_patches // half)
         cycles = blocks.longest * half * self.points * (g.depth // tile.fold + 8) * tile.vectors // 2
         tasks = Tasks(blocks.count * g.branches, tile.panels(g.columns), cycles)
@@ -102,41 +122,68 @@ class _Emitter:
         return tasks.count
 
     def _transform_inputs(self, at: Bindings, count: Index) -> None:
+        k, emitter = self.k, self.emitter
+        gains = k.pointer(self.gains.buffer) + k.index(self.gains.address([emitter.branch, 0]), at)
         with loop(count) as i:
-            here = {**at, self.emitter.patch: at[self.emitter.patch] + i}
-            self.emitter.transform_input(here, self.data + i * self.data_row, self.data_stride)
+            here = {**at, emitter.patch: at[emitter.patch] + i}
+            pixels = [emitter.pixel(here, point) for point in np.ndindex(emitter.patches.points)]
+            emitter.transform_input(pixels, self.data + i * self.data_row, self.data_stride)
+            self.is_even[i] = evenness.is_even(emitter, here, pixels, gains)
+
+    def _panel(self, filters: View, at: Bindings, panel: Index, matrix: Index) -> Ptr:
+        k, (branch_stride, matrix_stride, panel_stride) = self.k, map(self.k.size, filters.strides[:3])
+        first = k.pointer(filters.buffer) + (at[self.emitter.branch] * branch_stride + panel * panel_stride)
+        return (first + (k.size(filters.offset) + matrix * matrix_stride)).pinned()
+
+    def _keep(self, sums: Sums, products: Ptr, row_stride: int) -> None:
+        for i, row in enumerate(sums):
+            for j, vector in enumerate(self.tile.unfold([total.get() for total in row])):
+                products.store(i * row_stride + j * self.tile.lanes, vector)
 
     def _multiply(self, at: Bindings, panel: Index, count: Index) -> None:
-        k, tile, w, patch = self.k, self.tile, self.filters, self.emitter.patch
-        branch_stride, point_stride, panel_stride = map(k.size, w.strides[:3])
-        filters = k.pointer(w.buffer) + (at[self.emitter.branch] * branch_stride + panel * panel_stride)
+        tile, depth, patch = self.tile, self.g.depth, self.emitter.patch
         pace = lang.ceil_div(tile.step_bytes, lang.ceil_div(lang.maximum(count, 1), tile.rows))
         with loop(self.points) as point:
-            b = (filters + (k.size(w.offset) + point * point_stride)).pinned()
-            following = Lookahead(b + point_stride, pace)
+            b = self._panel(self.filters, at, panel, point)
+            following = Lookahead(b + self.k.size(self.filters.strides[1]), pace)
             with loop(0, count, tile.rows) as first:
                 ahead, here = [following], {**at, patch: at[patch] + first}
                 if self.streams_images:
-                    ahead += self.emitter.lookaheads(here, tile.rows, count, point, self.g.depth // tile.fold)
+                    ahead += self.emitter.lookaheads(here, tile.rows, count, point, depth // tile.fold)
                 data = (self.data + (point * self.data_stride + first * self.data_row)).pinned()
                 products = self.products + (point * self.product_stride + first * self.product_row)
-                # A tile's rows past the last patch are stale scratch, and are never read back.
-                for rows in tile.heights(count - first):
+
+                def multiply(rows: int) -> None:
+                    """Rows past the last patch are stale scratch, and are never read back."""
                     sums = tile.start(rows)
-                    tile.multiply(
-                        sums, [data + i * self.data_row for i in range(rows)], 1, b, self.g.depth, ahead
-                    )
-                    for i, row in enumerate(sums):
-                        for j, vector in enumerate(tile.unfold([total.get() for total in row])):
-                            products.store(i * self.product_row + j * tile.lanes, vector)
+                    tile.multiply(sums, [data + i * self.data_row for i in range(rows)], 1, b, depth, ahead)
+                    self._keep(sums, products, self.product_row)
+
+                tile.with_height(count - first, multiply)
+
+    def _convolve_directly(self, at: Bindings, panel: Index, products: Ptr) -> None:
+        """One patch, a line of its outputs at a time."""
+        k, g, emitter, (*lines, steps) = self.k, self.g, self.emitter, self.emitter.patches.outputs
+        tap = counter("tap", math.prod(g.taps))
+        *outer, last = map(operator.add, digits(tap, g.taps), (*digits(emitter.line, lines), 0))
+        with loop(k.size(emitter.line.limit)) as line:
+            sums = self.tile.start(steps)
+            with loop(k.size(tap.limit)) as t:
+                here = {**at, emitter.line: line, tap: t}
+                pixels = [emitter.pixel(here, (*outer, last + step)).pinned() for step in range(steps)]
+                self.tile.multiply(sums, pixels, 1, self._panel(self.plain_filters, at, panel, t), g.depth)
+            self._keep(sums, products + line * steps * self.product_stride, self.product_stride)
 
     def _transform_outputs(self, at: Bindings, panel: Index, count: Index) -> None:
         emitter, lanes, first = self.emitter, self.tile.lanes, panel * self.tile.width
         columns = lang.minimum(self.g.columns - first, self.tile.width)
         is_whole = self.g.columns % lanes == self.tile.width % lanes == 0
-        with loop(count) as i, loop(0, columns, lanes) as j:
-            here = {**at, emitter.patch: at[emitter.patch] + i, emitter.column: first + j}
-            channels = lanes if is_whole else lang.minimum(columns - j, lanes)
-            emitter.transform_output(
-                here, self.products + (i * self.product_row + j), self.product_stride, channels
-            )
+        with loop(count) as i:
+            here, is_even = {**at, emitter.patch: at[emitter.patch] + i}, self.is_even[i]
+            products = self.products + i * self.product_row
+            with when(~is_even):
+                self._convolve_directly(here, panel, products)
+            with loop(0, columns, lanes) as j:
+                channels = lanes if is_whole else lang.minimum(columns - j, lanes)
+                place = {**here, emitter.column: first + j}
+                emitter.transform_output(place, products + j, self.product_stride, channels, is_even)
