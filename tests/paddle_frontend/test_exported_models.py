@@ -89,7 +89,8 @@ def test_a_vision_architecture(name, format, tmp_path, rng):
         if max(map(relative_error, got, expected)) > 1e-4:
             exact = ir.interpret(frontends.read(frontends.locate(tmp_path)), [x], precise=True)
             tuned = predictor(tmp_path, tuned=True)({"x0": x})
-            paddles_error = max(map(relative_error, expected + tuned, exact * 2))
-            assert paddles_error < 1e-2
-            assert max(map(relative_error, got, exact)) < 2 * paddles_error
+            error, plain_error, tuned_error = (
+                max(map(relative_error, results, exact)) for results in (got, expected, tuned)
+            )
+            assert error < min(max(plain_error, tuned_error), 2 * plain_error, 1e-2)
     (tmp_path / "inference.pdiparams").unlink()  # up to 0.5 GB

@@ -1,0 +1,93 @@
+"""An output depends only on the inputs that it reads, whichever algorithm computes it."""
+
+import numpy as np
+import pytest
+
+import oarlock
+from oarlock import ops
+from oarlock.ir import Graph, interpret
+from tests.numbers.layers import DATA, ISAS, LAYERS, WEIGHTS, Layer
+
+
+def check(name, weights, isa, seed, **options):
+    rng = np.random.default_rng(seed)
+    layer = Layer(name, weights, rng, **options)
+    model = oarlock.compile(layer.graph, isa=isa)
+    for data in DATA:
+        layer.check(model, data, rng)
+    return model.profile([np.zeros(layer.shape, "f"), layer.w], runs=1)[-1].work.algorithm
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_algorithm_on_awkward_data(name):
+    algorithm = check(name, "normal", ISAS[0], seed=0)
+    assert ISAS[0].name != "avx512" or LAYERS[name][-1] in algorithm
+
+
+@pytest.mark.parametrize("isa", ISAS[1:], ids=str)
+@pytest.mark.parametrize("name", ["short product", "3x3, few channels", "1-D", "transposed, depthwise"])
+def test_the_other_instruction_sets(name, isa):
+    check(name, "normal", isa, seed=1)
+
+
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("name", ["product", "3x3, few channels"])
+def test_awkward_weights(name, weights):
+    check(name, weights, ISAS[0], seed=2)
+
+
+@pytest.mark.parametrize("weights", ["normal", "all equal", "sparse"])
+def test_awkward_filters_that_arrive_at_run_time(weights):
+    algorithm = check("3x3", weights, ISAS[0], seed=3, is_constant=False)
+    assert "winograd" in algorithm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_with_every_kind_of_weights(name, weights):
+    seed = 100 * [*LAYERS].index(name) + [*WEIGHTS].index(weights)
+    check(name, weights, ISAS[seed % len(ISAS)], seed)
+
+
+def compiled(function, shape, isa):
+    x = ops.parameter("x", "float32", shape)
+    graph = Graph([x], [function(x)])
+    return oarlock.compile(graph, isa=isa), lambda array: interpret(graph, [array], precise=True)[0]
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_the_root_of_a_blurred_square_has_no_nan(isa):
+    w, x = ops.constant(np.full((16, 16, 3, 3), 0.1, "f")), np.zeros((1, 16, 32, 32), "f")
+    x[..., 9:20, 9:20] = 1
+    model, exact = compiled(lambda x: ops.sqrt(ops.conv(x, w, pads=[(1, 1)] * 2)), x.shape, isa)
+    np.testing.assert_allclose(model(x), exact(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS, ids=str)
+def test_columns_that_ignore_the_large_inputs_keep_their_digits(isa, rng):
+    a, b = rng.standard_normal((64, 768), np.float32), rng.standard_normal((768, 768), np.float32)
+    a[:, :128] *= 1e4
+    b[:128, :384] = 0
+    model, exact = compiled(lambda x: x @ b, a.shape, isa)
+    assert np.abs(model(a) - exact(a))[:, :384].max() < 2e-6 * np.abs(exact(a)[:, :384]).max()
+
+
+def test_a_sum_that_goes_into_a_step_is_a_plain_one(rng):
+    """These sums are exact, and half of them are whole numbers."""
+    w, x = rng.integers(-9, 10, (32, 32, 3, 3)) / np.float32(2), rng.integers(-9, 10, (1, 32, 40, 40))
+    model, exact = compiled(lambda x: ops.floor(ops.conv(x, ops.constant(w, "float32"))), x.shape, ISAS[0])
+    np.testing.assert_array_equal(model(x.astype("f")), exact(x.astype("f")))
+
+
+def test_the_first_layers_of_a_very_deep_network_sum_in_blocks(rng):
+    def network(y):
+        for _ in range(90):
+            y = ops.tanh(ops.conv(y, ops.constant(rng.standard_normal((40, 40, 1, 1), np.float32) / 6)))
+        return y
+
+    x = rng.standard_normal((1, 40, 3, 3), np.float32)
+    model, exact = compiled(network, x.shape, ISAS[0])
+    layers = " ".join(timing.work.algorithm for timing in model.profile([x], runs=1))
+    assert layers.count("blocked") == 18 and "blocked" not in layers[len(layers) // 3 :]
+    np.testing.assert_allclose(model(x), exact(x), atol=1e-5)
