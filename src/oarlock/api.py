@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oarlock.backends.cpu.isa import Isa
+from oarlock.driver.options import Options
+from oarlock.driver.sources import FileSource, GraphSource
 from oarlock.errors import ModelFileError, OarlockError
 from oarlock.frontends import locate
 from oarlock.ir import Graph
 from oarlock.runtime.linking import Progress
 from oarlock.runtime.model import Model
-from oarlock.runtime.options import Options
-from oarlock.runtime.sources import FileSource, GraphSource
 
 _HUB = "hf://"
 
@@ -60,7 +60,7 @@ def compile(
 def local_path(path: str | os.PathLike[str]) -> Path:
     """`path` itself, or where the hub's client has put the files that it names."""
     if isinstance(path, str) and path.startswith(_HUB):
-        from oarlock.runtime.hub import download
+        from oarlock.driver.hub import download
 
         return download(path.removeprefix(_HUB))
     if not isinstance(path, str | os.PathLike):

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from oarlock.api import load
+from oarlock.driver.sources import FileSource
 from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.ir import BF16, Array, as_dtype
 from oarlock.runtime.model import Model
 from oarlock.runtime.ports import Port
-from oarlock.runtime.sources import FileSource
 
 __all__ = [
     "Config",

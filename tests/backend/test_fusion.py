@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oarlock import ops
-from oarlock.backends.program import HostCall
+from oarlock.program import HostCall
 from tests.backend.harness import check, program_of, whole_numbers
 
 W = ops.constant(np.arange(32 * 32).reshape(32, 32) % 5 - 2, "float32")

@@ -18,7 +18,7 @@ from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.backends.cuda.gpu import SHARED, VECTOR_BYTES, Gpu
-from oarlock.backends.kernel import SYMBOL
+from oarlock.backends.loopnest.kernel import SYMBOL
 from oarlock.lang import i32, i64, loop, when
 
 MOST_THREADS, MOST_SHARED_BYTES = 1024, 99 << 10

@@ -4,8 +4,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from oarlock import ops
-from oarlock.backends.cpu.dense import cook_toom
 from oarlock.backends.cpu.isa import host_isas
+from oarlock.backends.cpu.winograd import cook_toom
 from tests.dense.harness import check, convolution, same, small_integers
 
 TRANSPOSED = dict(transposed=True, strides=[2, 2])

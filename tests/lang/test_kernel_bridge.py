@@ -5,9 +5,9 @@ import pytest
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
-from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Buffer, Work
+from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir.sizes import Symbol, maximum, minimum, substitute
+from oarlock.program import Buffer, Work
 from tests.lang.harness import link
 
 INDICES = {

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from oarlock import ir, ops
+from oarlock.driver import pipeline
 from oarlock.frontends.onnx import translate
-from oarlock.runtime import pipeline
 from tests.onnx_frontend.harness import assert_same, loaded, onnx_runtime, parse, single_op
 
 f32 = np.float32

@@ -8,8 +8,8 @@ import pytest
 
 import oarlock
 from oarlock import ir, ops
+from oarlock.driver import pipeline
 from oarlock.frontends.paddle import apply_op
-from oarlock.runtime import pipeline
 from tests.paddle_frontend.oracle import (
     FORMATS,
     assert_same,

@@ -4,9 +4,9 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
-from oarlock.backends.kernel import Kernel
-from oarlock.backends.program import Program, View, Work
+from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir import I64, Symbol, TensorType
+from oarlock.program import Program, View, Work
 from oarlock.runtime import linking
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Executor

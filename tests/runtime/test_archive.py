@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from oarlock import frontends, ir, ops
+from oarlock.driver.sources import GraphSource
 from oarlock.ir import Symbol, sizes
-from oarlock.runtime import archive
+from oarlock.program import archive
 from oarlock.runtime.memory import address_of, join
-from oarlock.runtime.sources import GraphSource
 from tests.runtime.models import UPSCALER, counting_loop, graph_of
 
 

@@ -5,8 +5,8 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oarlock.backends.program import Buffer
 from oarlock.ir import F32, Symbol, sizes
+from oarlock.program import Buffer
 from oarlock.runtime.arena import lay_out
 from oarlock.runtime.size_code import SizeCode
 

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import oarlock
+from oarlock.driver import disk_cache
 from oarlock.errors import ModelFileError
-from oarlock.runtime import disk_cache
 
 
 def save(folder, weight, count):

@@ -12,8 +12,8 @@ import pytest
 
 import oarlock
 from oarlock.backends.cpu.isa import host_isas
+from oarlock.driver import disk_cache
 from oarlock.errors import ModelFileError
-from oarlock.runtime import disk_cache
 from tests.runtime.models import in_new_process
 
 X = np.float32([[1, 2, 3]])

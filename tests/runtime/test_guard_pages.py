@@ -11,8 +11,8 @@ import oarlock
 from benchmarks import zoo
 from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
-from oarlock.backends.program import Program
 from oarlock.errors import InputError
+from oarlock.program import Program
 from oarlock.runtime.guarded import SIDES, GuardedCpu
 from tests.runtime.models import REPOSITORY, UPSCALER, graph_of, in_new_process, picture
 from tests.runtime.programs import launch, runner, vector

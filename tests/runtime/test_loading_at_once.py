@@ -11,8 +11,9 @@ import pytest
 
 import oarlock
 from benchmarks import zoo
+from oarlock.driver import pipeline
 from oarlock.errors import InputError, Unsupported
-from oarlock.runtime import once, pipeline
+from oarlock.runtime import once
 from tests.runtime import families
 from tests.runtime.models import graph_of, in_new_process
 

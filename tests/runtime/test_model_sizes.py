@@ -8,8 +8,8 @@ import pytest
 
 import oarlock
 from oarlock import ir, ops
+from oarlock.driver import pipeline
 from oarlock.errors import InputError
-from oarlock.runtime import pipeline
 from tests.runtime.models import counting_loop, graph_of, network_graph, picture
 
 

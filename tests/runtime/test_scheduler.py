@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from oarlock import lang
-from oarlock.backends.program import Program
 from oarlock.errors import InputError
-from oarlock.runtime.records import MOST_STEPS
+from oarlock.program import Program
+from oarlock.program.records import MOST_STEPS
 from oarlock.runtime.segment import GRAIN_FLOPS
 from tests.runtime.models import in_new_process
 from tests.runtime.programs import N, chain, launch, mirrored, runner, vector

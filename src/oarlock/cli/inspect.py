@@ -12,16 +12,16 @@ import typer
 from oarlock import frontends, passes
 from oarlock.api import local_path
 from oarlock.backends import llvm
-from oarlock.backends.program import Launch
 from oarlock.cli import parameters as p
 from oarlock.cli.arrays import read_inputs
 from oarlock.cli.graphs import nodes_within, read_graph
 from oarlock.cli.kernels import shapes_of
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import print_json, print_table, say, status
+from oarlock.driver import pipeline
+from oarlock.driver.options import Options
 from oarlock.ir import Constant, Graph, Input
-from oarlock.runtime import pipeline
-from oarlock.runtime.options import Options
+from oarlock.program import Launch
 from oarlock.runtime.ports import Port
 from oarlock.runtime.stages import steps_within
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.backends.program import Work
 from oarlock.ir.sizes import as_int
+from oarlock.program import Work
 from oarlock.runtime.timing import Timing
 
 FIGURES = ("Step", "ms", "Share", "GFLOP/s", "GB/s")

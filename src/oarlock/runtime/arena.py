@@ -11,8 +11,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from oarlock.backends.program import ALIGNMENT_BYTES, Buffer
 from oarlock.ir.sizes import estimate
+from oarlock.program import ALIGNMENT_BYTES, Buffer
 from oarlock.runtime.size_code import SizeCode
 
 _TYPICAL_LENGTH = 256

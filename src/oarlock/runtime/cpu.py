@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
 from oarlock.importing import importing
 from oarlock.ir import Array, DType, Shape
+from oarlock.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
+from oarlock.program.records import MOST_STEPS, MOST_THREADS
 from oarlock.runtime import limits, linking
 from oarlock.runtime.executor import HostStage, StageRunner
 from oarlock.runtime.memory import Block, Shelf, address_of
 from oarlock.runtime.pool import worker_pool
-from oarlock.runtime.records import MOST_STEPS, MOST_THREADS
 from oarlock.runtime.segment import Segment
 from oarlock.runtime.stages import Stage, split
 

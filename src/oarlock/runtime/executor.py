@@ -9,10 +9,10 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from oarlock.backends.program import Buffer, HostCall, Program, View, Work
 from oarlock.errors import InputError
 from oarlock.ir import Array, Shape, Size, Symbol, run_node
 from oarlock.ir.sizes import value_at
+from oarlock.program import Buffer, HostCall, Program, View, Work
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, Program
 from oarlock.errors import OarlockError
 from oarlock.ir import Array, DType, Shape
+from oarlock.program import ALIGNMENT_BYTES, Buffer, Program, aligned
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Sizes, StageRunner, Tensors
-from oarlock.runtime.memory import Block, Shelf, address_of, aligned, require_room
+from oarlock.runtime.memory import Block, Shelf, address_of, require_room
 from oarlock.runtime.stages import Stage, split
 from oarlock.runtime.timing import Timing
 

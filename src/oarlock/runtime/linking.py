@@ -13,9 +13,10 @@ import numpy as np
 
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.kernel import SYMBOL
+from oarlock.backends.loopnest.kernel import SYMBOL
+from oarlock.driver import disk_cache
 from oarlock.ir import Array
-from oarlock.runtime import disk_cache, limits
+from oarlock.runtime import limits
 
 #: Hears (kernels compiled, kernels to compile).
 Progress: TypeAlias = Callable[[int, int], None]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oarlock import ops
-from oarlock.backends.program import ALIGNMENT_BYTES, Buffer, HostCall, View
 from oarlock.ir import Array, Shape
 from oarlock.ir.sizes import value_at
+from oarlock.program import ALIGNMENT_BYTES, Buffer, HostCall, View, aligned
 from oarlock.runtime.executor import HostStage, Sizes
-from oarlock.runtime.memory import address_of, aligned
+from oarlock.runtime.memory import address_of
 from oarlock.runtime.segment import Segment
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.backends.program import ALIGNMENT_BYTES
 from oarlock.errors import InputError
 from oarlock.ir import Array, DTypeLike
+from oarlock.program import ALIGNMENT_BYTES, aligned
 from oarlock.runtime import limits
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -31,10 +31,6 @@ _read_pointer = ctypes.c_size_t.from_address
 def address_of(array: Array) -> int:
     """`array.ctypes.data` in a tenth of the time."""
     return _read_pointer(id(array) + _DATA_POINTER_AT).value
-
-
-def aligned(size_bytes: int, alignment: int = ALIGNMENT_BYTES) -> int:
-    return -(-size_bytes // alignment) * alignment
 
 
 def out_of_memory(size_bytes: int) -> InputError:

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from oarlock.driver import pipeline
+from oarlock.driver.options import Options
+from oarlock.driver.sources import Source
+from oarlock.driver.variants import Specialiser
 from oarlock.errors import InputError, NeedsValues
 from oarlock.ir import Array
-from oarlock.runtime import pipeline
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.linking import Progress
-from oarlock.runtime.options import Options
 from oarlock.runtime.ports import Port
-from oarlock.runtime.sources import Source
-from oarlock.runtime.specialiser import Specialiser
 from oarlock.runtime.state import State
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant

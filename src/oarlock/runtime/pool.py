@@ -17,11 +17,12 @@ from llvmlite.binding import get_host_cpu_features
 
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
+from oarlock.driver import disk_cache
 from oarlock.importing import importing
-from oarlock.runtime import disk_cache, limits
+from oarlock.program.records import LINE, MOST_THREADS, Pool, Worker
+from oarlock.runtime import limits
 from oarlock.runtime.memory import Block
 from oarlock.runtime.once import once
-from oarlock.runtime.records import LINE, MOST_THREADS, Pool, Worker
 
 # How long a thread spins before it sleeps: longer than the gap between two calls from a Python loop.
 PATIENCE_SECONDS = 300e-6
@@ -47,7 +48,7 @@ def _scheduler_library() -> llvm.Library:
 
     def compiled() -> bytes:
         with importing:
-            from oarlock.runtime.scheduler import write_scheduler
+            from oarlock.backends.cpu.evaluator.scheduler import write_scheduler
 
         return llvm.compile_object(write_scheduler(isa), isa)
 

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock.backends.kernel import SYMBOL
-from oarlock.backends.program import Buffer, Launch
+from oarlock.backends.loopnest.kernel import SYMBOL
 from oarlock.errors import InputError
 from oarlock.ir import Array, Shape
+from oarlock.program import Buffer, Launch, aligned
+from oarlock.program.records import Job, Row
 from oarlock.runtime import arena
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.executor import Sizes, Tensors
 from oarlock.runtime.guards import Guards
-from oarlock.runtime.memory import Shelf, address_of, aligned, require_room
-from oarlock.runtime.records import Job, Row
+from oarlock.runtime.memory import Shelf, address_of, require_room
 from oarlock.runtime.size_code import SizeCode
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from oarlock.backends.program import Buffer, HostCall, Launch, Program, Step
 from oarlock.ir import Guard, Symbol
+from oarlock.program import Buffer, HostCall, Launch, Program, Step
 
 
 @dataclass

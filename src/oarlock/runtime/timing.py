@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from oarlock.backends.program import Work
 from oarlock.ir import Symbol
 from oarlock.ir.sizes import substitute
+from oarlock.program import Work
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import operator
 import os
 from collections.abc import Sequence
 
-from oarlock.backends.program import HostCall
+from oarlock.driver.options import Options
+from oarlock.driver.pipeline import Compiled
 from oarlock.importing import importing
 from oarlock.ir import Array
+from oarlock.program import HostCall
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Device, Executor, Sizes
-from oarlock.runtime.options import Options
-from oarlock.runtime.pipeline import Compiled
 from oarlock.runtime.ports import Shapes, bind_sizes
 from oarlock.runtime.stages import steps_within
 from oarlock.runtime.timing import Timing

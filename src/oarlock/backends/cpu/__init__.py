@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from oarlock.backends.cpu.isa import Isa
-    from oarlock.backends.program import Launch, Program
     from oarlock.ir import Graph
+    from oarlock.program import Launch, Program
 
 
 def compile_graph(

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from oarlock import ops
-from oarlock.backends.cpu import dense, loops
+from oarlock.backends.cpu import dense
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.sequential import scan, scatter
-from oarlock.backends.cpu.sorting import argsort
-from oarlock.backends.fusion import Anchors
-from oarlock.backends.lowering import lower
-from oarlock.backends.program import Launch, Program, Step
-from oarlock.backends.scheduling import host_call, schedule
-from oarlock.backends.sites import Site
+from oarlock.backends.cpu.loops import launches
+from oarlock.backends.cpu.loops.sequential import scan, scatter
+from oarlock.backends.cpu.loops.sorting import argsort
+from oarlock.backends.fusion.grouping import host_call, schedule
+from oarlock.backends.fusion.lowering import lower
+from oarlock.backends.fusion.placement import Anchors
+from oarlock.backends.fusion.sites import Site
 from oarlock.errors import Unsupported
 from oarlock.ir import Graph
+from oarlock.program import Launch, Program, Step
 
 KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
 
@@ -23,7 +24,7 @@ KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
 def compile_graph(graph: Graph, isa: Isa, precision: str, on_launch: Callable[[Launch], object]) -> Program:
     def steps_of(site: Site) -> list[Step]:
         if site.anchor is None:
-            return [*loops.launches(site, isa)]
+            return [*launches.launches(site, isa)]
         op = site.anchor.op
         if op.on_host:
             return [host_call(site, lambda region: compile_graph(region, isa, precision, on_launch))]

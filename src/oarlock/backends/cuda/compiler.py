@@ -10,16 +10,16 @@ from oarlock.backends.cuda.depthwise import depthwise, is_depthwise
 from oarlock.backends.cuda.facts import Answers, Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridLaunch
-from oarlock.backends.cuda.loops import nest_launches
+from oarlock.backends.cuda.nests import nest_launches
 from oarlock.backends.cuda.product import product_launches
 from oarlock.backends.cuda.sequential import argsort, scan, scatter
-from oarlock.backends.fusion import Anchors
-from oarlock.backends.lowering import lower
-from oarlock.backends.nests import Nest
-from oarlock.backends.program import Launch, Program, Step
-from oarlock.backends.scheduling import host_call, schedule
-from oarlock.backends.sites import Site
+from oarlock.backends.fusion.grouping import host_call, schedule
+from oarlock.backends.fusion.lowering import lower
+from oarlock.backends.fusion.placement import Anchors
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.nests import Nest
 from oarlock.ir import Graph
+from oarlock.program import Launch, Program, Step
 
 _PRODUCTS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 _KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort} | dict.fromkeys(

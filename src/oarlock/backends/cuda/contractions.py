@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock import ops
-from oarlock.backends.accesses import loop_index, loops_of, margins_of
-from oarlock.backends.epilogues import moved
-from oarlock.backends.formulas import Apply, Formula, Load, Store
-from oarlock.backends.program import Buffer, View
-from oarlock.backends.sites import Site
+from oarlock.backends.fusion.accesses import loop_index, loops_of, margins_of
+from oarlock.backends.fusion.epilogues import moved
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Store
 from oarlock.ir import Shape, Size, Symbol, sizes
+from oarlock.program import Buffer, View
 
 
 @dataclass(frozen=True)

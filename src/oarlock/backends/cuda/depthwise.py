@@ -7,7 +7,6 @@ import math
 from functools import cache
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loop_index, loops_of
 from oarlock.backends.cuda.contractions import Factor, finish
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
@@ -19,9 +18,10 @@ from oarlock.backends.cuda.kernel import (
     store_together,
     vector_lanes,
 )
-from oarlock.backends.formulas import Given
-from oarlock.backends.nests import volume
-from oarlock.backends.sites import Site
+from oarlock.backends.fusion.accesses import loop_index, loops_of
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Given
+from oarlock.backends.loopnest.nests import volume
 from oarlock.ir import Node, Symbol, compute_dtype, sizes
 
 _THREADS = 128

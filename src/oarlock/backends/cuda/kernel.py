@@ -12,15 +12,15 @@ from typing import Any, Self
 from oarlock import lang
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import GLOBAL, VECTOR_BYTES, Gpu
-from oarlock.backends.evaluation import Scope
-from oarlock.backends.formulas import Apply, Formula, Load, Memory, Store
-from oarlock.backends.kernel import SYMBOL, BaseKernel
-from oarlock.backends.program import Buffer, Launch, Work
+from oarlock.backends.loopnest.evaluation import Scope
+from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Memory, Store
+from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
 from oarlock.ir import DType, Expr, Size, Symbol
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val, i32, i64, u32, u64
 from oarlock.lang.emitter import Name
 from oarlock.lang.floats import bits_of
+from oarlock.program import Buffer, Launch, Work
 
 #: Where a kernel reports a bad input.
 ERROR_WORD = Buffer(i64, 1)

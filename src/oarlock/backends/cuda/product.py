@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from oarlock import lang
-from oarlock.backends.accesses import loop_index, loops_of, margins_of
 from oarlock.backends.cuda.contractions import Contraction, Factor, contraction, finish
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import VECTOR_BYTES, Gpu
@@ -19,15 +18,16 @@ from oarlock.backends.cuda.kernel import (
     store_together,
     vector_lanes,
 )
-from oarlock.backends.cuda.loops import nest_launches
+from oarlock.backends.cuda.nests import nest_launches
 from oarlock.backends.cuda.tiles import Layout, ThreadSums, Tiling
-from oarlock.backends.formulas import Fold, Given, Load, Memory, Store, walk
-from oarlock.backends.nests import Nest, volume
-from oarlock.backends.program import Buffer, Work
-from oarlock.backends.sites import Site
+from oarlock.backends.fusion.accesses import loop_index, loops_of, margins_of
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Fold, Given, Load, Memory, Store, walk
+from oarlock.backends.loopnest.nests import Nest, volume
 from oarlock.ir import Shape, Size, Symbol, compute_dtype, ravel, sizes
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val
+from oarlock.program import Buffer, Work
 
 _MOST_STAGES = 4
 _STAGES_BYTES = 64 << 10  # every supported GPU gives a block 99 KB or more

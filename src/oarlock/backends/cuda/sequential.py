@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from oarlock import lang, ops
-from oarlock.backends.accesses import loops_of
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope
-from oarlock.backends.cuda.loops import nest_launches
-from oarlock.backends.formulas import Given
-from oarlock.backends.indexed import Updates, copy_nest, lines, load, store
-from oarlock.backends.nests import volume
-from oarlock.backends.sites import Site
+from oarlock.backends.cuda.nests import nest_launches
+from oarlock.backends.fusion.accesses import loops_of
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Given
+from oarlock.backends.loopnest.indexed import Updates, copy_nest, lines, load, store
+from oarlock.backends.loopnest.nests import volume
 from oarlock.ir import I64, Symbol, compute_dtype, sizes
 from oarlock.lang import Val
 from oarlock.lang.elementwise import FUNCTIONS

@@ -6,12 +6,12 @@ from oarlock import lang
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope, store_together, vector_lanes
-from oarlock.backends.formulas import Load, is_guard, walk
-from oarlock.backends.nests import Nest, volume
-from oarlock.backends.program import Work
+from oarlock.backends.loopnest.formulas import Load, is_guard, walk
+from oarlock.backends.loopnest.nests import Nest, volume
 from oarlock.ir import Symbol, sizes
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index
+from oarlock.program import Work
 
 _THREADS = 256
 _SIDE = 64

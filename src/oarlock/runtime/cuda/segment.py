@@ -13,16 +13,15 @@ import numpy as np
 from oarlock.backends.cuda.compiler import SiteLaunch
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.kernel import ERROR_WORD, MOST_ELEMENTS, GridLaunch
-from oarlock.backends.program import Buffer
 from oarlock.errors import InputError
 from oarlock.ir import Shape
+from oarlock.program import Buffer, aligned
 from oarlock.runtime import arena
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.runtime.cuda.driver import Call
 from oarlock.runtime.executor import Sizes, Tensors
 from oarlock.runtime.guards import Guards
-from oarlock.runtime.memory import aligned
 from oarlock.runtime.size_code import SizeCode
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing

@@ -1,0 +1,46 @@
+"""The op that stands for a dense kernel in a graph, and the epilogue that follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from oarlock import lang
+from oarlock.backends.fusion.epilogues import moved
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Given, Store
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.ir import Op, Shape, Size, TensorType
+
+
+class Dense(Op):
+    """A convolution or matrix product with its algorithm chosen and its weights packed."""
+
+    result: TensorType
+    flops: Size  # of the textbook algorithm
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result
+
+    @property
+    def algorithm(self) -> str:
+        raise NotImplementedError
+
+    def needs_unit_stride(self, position: int) -> bool:
+        """Whether the last axis of that operand must be contiguous."""
+        return True
+
+    def emit(self, k: Kernel, site: Site) -> Size:
+        """Write the whole kernel, and return the number of its tasks."""
+        raise NotImplementedError
+
+
+def flushing(sites: Iterable[Site]) -> AbstractContextManager[None]:
+    """Flushes denormals if no result can tell. Trained weights hold many, which slow some processors."""
+    return lang.float_mode(flushes=True) if all(site.may_flush for site in sites) else nullcontext()
+
+
+def epilogue(site: Site, index: Shape) -> Store:
+    """The formula that stores the element at `index` of the site's anchor or, without one, of its result."""
+    given = {site.anchor.output: Given(site.anchor.output.dtype)} if site.anchor else {}
+    return site.store(moved(index, site.moves), given=given)

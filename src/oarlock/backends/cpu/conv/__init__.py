@@ -1,0 +1,1 @@
+"""Direct and depthwise convolution, plain or transposed."""

@@ -1,0 +1,1 @@
+"""The native code that runs any program, written in the kernel language."""

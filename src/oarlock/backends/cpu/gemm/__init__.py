@@ -1,0 +1,1 @@
+"""The register tile and the loops around it, which do every dense product."""

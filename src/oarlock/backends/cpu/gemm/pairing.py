@@ -1,0 +1,220 @@
+"""Winograd's inner product, which gives a third of a matrix product's work to adders that would be idle.
+
+    a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+
+The last two terms depend on the row alone and on the column alone, so they are summed once. A step takes
+one such pair and one plain product: three terms for two additions and two FMAs. On Zen 5, which has two
+units of each kind, the tile runs at 1.4 times the FMA peak.
+
+Adding a to b is only accurate if they are of one size (Brent, 1970). So the weights' rows and columns are
+balanced when they are packed, and each row of activations just before it is used. All the factors are powers
+of two. The error is then close to that of the plain sum, if the row has enough mass on terms that the column
+does not ignore. A row's mass is the sum of its balanced magnitudes, each counted as at most 1.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oarlock import lang, ops
+from oarlock.backends.cpu.gemm.balancing import balanced, ignored_terms
+from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile, halves
+from oarlock.backends.cpu.isa import Isa
+from oarlock.ir import F32, Array, Constant, DType, Size, Value
+from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
+
+_MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixels
+#: Deeper products go in parts, so that a block of balanced rows stays in L2.
+DEEPEST = 2304
+_ONE_BITS, _EXPONENT_BITS = 0x3F800000, 0x7F800000
+#: A row is scaled by at most 2^40, so that small terms beside a huge one survive for the plain products.
+_MOST_SCALING_BITS = 40 << 23
+_LEAST_MASS = 1 / 128  # of the terms, beyond those that a column ignores
+
+
+@dataclass(frozen=True)
+class PairedTile(Tile):
+    """Terms go in triples of vectors. A step pairs a lane of the first two, and takes the third's plainly."""
+
+    depth: int
+
+    @classmethod
+    def for_depth(cls, isa: Isa, depth: int) -> Iterator[PairedTile]:
+        for vectors in range(2, 5):
+            spare = isa.registers - 2 * vectors - 4  # two rows of b, two splats and two sums
+            for rows in range(min(_MOST_ROWS, spare // vectors), 1, -1)[:3]:
+                yield cls(rows, vectors, isa.lanes(F32), 1, F32, depth)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.depth // 3)
+
+    @property
+    def _terms_size(self) -> int:
+        return 3 * self.lanes * -(-self.steps // self.lanes)
+
+    @property
+    def row_size(self) -> int:
+        """The elements of a balanced row: an odd number of vectors, so that rows spread over the cache."""
+        return (self._terms_size // self.lanes + 1 | 1) * self.lanes
+
+    @property
+    def loop_bytes(self) -> int:
+        return 3 * self.step_bytes
+
+    @property
+    def cycles_per_step(self) -> float:
+        """Measured: the units are not quite kept full, and less so with more of the panel to load."""
+        return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * (1 + self.vectors / 25)
+
+    def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
+        """Each row also takes some, as measured, to be balanced and restored."""
+        per_row = (5 * self.depth + self.typical(columns)) / self.lanes + 25
+        return super().cycles(rows, depth, columns) + self.typical(rows) * per_row
+
+    def __str__(self) -> str:
+        return f"paired {super().__str__()}"
+
+    def _tail(self) -> tuple[int, list[range]]:
+        """How many triples are whole, and the terms left for each vector of the last."""
+        whole, rest = divmod(self.depth, 3 * self.lanes)
+        length, first = -(-rest // 3), self.depth - rest
+        return whole, [range(first + i * length, min(first + (i + 1) * length, self.depth)) for i in range(3)]
+
+    def _order(self) -> Array:
+        """[steps, 3]: the terms of each step. `depth` stands for a zero."""
+        whole, tail = self._tail()
+        body = np.arange(whole * 3 * self.lanes).reshape(whole, 3, self.lanes).swapaxes(1, 2).reshape(-1, 3)
+        last = np.array([[*terms, *[self.depth] * (len(tail[0]) - len(terms))] for terms in tail], int)
+        return np.vstack([body, last.T])
+
+    def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
+        """The panels, a table for each, and the gain of each term.
+
+        A table's rows are the starting sums of pairs, the scales, the bias, and the mass that a row needs.
+        """
+        assert isinstance(b.op, Constant)
+        (weights, gains, scales), order = balanced(b.op.array), self._order()
+        columns = scales.shape[-1]
+        ignored = np.maximum.reduceat(
+            ignored_terms(weights, gains, scales), range(0, columns, self.width), -1
+        )
+        least_mass = ignored.repeat(self.width, -1)[..., :columns] + _LEAST_MASS * self.depth
+        for signed in (weights, gains):  # alternate signs keep the sums of pairs small, even after a ReLU
+            signed[..., order[::2, 0], :] *= -1
+        steps = weights.take(order, axis=-2, mode="clip")
+        steps[..., order == self.depth, :] = 0
+        starts = -np.sum(steps[..., 0, :] * steps[..., 1, :], -2, np.float64, keepdims=True)
+        addends = ops.expand_dims(bias, -2) if bias else ops.full(scales.shape, 0, F32)
+        rows = [ops.constant(row, F32) for row in (starts, scales, least_mass)]
+        table = ops.concat([*rows[:2], addends, rows[2]], -2)
+        panels = self.pack(ops.flatten(ops.constant(steps), -3, -2))
+        return [panels, self.pack(table), ops.constant(gains[..., 0])]
+
+    def balance(
+        self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr, masses: Ptr
+    ) -> None:
+        """Row i = source(i) * gains, scaled to a size near 1. After its terms comes what undoes that.
+
+        A row's size is the geometric mean of its largest and its average magnitude, which cannot overflow.
+        """
+        sums, peaks, products = (_Totals(dtype, self.lanes) for dtype in (F32, u32, F32))
+        scales, inverses = (lang.stack_array(F32, self.lanes) for _ in range(2))
+        with loop(0, count, self.lanes) as first:
+            some = lang.minimum(count - first, self.lanes)
+            with loop(some) as i:
+                total, peak = register(0.0, F32, self.lanes), register(0, u32, self.lanes)
+                for _, vectors in self._triples(source(first + i), gains):
+                    a, b, c = map(abs, vectors)
+                    total.set(total.get() + (a + b + c))
+                    peak.set(lang.maximum(peak.get(), _greatest(a, b, c)))
+                sums[i], peaks[i] = total.get(), peak.get()
+            # The bits of a float are nearly its logarithm.
+            peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
+            size = ((peak_bits >> 1) + (bitcast(abs(mean), u32) >> 1)) & _EXPONENT_BITS
+            scaling = lang.clamp(size, _ONE_BITS - _MOST_SCALING_BITS, _ONE_BITS + _MOST_SCALING_BITS)
+            scales.store(0, bitcast(2 * _ONE_BITS - scaling, F32))
+            inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, scaling), F32))  # zeros give exactly zero
+            with loop(some) as i:
+                row = rows + (first + i) * self.row_size
+                own, mass = (register(0.0, F32, self.lanes) for _ in range(2))
+                for at, vectors in self._triples(source(first + i), gains):
+                    scaled = [x * scales[i] for x in vectors]
+                    for part, x in enumerate(scaled):
+                        row.store(at + part * self.lanes, x)
+                    own.set(fma(scaled[0], scaled[1], own.get()))
+                    a, b, c = (bitcast(lang.minimum(bitcast(abs(x), u32), _ONE_BITS), F32) for x in scaled)
+                    mass.set(mass.get() + (a + b + c))
+                products[i], sums[i] = own.get(), mass.get()
+            balanced_mass = lang.where(size == scaling, sums.combined(operator.add), 0)
+            masses.store(first, lang.where(peak_bits == 0, np.inf, balanced_mass))
+            scales.store(0, products.combined(operator.add))
+            with loop(some) as i:
+                end = rows + ((first + i) * self.row_size + self._terms_size)
+                end[0], end[1] = scales[i], inverses[i]
+
+    def _triples(self, source: Ptr, gains: Ptr) -> Iterator[tuple[Index, list[Val]]]:
+        """A loop over the whole triples of source * gains, then the last, each with its place in a row."""
+
+        def gained(at: Index, count: int) -> Val:
+            return source.load(at, self.lanes, count) * gains.load(at, self.lanes, count)
+
+        whole, tail = self._tail()
+        with loop(0, 3 * self.lanes * whole, 3 * self.lanes) as at:
+            yield at, [gained(at + part * self.lanes, self.lanes) for part in range(3)]
+        if tail[0]:
+            yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
+
+    def least_mass(self, table: Ptr) -> Val:
+        return table[3 * self.span]
+
+    def multiply_rows(
+        self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead], in_pairs: bool
+    ) -> None:
+        """Accumulates the products of the balanced `rows` with the panel at `b`."""
+        with loop(self.steps) as step:
+            a = (rows + (step + 2 * (step & -self.lanes))).pinned()
+            if in_pairs:
+                b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
+                for i, row in enumerate(sums):
+                    a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
+                    for j, total in enumerate(row):
+                        total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
+            for part in range(2 if in_pairs else 0, 3):
+                terms = [a + (i * self.row_size + part * self.lanes) for i in range(len(sums))]
+                self.multiply(sums, terms, 1, b + (3 * step + part) * self.span, 1)
+            for stream in ahead:
+                stream.advance()
+
+    def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr, in_pairs: Val) -> list[Val]:
+        """The true sums plus bias, from a balanced row's totals with the panel that `table` describes."""
+        own, inverse = lang.where(in_pairs, row[self._terms_size], 0), row[self._terms_size + 1]
+        scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
+        return [fma(total - own, scale * inverse, bias) for total, scale, bias in zip(totals, scales, biases)]
+
+
+def _greatest(*magnitudes: Val) -> Val:
+    """As bits, which order like the numbers and put NaN on top."""
+    a, b, c = (bitcast(x, u32) for x in magnitudes)
+    return lang.maximum(lang.maximum(a, b), c)
+
+
+class _Totals:
+    """One vector for each of `lanes` rows, to be reduced all at once: far cheaper than one at a time."""
+
+    def __init__(self, dtype: DType, lanes: int) -> None:
+        self.lanes, self.heap = lanes, lang.stack_array(dtype, 2 * lanes * lanes)
+
+    def __setitem__(self, row: Index, vector: Val) -> None:
+        self.heap.store(row * self.lanes, vector)
+
+    def combined(self, combine: Callable[[Val, Val], Val]) -> Val:
+        """Lane i combines the lanes of row i. Those of rows that were not set hold nothing of use."""
+        with loop(self.lanes - 1) as node:
+            left, right = (self.heap.load((2 * node + child) * self.lanes, self.lanes) for child in (0, 1))
+            self[self.lanes + node] = combine(*halves(left, right))
+        return self.heap.load((2 * self.lanes - 2) * self.lanes, self.lanes)

@@ -1,0 +1,219 @@
+"""The loops around the register tile: one kernel for matmul, direct convolution and their gradients."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from oarlock import lang
+from oarlock.backends.cpu.anchor import epilogue
+from oarlock.backends.cpu.gemm.contraction import Blocking, Contraction, Reading
+from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums
+from oarlock.backends.cpu.indices import Bindings, is_inside, split_index
+from oarlock.backends.cpu.sharing import Blocks, Tasks
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Load, is_guard, walk
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.ir import Size, sizes
+from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
+from oarlock.program import Buffer
+
+
+class Piece(NamedTuple):
+    """The part of a panel that passes over a block of rows at once."""
+
+    panel: Index
+    weights: Ptr
+    bias: Ptr | None
+    chunk: Index
+    segments: tuple[Index, Index]
+    ahead: list[Lookahead]
+
+
+class Product:
+    """Emits a contraction, block by block and panel by panel."""
+
+    def __init__(self, k: Kernel, site: Site, c: Contraction) -> None:
+        self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c)
+        (self.segment,) = c.reading.loops
+        self.write = site.writer(k, c.index, c.column)
+        loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
+        self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
+        tile_size = c.tile.rows * c.tile.span
+        self.held_stride = 0 if self.cut.chunks == 1 else tile_size
+        held = tile_size + c.tile.span + (self.cut.most_tiles - 1) * self.held_stride  # halves may overhang
+        self.spilled = Buffer(c.tile.dtype, held, private=True)
+
+    def emit_tasks(self) -> Size:
+        """The whole contraction, in tasks. Returns their number."""
+        k, c, cut, blocks = self.k, self.c, self.cut, Blocks(self.cut.tiles, self.cut.most_tiles)
+        shape = (c.batch.limit, blocks.count, c.branch.limit, cut.panels)
+        tasks = Tasks(sizes.product(shape), blocks.longest, cut.tile_cycles)
+        with tasks.runs(k) as (run, begin, end):
+            batch, block, branch, panel = split_index(k, run, shape)
+            first, last = blocks.start(k, block), blocks.start(k, block + 1)
+            end = lang.minimum(end, last - first)
+            with when(begin < end):
+                bindings = {c.batch: batch, c.branch: branch}
+                self._prepare(bindings, first, last - first, key=run - panel + 1)
+                self._panel(bindings, panel, first + begin, end - begin)
+        return tasks.count
+
+    def emit_all(self, bindings: Bindings) -> None:
+        """Every branch and row of the batch that `bindings` name, as a stage of a strip."""
+        k, c = self.k, self.c
+        most, tiles = k.size(self.cut.most_tiles), k.index(self.cut.tiles, bindings)
+        with loop(0, tiles, most) as first, loop(k.size(c.branch.limit)) as branch:
+            here, count = {**bindings, c.branch: branch}, lang.minimum(most, tiles - first)
+            self._prepare(here, first, count)
+            with loop(k.size(self.cut.panels)) as panel:
+                self._panel(here, panel, first, count)
+
+    def _panel(self, bindings: Bindings, panel: Index, first_tile: Index, tiles: Index) -> None:
+        k, c, tile = self.k, self.c, self.tile
+        b = self._weights(0, bindings, panel)
+        bias = self._weights(1, bindings, panel) if len(c.weights) > 1 else None
+        chunks, length = k.size(self.cut.chunks), k.size(self.cut.chunk_segments)
+        with loop(chunks) as chunk:
+            begin = chunk * length
+            end = lang.minimum(begin + length, k.index(c.reading.loops[self.segment], bindings))
+            ahead = []
+            if self.cut.prefetches:
+                this = b + tile.width * k.index(c.reading.b_row, {**bindings, self.segment: begin})
+                following = this + k.size(self.cut.chunk_segments * c.reading.longest_depth * tile.width)
+                ahead = [Lookahead(following, lang.ceil_div(tile.loop_bytes, tiles))]
+            piece = Piece(panel, b, bias, chunk, (begin, end), ahead)
+            with loop(tiles) as t:
+                at = {**bindings, c.row: (first_tile + t) * tile.rows}
+                rows = lang.minimum(k.index(c.row.limit, bindings) - at[c.row], tile.rows)
+                spilled = k.pointer(self.spilled) + t * self.held_stride
+                self._prefetch_residuals(at, panel, rows)
+                self._tile(at, piece, rows, spilled)
+                with when(chunk == chunks - 1):
+                    self._finish(at, panel, rows, spilled)
+
+    def _tile(self, at: Bindings, piece: Piece, rows: Index, spilled: Ptr) -> None:
+        """Sums `rows` rows into `spilled`, with a branch for each height that the tile may take."""
+        tile, interior, rest = self.tile, self.c.interior, self.c.row.limit % self.tile.rows
+        multiply = partial(self._multiply, at, piece, spilled)
+        if interior and self.cut.chunks == 1:
+            with when(is_inside(self.k, interior.bounds, at)):
+                multiply(tile.rows, interior=interior)
+            with otherwise(), loop(0, rows, tile.half) as skipped:
+                multiply(tile.half, skipped)
+        elif self.c.may_be_one_row and tile.half > 1:
+            with when(rows == 1):
+                multiply(1)
+            with otherwise():
+                tile.with_height(rows, multiply)
+        elif tile.rows == 1 or (isinstance(rest, int) and not 0 < rest <= tile.half):
+            multiply(tile.rows)
+        else:
+            tile.with_height(rows, multiply)
+
+    def _multiply(
+        self,
+        at: Bindings,
+        piece: Piece,
+        spilled: Ptr,
+        height: int,
+        skipped: Index = 0,
+        interior: Reading | None = None,
+    ) -> None:
+        """Sums and spills `height` rows of a tile, after those `skipped`."""
+        at, spilled = {**at, self.c.row: at[self.c.row] + skipped}, spilled + skipped * self.tile.span
+        sums = self.tile.start(height, piece.bias if self.cut.chunks == 1 else None)
+        if interior:
+            self._accumulate_interior(sums, interior, at, piece.weights)
+        else:
+            with loop(*piece.segments) as segment:
+                self._accumulate(sums, {**at, self.segment: segment}, piece.weights, piece.ahead)
+        if self.cut.chunks != 1:
+            self._add_earlier(sums, piece.bias, spilled, piece.chunk)
+        self.tile.spill(sums, spilled)
+
+    def _weights(self, which: int, bindings: Bindings, panel: Index) -> Ptr:
+        k, view = self.k, self.c.weights[which]
+        first = k.index(view.address([*self.c.matrix, 0, 0]), bindings)
+        return k.pointer(view.buffer) + (first + panel * k.size(view.strides[-2]))
+
+    def _prepare(self, bindings: Bindings, first_tile: Index, tiles: Index, key: Index | None = None) -> None:
+        """What a block of rows needs before its first panel. Blocks with the same `key` are the same."""
+
+    def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
+        """The results in one spilled row."""
+        return self.tile.unfold(self.tile.load_row(spilled))
+
+    def _prefetch_residuals(self, at: Bindings, panel: Index, rows: Index) -> None:
+        """What the epilogue reads arrives while the tile is multiplied."""
+        for load in self.residuals:
+            with loop(rows) as i:
+                here = {**at, self.c.row: at[self.c.row] + i, self.c.column: panel * self.tile.width}
+                first = self.k.pointer(load.buffer) + self.k.index(load.address, here)
+                for column in range(0, self.tile.width, CACHE_LINE_BYTES // load.dtype.itemsize):
+                    first.prefetch(column)
+
+    def _add_earlier(self, sums: Sums, bias: Ptr | None, spilled: Ptr, chunk: Index) -> None:
+        """Adds the earlier chunks, or to the first the bias. Summing chunks apart keeps the error down."""
+        bias = bias or lang.table(np.zeros(self.tile.span, self.tile.dtype))
+        earlier, stride = select_pointer(chunk == 0, bias, spilled), lang.where(chunk == 0, 0, self.tile.span)
+        for i, row in enumerate(sums):
+            for total, addend in zip(row, self.tile.load_row(earlier + i * stride)):
+                total.set(total.get() + addend)
+
+    def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
+        """One segment. Rows past the end repeat the last one, and are not stored."""
+        k, c, r = self.k, self.c, self.c.reading
+        last = k.index(c.row.limit, at) - 1
+        each = [at, *({**at, c.row: lang.minimum(at[c.row] + i, last)} for i in range(1, len(sums)))]
+        a = [k.pointer(c.a) + k.index(r.a_at, bindings) for bindings in each]
+        panel = (b + self.tile.width * k.index(r.b_row, at)).pinned()
+        depth, step = k.index(r.depth, at), k.size(r.step)
+        if not r.bounds:
+            self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
+            return
+        assert isinstance(depth, int)
+        zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
+        inside = [is_inside(k, r.bounds, bindings) for bindings in each]
+        a = [select_pointer(ok, row, zeros).pinned() for ok, row in zip(inside, a)]
+        if r.step == 1:
+            self.tile.multiply(sums, a, 1, panel, depth, ahead)
+            return
+        # The zeros are contiguous, so each row has a step of its own.
+        for row_sums, row, ok in zip(sums, a, inside):
+            self.tile.multiply([row_sums], [row], lang.where(ok, step, 0), panel, depth)
+
+    def _accumulate_interior(self, sums: Sums, r: Reading, at: Bindings, b: Ptr) -> None:
+        k = self.k
+        with ExitStack() as nest:
+            taps = {tap: nest.enter_context(loop(k.index(count, at))) for tap, count in r.loops.items()}
+            at = {**at, **taps}
+            first = (k.pointer(self.c.a) + k.index(r.a_at, at)).pinned()
+            a = [first + i * k.size(r.row_stride) for i in range(len(sums))]
+            panel = b + self.tile.width * k.index(r.b_row, at)
+            self.tile.multiply(sums, a, k.size(r.step), panel, k.size(r.depth))
+
+    def _finish(self, at: Bindings, panel: Index, rows: Index, spilled: Ptr) -> None:
+        """The epilogue. It is a loop over the spilled rows, so that its code is written only once."""
+        c, tile = self.c, self.tile
+
+        def store(columns: Index) -> None:
+            with loop(rows) as i:
+                here = {**at, c.row: at[c.row] + i}
+                with when(is_inside(self.k, c.index_bounds, here)):
+                    for j, vector in enumerate(self._totals(here, panel, spilled + i * tile.span)):
+                        count = lang.minimum(columns - j * tile.lanes, tile.lanes)
+                        with when(count > 0):
+                            self.write({**here, c.column: panel * tile.width + j * tile.lanes}, vector, count)
+
+        last = c.column.limit - (self.cut.panels - 1) * tile.width
+        if self.cut.panels == 1 or last == tile.width:
+            store(self.k.size(last))
+            return
+        with when(panel < self.k.size(self.cut.panels) - 1):
+            store(tile.width)
+        with otherwise():
+            store(self.k.size(last))

@@ -1,0 +1,178 @@
+"""The kernel of every site without an anchor: pointwise ops, data movement, reductions and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from oarlock import lang
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.loops.tasks import TASK_WORK, Box, Tiling
+from oarlock.backends.cpu.loops.transposition import emit_tiles
+from oarlock.backends.cpu.loops.vectorization import (
+    Vectorization,
+    element_work,
+    interleaves,
+    is_dear,
+    vectorize,
+)
+from oarlock.backends.cpu.loops.vectors import ACCUMULATORS, VectorScope, known_divisor
+from oarlock.backends.fusion.accesses import loop_index
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Fold, Store, walk
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.nests import Nest, typical, volume
+from oarlock.ir import BOOL, Symbol, sizes
+from oarlock.ir.sizes import slope
+from oarlock.lang import Index
+from oarlock.program import Launch, Work
+
+_SHORTEST_CHUNK = 64  # terms that a partial total stands for
+_TILES_ACROSS = 16
+_UNCACHED_BYTES = 32 << 20
+
+
+def launches(site: Site, isa: Isa) -> Iterator[Launch]:
+    """One launch, after another for each long fold."""
+    nest = Nest.of(site)
+    work = site.work(_algorithm(nest, isa))
+    for position in range(len(nest.folds)):
+        if stages := _split_fold(nest, nest.folds[position], isa):
+            partial, nest = stages
+            yield launch(partial, isa, site.work("partial totals"))
+            traffic = sizes.total(access.buffer.size_bytes for access in nest.accesses)
+            work = replace(work, algorithm="totals", operands=(), traffic_bytes=traffic)
+    yield launch(nest, isa, work)
+
+
+def launch(nest: Nest, isa: Isa, work: Work) -> Launch:
+    choice = vectorize(nest, isa)
+    tiling = _tiling(nest, choice)
+    nest = _remembering(nest, choice)
+    with Kernel(isa) as k:
+        outermost = VectorScope(k, choice.width, streams=_may_stream(nest, choice, isa))
+        with tiling.each_box(k) as box:
+            _emit(outermost, nest, choice, box, is_aligned=True)
+        if outermost.streams:
+            lang.fence()
+    return k.launch(tiling.count, work)
+
+
+def emit_box(k: Kernel, isa: Isa, site: Site, box: Sequence[tuple[Index, Index] | None]) -> None:
+    """Computes the part of a site's result within a (begin, end) on each axis; None takes a whole axis."""
+    ranges = {}
+    index = list(loop_index(site.result.shape))
+    for axis, (size, part) in enumerate(zip(site.result.shape, box, strict=True)):
+        if part is not None and not (_is_same(part[0], 0) and _is_same(part[1], k.size(size))):
+            index[axis] = symbol = Symbol(f"i{axis}", limit=size)
+            ranges[symbol] = part
+    nest = Nest.of(site, tuple(index), kept=ranges)
+    # A box may be a single element thick where it cuts, so vectors run along a loop that it leaves whole.
+    whole = tuple(i for i in nest.loops if i not in ranges)
+    choice = vectorize(replace(nest, loops=whole or nest.loops[-1:]), isa)
+    if ranges.keys().isdisjoint(nest.row):  # or the first pass would write outside the box
+        nest = _remembering(nest, choice)
+    _emit(VectorScope(k, choice.width), nest, choice, ranges, is_aligned=False)
+
+
+def _remembering(nest: Nest, choice: Vectorization) -> Nest:
+    is_in_order = choice.lane and slope(nest.store.address, choice.lane) == 1
+    return nest.remembering(is_dear) if nest.row and is_in_order else nest
+
+
+def _is_same(a: Index, b: Index) -> bool:
+    return a == b if isinstance(a, int) and isinstance(b, int) else a is b
+
+
+def _algorithm(nest: Nest, isa: Isa) -> str:
+    if nest.folds:
+        return "rows" if nest.row else "reduction"
+    return "transposition" if vectorize(nest, isa).across else "loop"
+
+
+def _order(nest: Nest, choice: Vectorization) -> list[Symbol]:
+    """The loops from the outside in, without an unrolled one."""
+    loops = [i for i in nest.loops if i is not choice.unrolled]
+    return sorted(loops, key=lambda i: (i in nest.row, i is choice.lane, i is choice.across))
+
+
+def _registers(nest: Nest, choice: Vectorization) -> int:
+    """How many registers a step along the lane takes: several where each holds a running total."""
+    return ACCUMULATORS if any(choice.lane in fold.symbols for fold in nest.folds) else 1
+
+
+def _may_stream(nest: Nest, choice: Vectorization, isa: Isa) -> bool:
+    """Whether the result is too large for any cache, and is written in order as aligned vectors."""
+    size, lane = nest.store.buffer.size_bytes, choice.lane
+    if nest.folds or choice.across or lane is None or not isinstance(size, int) or size < _UNCACHED_BYTES:
+        return False
+    stride, rest = sizes.linear_in(nest.store.address, lane) or (0, 0)
+    is_aligned = known_divisor(rest) % choice.width == 0 and choice.width == isa.lanes(nest.store.dtype)
+    return stride == 1 and is_aligned and not choice.unrolled and nest.store.dtype != BOOL
+
+
+def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, is_aligned: bool) -> None:
+    loops = _order(nest, choice)
+    if choice.across:
+        for scope in outermost.nested(loops[:-2], box, hoisted=nest.store, pending=loops[-2:]):
+            emit_tiles(scope, nest.store, choice, box, is_aligned)
+        return
+    short = choice.unrolled
+    for scope in outermost.nested(
+        loops,
+        box,
+        choice.lane,
+        registers=_registers(nest, choice),
+        is_aligned=is_aligned,
+        hoisted=nest.store,
+        pending=[short] if short else [],
+    ):
+        if short:
+            _store_unrolled(scope, nest.store, short)
+        else:
+            scope.store(nest.store)
+
+
+def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:
+    """Where the short loop's elements lie between the lanes', they are shuffled into one long store."""
+    copies = [scope.inner({short: j}) for j in range(typical(short.limit))]
+    if scope.lane is None or not interleaves(store, scope.lane, short):
+        for copy in copies:
+            copy.store(store)
+        return
+    n, lanes = len(copies), scope.lanes
+    joined = lang.concat([lang.splat(copy.value(store.operands[0]), lanes) for copy in copies])
+    first = copies[0].start(store)
+    for start in range(0, n * lanes, lanes):
+        piece = lang.shuffle(joined, None, [at % n * lanes + at // n for at in range(start, start + lanes)])
+        first.store(start, piece, None if scope.count is None else scope.count * n - start)
+
+
+def _tiling(nest: Nest, choice: Vectorization) -> Tiling:
+    whole = [i for i in nest.loops if i in nest.row or i is choice.unrolled]
+    work = element_work(nest.store) * volume(whole)
+    work += sizes.total(element_work(fold.body) * volume(fold.over) for fold in nest.folds)
+    work = sizes.substitute(work, dict.fromkeys(nest.loops, 0))  # of partial totals, the first is the longest
+    loops = [i for i in _order(nest, choice) if i not in whole]
+    grains = {choice.lane: choice.width * _registers(nest, choice)} if choice.lane else {}
+    if choice.across:
+        grains[choice.across] = choice.width * _TILES_ACROSS
+    return Tiling.of(loops, TASK_WORK // work, grains)
+
+
+def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
+    """A fold that is too long for one task goes in two stages, which also bounds its rounding error."""
+    is_nested = any(
+        part is not outer and isinstance(part, Fold) for outer in nest.folds for part in walk(outer)
+    )
+    if nest.row or is_nested:
+        return None
+    choice = vectorize(nest, isa)
+    columns = typical(choice.lane.limit) if choice.lane and choice.lane in fold.symbols else 1
+    room, terms = TASK_WORK // element_work(fold.body), volume(fold.over)
+    if isinstance(terms, int) and terms * min(columns, ACCUMULATORS * choice.width) <= 2 * room:
+        return None
+    longest = max(fold.over, key=lambda j: typical(j.limit))
+    others = typical(volume([j for j in fold.over if j is not longest]))
+    step = max(room // columns, _SHORTEST_CHUNK) // others
+    return nest.in_two_stages(fold, longest, 1 << max(step, 1).bit_length() - 1)

@@ -1,0 +1,66 @@
+"""Scans and scatters: in order along some axes, and in parallel along the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from oarlock import lang, ops
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.loops import launches
+from oarlock.backends.cpu.loops.tasks import TASK_WORK, Tiling
+from oarlock.backends.cpu.loops.vectors import VectorScope
+from oarlock.backends.fusion.accesses import loops_of
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Given
+from oarlock.backends.loopnest.indexed import Updates, copy_nest, lines, load, store
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.nests import volume
+from oarlock.ir import compute_dtype
+from oarlock.lang.elementwise import FUNCTIONS
+from oarlock.program import Launch
+
+_ELEMENT_WORK = 8
+
+
+def scan(site: Site, isa: Isa) -> Iterator[Launch]:
+    op = site.result.op
+    assert isinstance(op, ops.Scan)
+    (x,), y = site.operands, site.views[site.result]
+    index, along, free = lines(x.shape, op.axis)
+    dtype = compute_dtype(x.dtype)
+    lane = free[-1] if free and free[-1] is loops_of(index)[-1] else None
+    width, so_far = isa.lanes(dtype), Given(dtype)
+    tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {lane: width} if lane else {})
+    with Kernel(isa) as k, tiling.each_box(k) as box:
+        for line in VectorScope(k, width).nested(free, box, lane):
+            total = lang.register(ops.identity_of(op.combine, dtype), dtype, line.lanes)
+            for scope in line.nested([along], {}):
+                total.set(FUNCTIONS[op.combine](total.get(), scope.value(load(x, index))))
+                scope.values[so_far] = total.get()
+                scope.store(store(y, index, so_far))
+    yield k.launch(tiling.count, site.work("scan"))
+
+
+def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
+    """A copy, then the updates. Two that may hit one element are in the same task, in row-major order."""
+    x, values, *_ = site.operands
+    if 0 not in x.shape:
+        yield launches.launch(
+            copy_nest(x, site.views[site.result]), isa, replace(site.work("loop"), name="copy")
+        )
+    if 0 in values.shape:
+        return
+    updates = Updates.of(site)
+    in_order = [i for i in updates.loops if i not in updates.free]
+    looked_up = {symbol for position in updates.positions.values() for symbol in position.symbols}
+    lane = next((i for i in updates.loops[-1:] if i in updates.free and i not in looked_up), None)
+    width, room = isa.lanes(compute_dtype(x.dtype)), TASK_WORK // (_ELEMENT_WORK * volume(in_order))
+    tiling = Tiling.of(updates.free, room, {lane: width} if lane else {})
+    with Kernel(isa) as k, tiling.each_box(k) as box:
+        for scope in VectorScope(k, width).nested(updates.loops, box, lane):
+            found = {i: scope.checked(scope.value(at), i.limit) for i, at in updates.positions.items()}
+            with lang.when(functools.reduce(lang.minimum, found.values()) >= 0):
+                scope.inner(found).store(updates.store)
+    yield k.launch(tiling.count, site.work("scatter"))

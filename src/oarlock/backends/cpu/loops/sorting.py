@@ -1,0 +1,96 @@
+"""A stable merge sort of each row, or of its least elements, on integer keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from oarlock import lang, ops
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.loops.tasks import TASK_WORK, Tiling
+from oarlock.backends.cpu.loops.vectors import VectorScope
+from oarlock.backends.fusion.sites import Site
+from oarlock.backends.loopnest.formulas import Given
+from oarlock.backends.loopnest.indexed import lines, load, store
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.ir import I64, Symbol, is_float, sizes
+from oarlock.lang import Index, Ptr, Val
+from oarlock.program import Buffer, Launch
+
+_ELEMENT_WORK = 256
+_BLOCK = 16  # keys that are compared with the bar at once
+_LEAST_KEY, _GREATEST_KEY = -(2**63), 2**63 - 1
+
+
+def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
+    """Candidates gather until there are twice as many as are wanted. Then the better half stays.
+
+    Its last key is the bar that later elements must beat, so a top-k looks at most elements only once.
+    """
+    op = site.result.op
+    assert isinstance(op, ops.ArgSort)
+    (x,), y = site.operands, site.views[site.result]
+    index, along, free = lines(x.shape, op.axis)
+    rank, position = Symbol("rank", limit=op.count), Given(I64)
+    tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {})
+    room = sizes.minimum(along.limit, 2 * op.count + _BLOCK)
+
+    def key_in(scope: VectorScope) -> Val:
+        key = _key(scope.value(load(x, index)))
+        return ~key if op.descending else key
+
+    with Kernel(isa) as k, tiling.each_box(k) as box:
+        pairs, spare = (k.pointer(Buffer(I64, 2 * room + 2, private=True)) for _ in range(2))
+        n, wanted = k.size(along.limit), k.size(op.count)
+        for row in VectorScope(k, 1).nested(free, box):
+            held, worst_allowed = lang.register(0), lang.register(_GREATEST_KEY)
+            with lang.loop(0, n, _BLOCK) as first:
+                end = lang.minimum(first + _BLOCK, n)
+                keys = key_in(row.along(along, first, _BLOCK, n - first))
+                with lang.when(lang.any_lane(keys <= worst_allowed.get())), lang.loop(first, end) as i:
+                    key = key_in(row.inner({along: i}))
+                    pairs[2 * held.get()], pairs[2 * held.get() + 1] = key, i
+                    held.set(held.get() + lang.cast(key <= worst_allowed.get(), I64))
+                with lang.when((held.get() >= 2 * wanted) | (end >= n)):
+                    in_order = _merge_sort(pairs, spare, held.get())
+                    with lang.loop(wanted) as i:
+                        pairs.store(2 * i, in_order.load(2 * i, 2))
+                    held.set(wanted)
+                    bar = pairs[2 * lang.maximum(wanted - 1, 0)]
+                    worst_allowed.set(lang.maximum(bar, _LEAST_KEY + 1) - 1)
+            for scope in row.nested([rank], {}):
+                scope.values[position] = pairs[2 * scope.bindings[rank] + 1]
+                scope.store(store(y, ops.replaced(index, op.axis, rank), position))
+    yield k.launch(tiling.count, site.work("merge sort"))
+
+
+def _key(x: Val) -> Val:
+    """An int64 in the order of x, in which both zeros are equal and every NaN follows infinity."""
+    if not is_float(x.dtype):
+        return lang.cast(x, I64) ^ (_LEAST_KEY if x.dtype == np.uint64 else 0)
+    signed = np.dtype(f"i{x.dtype.itemsize}")
+    bits, infinity = lang.cast(lang.bitcast(x, signed), I64), int(np.array(np.inf, x.dtype).view(signed))
+    magnitude = bits & int(np.iinfo(signed).max)
+    return lang.where(magnitude > infinity, infinity + 1, lang.where(bits < 0, -magnitude, magnitude))
+
+
+def _merge_sort(pairs: Ptr, spare: Ptr, n: Index) -> Ptr:
+    """Sorts n (key, position) pairs by merging runs of 1, 2, 4 ... Returns the buffer that they end in."""
+    source, destination, run = lang.register(pairs), lang.register(spare), lang.register(1)
+    with lang.while_loop(lambda: run.get() < n):
+        old, new, length = source.get(), destination.get(), run.get()
+        with lang.loop(0, n, 2 * length) as start:
+            middle, end = lang.minimum(start + length, n), lang.minimum(start + 2 * length, n)
+            left, right = lang.register(start), lang.register(middle)
+            with lang.loop(start, end) as out:
+                a, b = left.get(), right.get()
+                is_less = old[2 * lang.minimum(b, end - 1)] < old[2 * lang.minimum(a, end - 1)]
+                takes_right = (a >= middle) | ((b < end) & is_less)
+                new.store(2 * out, old.load(2 * lang.where(takes_right, b, a), 2))
+                left.set(lang.where(takes_right, a, a + 1))
+                right.set(lang.where(takes_right, b + 1, b))
+        source.set(new)
+        destination.set(old)
+        run.set(2 * length)
+    return source.get()

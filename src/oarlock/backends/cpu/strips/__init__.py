@@ -1,0 +1,1 @@
+"""Chains of layers that run depth first, a few rows at a time."""

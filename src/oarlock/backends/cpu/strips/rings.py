@@ -1,0 +1,83 @@
+"""Depth-first execution: a chain of layers runs row by row, and what passes between them stays in L2.
+
+Each stage keeps just the rows that later stages still need, in a ring in the worker's scratch memory. Steps
+that follow each other reuse the rings; any other first refills them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from oarlock import lang
+from oarlock.backends.cpu.anchor import flushing
+from oarlock.backends.cpu.indices import split_index
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.sharing import Tasks, memo
+from oarlock.backends.cpu.strips.chains import Chain, Span
+from oarlock.backends.cpu.strips.stages import ROW, Stage
+from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.ir import Size, sizes
+from oarlock.lang import Index, loop
+from oarlock.ops import replaced
+from oarlock.program import Launch, View, Work
+
+
+@dataclass(frozen=True)
+class Ring(View):
+    """A tensor of which only the latest `rows` entries along `axis` exist."""
+
+    axis: int = 0
+    rows: int = 1
+
+    def address(self, index: Sequence[Size]) -> Size:
+        return super().address(replaced(index, self.axis, index[self.axis] % self.rows))
+
+
+def launch(chain: Chain, isa: Isa) -> Launch:
+    stages, work = [_on_rings(chain, stage) for stage in chain.stages], _work(chain)
+    images, steps = sizes.product(stages[-1].images), sizes.ceil_div(stages[-1].rows, chain.height)
+    tasks = Tasks(images, steps, work.flops // sizes.maximum(images * steps * 2 * isa.lanes(), 1))
+    with Kernel(isa) as k, flushing(stage.site for stage in stages):
+
+        def spans(step: Index) -> list[Span]:
+            return chain.spans(step, lambda size, row: k.index(size, {ROW: row}))
+
+        resumes_at = memo(k)
+        with tasks.runs(k) as (image, begin, end):
+            is_warm = (resumes_at[0] == image * k.size(steps) + begin) & (begin > 0)
+            resumes_at[0] = image * k.size(steps) + end
+            floors = [lang.where(is_warm, 0, lang.maximum(span.first, 0)) for span in spans(begin)]
+            index = split_index(k, image, stages[-1].images)
+            with loop(lang.where(is_warm, begin, begin - chain.warm_up), end) as step:
+                for stage, floor, done, needed in zip(stages, floors, spans(step - 1), spans(step)):
+                    stop = lang.minimum(needed.last + 1, k.size(stage.rows))
+                    stage.emit(k, index, lang.maximum(done.last + 1, floor), stop)
+    return k.launch(tasks.count, work)
+
+
+def _on_rings(chain: Chain, stage: Stage) -> Stage:
+    def redirected(view: View) -> View:
+        if view.buffer not in chain.rings:
+            return view
+        axis, rows = stage.image_rank, chain.ring_rows[view.buffer]
+        strides = (0,) * axis + view.strides[axis:]
+        return Ring(chain.rings[view.buffer], view.shape, strides, view.offset, axis, rows)
+
+    views = {x: redirected(view) for x, view in stage.site.views.items()}
+    return replace(stage, site=replace(stage.site, views=views))
+
+
+def _work(chain: Chain) -> Work:
+    """Its line in a profile. What stays in the rings is no traffic."""
+    works = [s.site.work(s.op.algorithm, s.op.flops) if s.op else s.site.work("loop") for s in chain.stages]
+    views = (stage.site.views[x] for stage in chain.stages for x in (*stage.site.reads, stage.site.result))
+    outside = (view for view in views if view.buffer not in chain.rings)
+    return replace(
+        works[0],
+        name=" > ".join(work.name for work in works),
+        algorithm="strips: " + " > ".join(work.algorithm for work in works),
+        result=works[-1].result,
+        flops=sizes.total(work.flops for work in works),
+        traffic_bytes=sizes.total(sizes.product(view.shape) * view.dtype.itemsize for view in outside),
+    )

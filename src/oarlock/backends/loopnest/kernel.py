@@ -1,0 +1,166 @@
+"""The bridge from symbolic sizes and buffers to a kernel's arguments, and from its text to a launch.
+
+On a CPU every kernel is the function
+
+    void kernel(int64 *arguments, int64 *bases, int64 begin, int64 end, int8 *scratch)
+
+which does tasks [begin, end). `arguments` holds `Launch.arguments` in order. A size takes one slot. A buffer
+takes two: an index into `bases`, which holds addresses, and an offset in bytes from that address. So the
+arguments of a plan never change, and a run fills in `bases` alone. `bases[0]` is itself the error word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Generic, Self, TypeVar
+
+from oarlock import lang
+from oarlock.backends.cpu.isa import Isa
+from oarlock.ir import Size
+from oarlock.ir.sizes import (
+    Atom,
+    Binary,
+    Expr,
+    FloorDiv,
+    Min,
+    Sum,
+    Symbol,
+    ceil_div,
+    coefficients,
+    is_nonnegative,
+)
+from oarlock.lang import Index, Ptr, Val
+from oarlock.program import ALIGNMENT_BYTES, Buffer, Launch, Work
+
+SYMBOL = "kernel"
+
+
+TargetT = TypeVar("TargetT", bound=lang.Target)
+
+
+class BaseKernel(Generic[TargetT]):
+    """A kernel being written, for any target: `with` opens its function, `launch` finishes it."""
+
+    def __init__(self, isa: TargetT) -> None:
+        self.isa = isa
+        self.module = lang.Module(isa)
+        self.arguments: list[Size | Buffer] = []
+        self.scratch_bytes: Size = 0
+        self._sizes: dict[Size, Val] = {}
+        self._pointers: dict[Buffer, Ptr] = {}
+        self._is_natural: dict[FloorDiv, bool] = {}
+        self._context = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._context.__exit__(*error)
+
+    def _receive_size(self, size: Size) -> Val:
+        raise NotImplementedError
+
+    def _receive_buffer(self, buffer: Buffer) -> Ptr:
+        raise NotImplementedError
+
+    def fail(self, code: Index) -> None:
+        """Reports a bad input with a code other than 0. The kernel goes on, and must stay in bounds."""
+        raise NotImplementedError
+
+    def argument(self, size: Size) -> Val:
+        """`size` as a run-time value even if it is an int, so that more launches share one kernel."""
+        if size not in self._sizes:
+            with lang.at_entry():
+                self._sizes[size] = self._receive_size(size)
+            self.arguments.append(size)
+        return self._sizes[size]
+
+    def size(self, size: Size) -> Index:
+        """An int as it is; a symbolic size as an argument."""
+        return self.argument(size) if isinstance(size, Expr) else int(size)
+
+    def pointer(self, buffer: Buffer) -> Ptr:
+        """The address of a buffer's first element."""
+        if buffer not in self._pointers:
+            with lang.at_entry():
+                self._pointers[buffer] = self._receive_buffer(buffer)
+        return self._pointers[buffer]
+
+    def index(self, size: Size, bound: Mapping[Symbol, Index]) -> Index:
+        """`size` with its loop symbols `bound` to scalars or vectors.
+
+        Whatever depends on no bound symbol is worked out by the host, so no symbol shows in the text.
+        """
+        if not isinstance(size, Expr):
+            return int(size)
+        constant = size.terms.get((), 0)
+        terms: list[Index] = []
+        for varying, coefficient in coefficients(
+            size, lambda atom: not atom.symbols.isdisjoint(bound)
+        ).items():
+            term = self.size(coefficient if varying else coefficient - constant)
+            for atom in varying:
+                term = term * self._atom(atom, bound)
+            terms.append(term)
+        return sum(sorted(terms, key=_outermost_first), constant)
+
+    def _atom(self, atom: Atom, bound: Mapping[Symbol, Index]) -> Index:
+        if isinstance(atom, Symbol):
+            return bound[atom]
+        assert isinstance(atom, Binary)
+        left, right = self.index(atom.left, bound), self.index(atom.right, bound)
+        if isinstance(atom, Sum):
+            return left + right
+        if not isinstance(atom, FloorDiv):
+            return lang.minimum(left, right) if isinstance(atom, Min) else lang.maximum(left, right)
+        if atom not in self._is_natural:
+            self._is_natural[atom] = is_nonnegative(atom.left) and is_nonnegative(atom.right)
+        if self._is_natural[atom]:
+            return self._quotient(left, atom.right, bound)
+        return left // right if isinstance(right, Val) or right else 0
+
+    def _quotient(self, dividend: Index, divisor: Size, bound: Mapping[Symbol, Index]) -> Index:
+        """Neither operand is negative."""
+        return lang.divide_index(dividend, self.index(divisor, bound))[0]
+
+    def launch(self, tasks: Size, work: Work) -> Launch:
+        """The finished kernel, to be run on `tasks` pieces of work."""
+        return Launch(self.module.text(), tuple(self.arguments), tasks, self.scratch_bytes, work)
+
+
+def _outermost_first(term: Index) -> tuple[int, int]:
+    """Summing in this order lets the partial sums leave the inner loops."""
+    return (term.lanes, term.depth) if isinstance(term, Val) else (0, 0)
+
+
+class Kernel(BaseKernel[Isa]):
+    """A CPU kernel. Its body does tasks [begin, end), and touches nothing outside its buffers."""
+
+    begin: Val
+    end: Val
+
+    def __enter__(self) -> Self:
+        words = lang.Pointer(lang.i64)
+        function = self.module.function(SYMBOL, [words, words, lang.i64, lang.i64, lang.Pointer(lang.u8)])
+        self._slots, self._bases, self.begin, self.end, self._scratch = self._context.enter_context(function)
+        return self
+
+    def _next_slot(self) -> Val:
+        word: Val = self._slots[0]
+        self._slots += 1
+        return word
+
+    def _receive_size(self, size: Size) -> Val:
+        return self._next_slot()
+
+    def _receive_buffer(self, buffer: Buffer) -> Ptr:
+        if buffer.private:
+            start: Ptr = self._scratch + self.size(self.scratch_bytes)
+            self.scratch_bytes += ceil_div(buffer.size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+            return start.view(buffer.dtype)
+        self.arguments.append(buffer)
+        return lang.pointer_at(self._bases[self._next_slot()] + self._next_slot(), buffer.dtype)
+
+    def fail(self, code: Index) -> None:
+        self._bases.atomic_store(code, "monotonic")

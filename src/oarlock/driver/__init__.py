@@ -1,0 +1,1 @@
+"""From a source to a program: the pipeline, variants, the hub, the cache and assembling."""

@@ -1,0 +1,152 @@
+"""From a source to machine code: read, optimise, lower and compile, or find all that done in the cache.
+
+The compiler is imported only where it is used, because a start from the cache takes less time than that.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from oarlock.backends.cpu.isa import Isa, host_isa
+from oarlock.driver import disk_cache
+from oarlock.driver.haste import haste
+from oarlock.driver.options import Options
+from oarlock.driver.sources import FileSource, Source, weight_bytes
+from oarlock.errors import OarlockError, Unsupported
+from oarlock.frontends import Lengths
+from oarlock.importing import importing
+from oarlock.ir import Array, Graph, sizes
+from oarlock.program import HostCall, Launch, Program, archive
+from oarlock.runtime.linking import Assembler, Progress
+from oarlock.runtime.memory import join, tidy
+from oarlock.runtime.once import once
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """All that running a graph takes. Each launch's `code` is a key of `objects`."""
+
+    program: Program
+    objects: dict[str, Array]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    metadata: dict[str, str]
+    state: tuple[Array, ...]
+
+
+def lower(
+    graph: Graph, options: Options, on_launch: Callable[[Launch], object] = lambda launch: None
+) -> Program:
+    """The kernels, as LLVM text, for a graph that is not optimised any further."""
+    if options.target == "cuda":
+        with importing:
+            from oarlock.backends.cuda import compiler
+
+        return compiler.compile_graph(graph)
+    with importing:
+        from oarlock.backends.cpu import compile_graph
+
+    return compile_graph(graph, isa_of(options), options.precision, on_launch)
+
+
+def isa_of(options: Options) -> Isa:
+    return options.isa or host_isa()
+
+
+def build(
+    source: Source,
+    options: Options,
+    values: Mapping[str, Array],
+    lengths: Lengths,
+    progress: Progress | None = None,
+) -> Compiled:
+    """The source compiled with `values` for the inputs that its structure depends on, and for `lengths`."""
+
+    def make() -> Compiled:
+        return _compile(source, options, values, lengths, progress)
+
+    callers_error = sys.exception()
+    try:
+        if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
+            return make()
+        choices = _choices(options, values, lengths)
+        if isinstance(source, FileSource):
+            key = disk_cache.key(source.digest, disk_cache.source_fingerprint(), choices)
+            contents = once(key, partial(_archived, make, key))
+        else:
+            contents = once((source.graph, choices), partial(_archived, make, None))
+    except OarlockError as error:
+        _clear_frames(error, callers_error)
+        tidy(source.weight_bytes)
+        raise
+    compiled: Compiled = archive.unpack(contents)
+    symbols = sizes.symbols_of(size for view in compiled.program.inputs for size in view.shape)
+    weakref.finalize(compiled, sizes.forget, symbols).atexit = False
+    return compiled
+
+
+def _choices(options: Options, values: Mapping[str, Array], lengths: Lengths) -> str:
+    contents = [(name, array.shape, array.tobytes()) for name, array in values.items()]
+    return repr((replace(options, threads=None, isa=isa_of(options)), contents, lengths))
+
+
+def _archived(make: Callable[[], Compiled], key: str | None) -> Array:
+    """What `make` gives, packed. If there is a key, that goes through the disk cache."""
+    if key and (contents := disk_cache.load(key)) is not None:
+        return contents
+    try:
+        with haste():
+            buffers = archive.pack(make())
+    except MemoryError:
+        raise Unsupported("compiling this model needs more memory than the process may have") from None
+    if key:
+        disk_cache.store(key, *buffers)
+    tidy(sum(map(len, buffers)))
+    return join(buffers)
+
+
+def _clear_frames(error: BaseException | None, until: BaseException | None) -> None:
+    """The variables in the tracebacks of an error and of those that led to it hold the graph's weights."""
+    while error and error is not until:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _compile(
+    source: Source,
+    options: Options,
+    values: Mapping[str, Array],
+    lengths: Lengths,
+    progress: Progress | None,
+) -> Compiled:
+    with importing:
+        from oarlock import passes
+
+    graph = passes.widen_float16(source.read(values, lengths))
+    interface = graph.input_names, graph.output_names, graph.metadata, graph.state
+    if options.passes != ():
+        graph = passes.optimize(graph, options.passes)
+    tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
+    if options.target == "cuda":
+        return Compiled(lower(graph, options), {}, *interface)
+    with Assembler(isa_of(options)) as assembler:
+        program = lower(graph, options, lambda launch: assembler.submit(launch.code))
+        objects = assembler.finish(progress)
+    names = {text: f"kernel {index}" for index, text in enumerate(objects)}
+    return Compiled(_renamed(program, names), {names[text]: objects[text] for text in objects}, *interface)
+
+
+def _renamed(program: Program, names: Mapping[str, str]) -> Program:
+    """The program with a short name in place of each kernel's text."""
+    steps = (
+        replace(step, regions=tuple(_renamed(region, names) for region in step.regions))
+        if isinstance(step, HostCall)
+        else replace(step, code=names[step.code])
+        for step in program.steps
+    )
+    return replace(program, steps=tuple(steps))

@@ -1,0 +1,112 @@
+"""Where a model's graph comes from, when it is first compiled and whenever it must be specialised."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock import frontends
+from oarlock.driver import disk_cache, snapshot
+from oarlock.errors import ModelFileError
+from oarlock.frontends import Lengths, ModelFiles
+from oarlock.ir import Array, Constant, Graph, Symbol, regions
+from oarlock.program import archive
+from oarlock.runtime.memory import tidy
+
+
+@dataclass
+class FileSource:
+    """Reads the files again rather than keep a second copy of the weights in memory."""
+
+    files: ModelFiles
+    digest: str
+    weight_bytes: int
+    _snapshot: Array | None = None
+
+    @classmethod
+    def of(cls, files: ModelFiles) -> FileSource:
+        parameters = files.parameters and files.parameters.absolute()
+        return cls(replace(files, program=files.program.absolute(), parameters=parameters), *_survey(files))
+
+    def keep(self) -> None:
+        """Makes sure that it can be read later, whatever becomes of the files."""
+        if self._snapshot is None:
+            self._snapshot = snapshot.take(self.files, self.digest, self.weight_bytes)
+
+    def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+        if self._snapshot is None:
+            return self._read(self.files, values, lengths)
+        with suppress(ModelFileError):
+            self._require_unchanged(self.files)
+            return self._read(self.files, values, lengths)
+        with snapshot.restored(self._snapshot, self.files) as files:
+            return self._read(files, values, lengths)
+
+    def _read(self, files: ModelFiles, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+        graph = frontends.read(files, values, lengths)
+        self._require_unchanged(files)
+        return graph
+
+    def _require_unchanged(self, files: ModelFiles) -> None:
+        if _survey(files)[0] != self.digest:
+            raise ModelFileError(
+                f"{self.files.program} has changed since it was loaded", hint="load it again"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        copy = self._snapshot if self.weight_bytes < snapshot.SMALL_BYTES else None
+        return FileSource, (self.files, self.digest, self.weight_bytes, copy)
+
+
+def _survey(files: ModelFiles) -> tuple[str, int]:
+    """The digest of the files, and their size in bytes."""
+    try:
+        paths = files.paths
+        return disk_cache.digest_of_files(paths), sum(path.stat().st_size for path in paths)
+    except OSError as error:
+        raise ModelFileError(f"{error.filename} cannot be read: {error.strerror}") from error
+
+
+def weight_bytes(graph: Graph) -> int:
+    """The size of its constants, those of its regions included."""
+    inner = (region for node in graph.nodes for region in regions(node.op).values())
+    own = (node.op.array.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+    return sum(own) + sum(map(weight_bytes, inner))
+
+
+class GraphSource:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.weight_bytes = weight_bytes(graph)
+
+    def __del__(self) -> None:
+        graph = weakref.ref(self.graph)
+        del self.graph
+        if not graph() and not sys.is_finalizing():
+            tidy(self.weight_bytes)
+
+    def keep(self) -> None:
+        """A graph cannot change."""
+
+    def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+        graph = self.graph
+        axes = (zip(x.shape, lengths.get(name, ())) for name, x in zip(graph.input_names, graph.inputs))
+        sizes = {size: n for size, n in chain(*axes) if isinstance(size, Symbol) and n is not None}
+        return graph.substitute(sizes) if sizes else graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_graph, (b"".join(archive.pack(self.graph)),)
+
+
+def _unpack_graph(contents: bytes) -> GraphSource:
+    return GraphSource(archive.unpack(np.frombuffer(contents, np.uint8)))
+
+
+Source: TypeAlias = FileSource | GraphSource

@@ -1,0 +1,107 @@
+"""Variants of a model for the few inputs that its general compilation cannot take.
+
+Those are inputs whose contents decide the graph's structure, such as axes, and shapes that fail a guard.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock.driver import pipeline
+from oarlock.driver.options import Options
+from oarlock.driver.sources import Source
+from oarlock.errors import GraphError, InputError, NeedsValues
+from oarlock.frontends import Lengths
+from oarlock.ir import Array
+from oarlock.runtime.bounded import Bounded
+from oarlock.runtime.guards import GuardFailed
+from oarlock.runtime.once import once
+from oarlock.runtime.timing import Timing
+from oarlock.runtime.variant import Variant
+
+Axis: TypeAlias = tuple[str, int]  # of an input, by name
+
+_MOST_VARIANTS = 8  # each has its own copy of the weights
+_MOST_REFUSALS = 256
+
+
+class Refused(InputError):
+    """An op objects to the contents or the lengths that a variant was to be compiled for."""
+
+
+class Specialiser:
+    """Compiles variants as inputs call for them, and keeps the latest few."""
+
+    def __init__(self, source: Source, options: Options, names: Sequence[str], valued: Sequence[str]) -> None:
+        self._source = source
+        self._options = options
+        self._names = names
+        self._valued = set(valued)  # the inputs whose contents the graph's structure depends on
+        self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
+        self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
+
+    def variant(self, arrays: Sequence[Array], lengths: Lengths) -> Variant:
+        """The variant for the contents of these inputs, with `lengths` in place of symbols."""
+        while True:
+            values = {name: np.asarray(x) for name, x in zip(self._names, arrays) if name in self._valued}
+            key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
+            try:
+                return self._variants.get(key) or once((self, key), partial(self._make, key, values, lengths))
+            except NeedsValues as need:
+                if values.keys() >= set(need.names):
+                    raise
+                self._valued.update(need.names)
+
+    def _make(self, key: Any, values: Mapping[str, Array], lengths: Lengths) -> Variant:
+        if variant := self._variants.get(key):  # another thread has just finished it
+            return variant
+        if not (refusal := self._refusals.get(key)):
+            try:
+                compiled = pipeline.build(self._source, self._options, values, lengths)
+                return self._variants.remember(key, Variant(compiled, self._options))
+            except GraphError as error:
+                refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
+        raise Refused(*refusal)
+
+    def retry(
+        self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
+    ) -> list[Array]:
+        """Runs inputs that failed a guard of `variant`, or says why nothing can."""
+        shapes = {name: array.shape for name, array in zip(self._names, arrays)}
+        cause: InputError = failure  # later ones are copies, or their tracebacks would hold this frame
+        fixed: set[Axis] = set()
+        axes = _axes_to_fix(variant, failure, shapes)
+        while not axes <= fixed:
+            fixed |= axes
+            lengths = {
+                name: tuple(n if (name, axis) in fixed else None for axis, n in enumerate(shape))
+                for name, shape in shapes.items()
+            }
+            if timings:
+                timings.clear()
+            try:
+                variant = self.variant(arrays, lengths)
+                return variant.run(arrays, timings)
+            except GuardFailed as error:
+                cause, axes = error.copy(), _axes_to_fix(variant, error, shapes)
+            except Refused as error:  # once more with no symbols, for a message with numbers
+                cause = error.copy()
+                axes = {(name, axis) for name in shapes for axis in range(len(shapes[name]))}
+        given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        message = f"the model cannot take {given}: {cause.message}"
+        raise InputError(message, cause.hint, cause.where) from None
+
+
+def _axes_to_fix(variant: Variant, failure: GuardFailed, shapes: Mapping[str, tuple[int, ...]]) -> set[Axis]:
+    """The axes that are to blame. Fixing just those of length 1 gives a variant that serves many shapes."""
+    suspects = {
+        (name, axis)
+        for name, view in zip(shapes, variant.compiled.program.inputs)
+        for axis, size in enumerate(view.shape)
+        if size in failure.symbols
+    }
+    return {(name, axis) for name, axis in suspects if shapes[name][axis] == 1} or suspects
