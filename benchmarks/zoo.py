@@ -1,6 +1,6 @@
 """The models that tests and benchmarks run, fetched or built once into the user's cache folder.
 
-`python -m benchmarks.zoo` fetches all of them. Set OARLOCK_ZOO_DIR to keep them elsewhere.
+`python -m benchmarks.zoo` fetches all but the large ones. Set OARLOCK_ZOO_DIR to keep them elsewhere.
 """
 
 import os
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import venv
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,13 @@ from platformdirs import user_cache_path
 
 ROOT = Path(os.environ.get("OARLOCK_ZOO_DIR") or user_cache_path("oarlock-zoo"))
 REPOSITORY = Path(__file__).parents[1]
+
+_EXPORTER = ("torch==2.13.0", "transformers==4.57.6", "optimum-onnx==0.1.0", "onnxruntime", "timm")
+_EXPORT = """
+import sys
+from optimum.exporters.onnx import main_export
+main_export(sys.argv[1], sys.argv[2], task=sys.argv[3], do_validation=False)
+"""
 
 
 def _cached(name: str, fill: Callable[[Path], object]) -> Path:
@@ -89,6 +97,25 @@ def _converted(network: str) -> Path:
     return _cached(f"{network}-onnx", convert) / "model.onnx"
 
 
+def _exporter() -> Path:
+    """The Python of an environment with Optimum, whose requirements conflict with the project's."""
+
+    def install(folder: Path) -> None:
+        venv.create(folder, symlinks=os.name == "posix")
+        _python("pip", "--python", folder, "install", "--quiet", "--no-compile", *_EXPORTER)
+
+    return _cached("exporter", install) / ("bin/python" if os.name == "posix" else "Scripts/python.exe")
+
+
+def _transformer(repository: str, task: str, file: str = "model.onnx") -> dict[str, Callable[[], Path]]:
+    """One file of what Optimum exports from a Hugging Face repository."""
+
+    def export(folder: Path) -> None:
+        subprocess.run([_exporter(), "-c", _EXPORT, repository, folder, task], check=True)
+
+    return {"onnx": lambda: _cached(f"{repository.replace('/', '-')}-onnx", export) / file}
+
+
 def _v4(name: str, onnx_name: str | None = None) -> dict[str, Callable[[], Path]]:
     onnx_file = f"rapidocr_onnxruntime/models/{onnx_name or name}.onnx"
     return {
@@ -126,6 +153,17 @@ SOURCES = {
     "kokoro": {"onnx": partial(_on_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")},
 }
 
+#: Gigabytes, with the exporter: these are built only when they are asked for by name.
+LARGE = {
+    "bert": _transformer("google-bert/bert-base-uncased", "feature-extraction"),
+    "xlm-r": _transformer("FacebookAI/xlm-roberta-base", "feature-extraction"),
+    "smollm2": _transformer("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+    "detr": _transformer("facebook/detr-resnet-50", "object-detection"),
+    "whisper-decoder": _transformer(
+        "openai/whisper-tiny", "automatic-speech-recognition-with-past", "decoder_model_merged.onnx"
+    ),
+}
+
 
 def formats(model: str) -> list[str]:
     """The formats in which `model` exists, its native one first."""
@@ -135,13 +173,13 @@ def formats(model: str) -> list[str]:
 def path(model: str, format: str | None = None) -> Path:
     """Where a model lies: a folder for "paddle" (.pdmodel) and "pir" (.json), a file for "onnx".
 
-    `model` is a key of SOURCES or an architecture of `paddle.vision.models`.
+    `model` is a key of SOURCES or LARGE, or an architecture of `paddle.vision.models`.
     """
     return _sources(model)[format or formats(model)[0]]()
 
 
 def _sources(model: str) -> dict[str, Callable[[], Path]]:
-    return SOURCES.get(model) or _built(model)
+    return SOURCES.get(model) or LARGE.get(model) or _built(model)
 
 
 def v4_alphabet() -> Path:
