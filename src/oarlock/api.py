@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oarlock.backends.cpu.isa import Isa
+from oarlock.driver.assembling import Progress
 from oarlock.driver.options import Options
 from oarlock.driver.sources import FileSource, GraphSource
+from oarlock.driver.variants import Variants
 from oarlock.errors import ModelFileError, OarlockError
 from oarlock.frontends import locate
 from oarlock.ir import Graph
-from oarlock.runtime.linking import Progress
 from oarlock.runtime.model import Model
 
 _HUB = "hf://"
@@ -33,7 +34,7 @@ def load(
     if it is not the program's namesake. `progress` hears (kernels compiled, kernels to compile).
     """
     options = Options(threads, precision, target)
-    return Model(FileSource.of(locate(local_path(path), parameters)), options, progress)
+    return Model(Variants(FileSource.of(locate(local_path(path), parameters)), options, progress))
 
 
 def compile(
@@ -54,7 +55,7 @@ def compile(
         hint = "pass what NetBuilder.build returns, or use `load` for a file"
         raise OarlockError(f"compile takes a graph, not a {type(graph).__name__}", hint)
     options = Options(threads, precision, target, isa, None if passes is None else tuple(passes))
-    return Model(GraphSource(graph), options, progress)
+    return Model(Variants(GraphSource(graph), options, progress))
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

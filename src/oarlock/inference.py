@@ -12,6 +12,7 @@ import numpy as np
 
 from oarlock.api import load
 from oarlock.driver.sources import FileSource
+from oarlock.driver.variants import Variants
 from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.ir import BF16, Array, as_dtype
 from oarlock.runtime.model import Model
@@ -250,7 +251,8 @@ class Predictor:
 
     def clone(self) -> Predictor:
         """As in Paddle, the clones of a `.pdmodel` share its state, and those of a `.json` start afresh."""
-        source = self.model._source
+        variants = self.model._variants
+        source = isinstance(variants, Variants) and variants.source
         is_legacy = isinstance(source, FileSource) and source.files.format == "legacy"
         return Predictor(self.model if is_legacy else self.model._restarted())
 

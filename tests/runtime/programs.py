@@ -5,9 +5,9 @@ import numpy as np
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
 from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.driver.assembling import Assembler
 from oarlock.ir import I64, Symbol, TensorType
 from oarlock.program import Program, View, Work
-from oarlock.runtime import linking
 from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Executor
 
@@ -45,7 +45,7 @@ def mirrored(x, steps):
 
 def runner(program, device=lambda objects: Cpu(objects, None)):
     """The program as a function of one vector."""
-    with linking.Assembler(host_isa()) as assembler:
+    with Assembler(host_isa()) as assembler:
         for step in program.steps:
             assembler.submit(step.code)
         made = device(assembler.finish())

@@ -82,7 +82,7 @@ def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str
     lines, comment = [], {"kernels": "", "llvm": "; ", "asm": "// "}[stage]
     for number, step in steps:
         if not isinstance(step, Launch):
-            lines.append(f"{comment}step {number}: {step.node.op.name} (on the host)")
+            lines.append(f"{comment}step {number}: {type(step).__name__}")
             continue
         lines.append(
             f"{comment}step {number}: {step.work.name} ({step.work.algorithm}) {shapes_of(step.work)}"

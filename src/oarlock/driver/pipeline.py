@@ -9,11 +9,12 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.driver import disk_cache
+from oarlock.driver.assembling import Assembler, Progress
 from oarlock.driver.haste import haste
 from oarlock.driver.options import Options
 from oarlock.driver.sources import FileSource, Source, weight_bytes
@@ -21,22 +22,9 @@ from oarlock.errors import OarlockError, Unsupported
 from oarlock.frontends import Lengths
 from oarlock.importing import importing
 from oarlock.ir import Array, Graph, sizes
-from oarlock.program import HostCall, Launch, Program, archive
-from oarlock.runtime.linking import Assembler, Progress
+from oarlock.program import Compiled, HostCall, Launch, Program, archive
 from oarlock.runtime.memory import join, tidy
 from oarlock.runtime.once import once
-
-
-@dataclass(frozen=True)
-class Compiled:
-    """All that running a graph takes. Each launch's `code` is a key of `objects`."""
-
-    program: Program
-    objects: dict[str, Array]
-    input_names: tuple[str, ...]
-    output_names: tuple[str, ...]
-    metadata: dict[str, str]
-    state: tuple[Array, ...]
 
 
 def lower(
@@ -147,6 +135,8 @@ def _renamed(program: Program, names: Mapping[str, str]) -> Program:
         replace(step, regions=tuple(_renamed(region, names) for region in step.regions))
         if isinstance(step, HostCall)
         else replace(step, code=names[step.code])
+        if isinstance(step, Launch)
+        else step
         for step in program.steps
     )
     return replace(program, steps=tuple(steps))

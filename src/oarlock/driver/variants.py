@@ -5,13 +5,15 @@ Those are inputs whose contents decide the graph's structure, such as axes, and 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock.driver import pipeline
+from oarlock.driver.assembling import Progress
+from oarlock.driver.devices import accept, prepare
 from oarlock.driver.options import Options
 from oarlock.driver.sources import Source
 from oarlock.errors import GraphError, InputError, NeedsValues
@@ -20,6 +22,7 @@ from oarlock.ir import Array
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.once import once
+from oarlock.runtime.ports import Port
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant
 
@@ -33,19 +36,44 @@ class Refused(InputError):
     """An op objects to the contents or the lengths that a variant was to be compiled for."""
 
 
-class Specialiser:
-    """Compiles variants as inputs call for them, and keeps the latest few."""
+class Variants:
+    """Compiles a model for all inputs at once, and then the variants that inputs call for."""
 
-    def __init__(self, source: Source, options: Options, names: Sequence[str], valued: Sequence[str]) -> None:
-        self._source = source
+    def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
+        self.source = source
         self._options = options
-        self._names = names
-        self._valued = set(valued)  # the inputs whose contents the graph's structure depends on
+        self.general: Variant | None = None
+        self._valued: set[str] = set()  # the inputs whose contents the graph's structure depends on
+        edges: Iterable[Iterable[tuple[str, Any]]]
+        try:
+            compiled = pipeline.build(source, options, {}, {}, progress)
+        except NeedsValues as need:
+            self._valued, self.metadata, self.state = set(need.names), dict(need.metadata), need.state
+            edges = need.inputs.items(), need.outputs.items()
+        else:
+            self.general, self.metadata, self.state = (
+                prepare(compiled, options),
+                compiled.metadata,
+                compiled.state,
+            )
+            program = compiled.program
+            edges = zip(compiled.input_names, program.inputs), zip(compiled.output_names, program.outputs)
+        self.inputs, self.outputs = (tuple(Port.of(name, x.shape, x.dtype) for name, x in e) for e in edges)
+        self._names = [port.name for port in self.inputs]
+        if not self.general or self.general.has_guards:
+            source.keep()
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
 
-    def variant(self, arrays: Sequence[Array], lengths: Lengths) -> Variant:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variants, (self.source, self._options)
+
+    def accept(self, port: Port, given: Any) -> Any:
+        return accept(port, given, self._options)
+
+    def variant(self, arrays: Sequence[Array], lengths: Lengths | None = None) -> Variant:
         """The variant for the contents of these inputs, with `lengths` in place of symbols."""
+        lengths = lengths or {}
         while True:
             values = {name: np.asarray(x) for name, x in zip(self._names, arrays) if name in self._valued}
             key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
@@ -61,8 +89,8 @@ class Specialiser:
             return variant
         if not (refusal := self._refusals.get(key)):
             try:
-                compiled = pipeline.build(self._source, self._options, values, lengths)
-                return self._variants.remember(key, Variant(compiled, self._options))
+                compiled = pipeline.build(self.source, self._options, values, lengths)
+                return self._variants.remember(key, prepare(compiled, self._options))
             except GraphError as error:
                 refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
         raise Refused(*refusal)

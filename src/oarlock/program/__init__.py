@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from oarlock.ir import Array, DType, Guard, Node, Shape, Size, TensorType, row_major_strides
+from oarlock.ir import Array, DType, Guard, Node, Shape, Size, Symbol, TensorType, row_major_strides
 from oarlock.ir.sizes import total
 
 #: Where a CPU's constants, temporaries, outputs and scratch begin. Inputs are aligned only to their elements.
@@ -96,7 +96,15 @@ class HostCall:
     regions: tuple[Program, ...] = ()
 
 
-Step: TypeAlias = Launch | HostCall
+@dataclass(frozen=True)
+class ReadSizes:
+    """Gives each symbol the value of an element of a tensor of integers, in row-major order."""
+
+    symbols: tuple[Symbol, ...]
+    view: View
+
+
+Step: TypeAlias = Launch | ReadSizes | HostCall
 
 
 @dataclass(frozen=True)
@@ -107,3 +115,15 @@ class Program:
     outputs: tuple[View, ...]
     steps: tuple[Step, ...]
     guards: tuple[Guard, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """All that running a graph takes. Each launch's `code` is a key of `objects`."""
+
+    program: Program
+    objects: dict[str, Array]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    metadata: dict[str, str]
+    state: tuple[Array, ...]

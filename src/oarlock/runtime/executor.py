@@ -12,7 +12,7 @@ import numpy as np
 from oarlock.errors import InputError
 from oarlock.ir import Array, Shape, Size, Symbol, run_node
 from oarlock.ir.sizes import value_at
-from oarlock.program import Buffer, HostCall, Program, View, Work
+from oarlock.program import Buffer, HostCall, Launch, Program, View, Work
 from oarlock.runtime.stages import Stage
 from oarlock.runtime.timing import Timing
 
@@ -57,7 +57,7 @@ class Executor:
                     self._stages.append((device.host_call(call), stage.dying))
                 case _ if stage.steps or stage.guards or stage.born:
                     self._stages.append((device.segment(stage, shapes), stage.dying))
-        self._binds = any(isinstance(step, HostCall) for step in program.steps)
+        self._binds = not all(isinstance(step, Launch) for step in program.steps)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, timings: list[Timing] | None = None) -> list[Any]:
         """The output tensors, which are the caller's to keep. `sizes` holds the inputs' symbols."""

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from oarlock.driver import pipeline
-from oarlock.driver.options import Options
-from oarlock.driver.sources import Source
-from oarlock.driver.variants import Specialiser
-from oarlock.errors import InputError, NeedsValues
+from oarlock.errors import InputError
 from oarlock.ir import Array
 from oarlock.runtime.guards import GuardFailed
-from oarlock.runtime.linking import Progress
 from oarlock.runtime.ports import Port
 from oarlock.runtime.state import State
 from oarlock.runtime.timing import Timing
@@ -25,13 +20,26 @@ from oarlock.runtime.variant import Variant
 Feeds: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 
-def _acceptor(target: str) -> Callable[[Port, Any], Any]:
-    """Only a model on a GPU takes arrays that are there."""
-    if target == "cuda":
-        from oarlock.runtime.cuda.arrays import accept
+class Variants(Protocol):
+    """The compilations of one model. The last inputs and outputs are those of its `state`."""
 
-        return accept
-    return Port.accept
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: dict[str, str]
+    state: tuple[Array, ...]
+    #: The variant for all inputs, unless their contents decide the graph's structure.
+    general: Variant | None
+
+    def accept(self, port: Port, given: Any) -> Any:
+        """`given` as an array that the variants take."""
+
+    def variant(self, arrays: Sequence[Array]) -> Variant:
+        """The variant for the contents of these inputs."""
+
+    def retry(
+        self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
+    ) -> list[Array]:
+        """Runs inputs that failed a guard of `variant`, or says why nothing can."""
 
 
 class Model:
@@ -41,30 +49,12 @@ class Model:
     outputs: tuple[Port, ...]
     metadata: dict[str, str]
 
-    def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
-        self._source = source
-        self._options = options
-        self._accept = _acceptor(options.target)
-        self._general: Variant | None = None
-        valued: tuple[str, ...] = ()
-        edges: Iterable[Iterable[tuple[str, Any]]]
-        try:
-            compiled = pipeline.build(source, options, {}, {}, progress)
-        except NeedsValues as need:
-            valued, self.metadata, state = need.names, dict(need.metadata), need.state
-            edges = need.inputs.items(), need.outputs.items()
-        else:
-            self._general, self.metadata = Variant(compiled, options), compiled.metadata
-            program, state = compiled.program, compiled.state
-            edges = zip(compiled.input_names, program.inputs), zip(compiled.output_names, program.outputs)
-        inputs, outputs = (tuple(Port.of(name, x.shape, x.dtype) for name, x in edge) for edge in edges)
-        self.inputs, self.outputs = (ports[: len(ports) - len(state)] for ports in (inputs, outputs))
+    def __init__(self, variants: Variants) -> None:
+        self._variants, self._general, self.metadata = variants, variants.general, variants.metadata
+        edges, state = (variants.inputs, variants.outputs), variants.state
+        self.inputs, self.outputs = (ports[: len(ports) - len(state)] for ports in edges)
         self._names = tuple(port.name for port in self.inputs)
-        self._initial_state = state
         self._state = State(state) if state else None
-        if not self._general or self._general.has_guards:
-            source.keep()
-        self._specialiser = Specialiser(source, options, [port.name for port in inputs], valued)
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The outputs, which belong to the caller, for inputs given by name or in order."""
@@ -89,7 +79,7 @@ class Model:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._source, self._options), self._state and self._state.arrays
+        return Model, (self._variants,), self._state and self._state.arrays
 
     def __setstate__(self, arrays: Sequence[Array]) -> None:
         self._state = State(arrays)
@@ -99,11 +89,7 @@ class Model:
 
     def _restarted(self) -> Model:
         """A model with the same code and weights, and with state of its own as it was at first."""
-        if not self._state:
-            return self
-        twin = object.__new__(Model)
-        vars(twin).update(vars(self), _state=State(self._initial_state))
-        return twin
+        return Model(self._variants) if self._state else self
 
     def _in_order(self, feeds: Feeds) -> Sequence[Any]:
         if type(feeds) is dict and tuple(feeds) == self._names:  # the usual call, and the quickest
@@ -131,9 +117,9 @@ class Model:
         arrays = [*given, *state]
         for i, port in enumerate(self.inputs):
             if type(x := arrays[i]) is not np.ndarray or x.dtype is not port.dtype:
-                arrays[i] = self._accept(port, x)
-        general = self._general or self._specialiser.variant(arrays, {})
+                arrays[i] = self._variants.accept(port, x)
+        general = self._general or self._variants.variant(arrays)
         try:
             return general.run(arrays, timings)
         except GuardFailed as failure:
-            return self._specialiser.retry(general, failure, arrays, timings)
+            return self._variants.retry(general, failure, arrays, timings)

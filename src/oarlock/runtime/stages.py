@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from oarlock.ir import Guard, Symbol
-from oarlock.program import Buffer, HostCall, Launch, Program, Step
+from oarlock.program import Buffer, HostCall, Launch, Program, ReadSizes, Step, View
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Stage:
 def buffers_of(step: Step) -> list[Buffer]:
     if isinstance(step, HostCall):
         return [*(view.buffer for view in step.inputs), *step.outputs]
+    assert isinstance(step, Launch)
     return [argument for argument in step.arguments if isinstance(argument, Buffer)]
 
 
@@ -41,7 +42,7 @@ def steps_within(program: Program) -> Iterator[Step]:
 
 def split(program: Program, most_launches: int, use_arena: bool = True) -> list[Stage]:
     """Segments and host calls. Without `use_arena`, every buffer gets memory of its own."""
-    stages = _cut(program.steps, most_launches)
+    stages = _cut(map(_as_call, program.steps), most_launches)
     _place_guards(stages, program.guards)
     inputs, outputs = {view.buffer for view in program.inputs}, [view.buffer for view in program.outputs]
 
@@ -69,6 +70,15 @@ def split(program: Program, most_launches: int, use_arena: bool = True) -> list[
             if buffer not in edges:
                 using[-1].dying.append(buffer)
     return stages
+
+
+def _as_call(step: Step) -> Step:
+    if not isinstance(step, ReadSizes):
+        return step
+    from oarlock import ops
+
+    x = ops.parameter("sizes", step.view.dtype, step.view.shape)
+    return HostCall(ops.ReadSizes(step.symbols)(x).node, (step.view,), (View.allocate(x.type).buffer,))
 
 
 def _cut(steps: Iterable[Step], most_launches: int) -> list[Stage]:

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Sequence
 
-from oarlock.driver.options import Options
-from oarlock.driver.pipeline import Compiled
-from oarlock.importing import importing
 from oarlock.ir import Array
-from oarlock.program import HostCall
+from oarlock.program import Compiled, HostCall
 from oarlock.runtime.bounded import Bounded
-from oarlock.runtime.cpu import Cpu
 from oarlock.runtime.executor import Device, Executor, Sizes
 from oarlock.runtime.ports import Shapes, bind_sizes
 from oarlock.runtime.stages import steps_within
@@ -22,24 +17,10 @@ _MOST_SHAPES = 64
 _shape_of = operator.attrgetter("shape")
 
 
-def device_for(compiled: Compiled, options: Options) -> Device:
-    if options.target == "cuda":
-        with importing:
-            from oarlock.runtime.cuda.device import Cuda
-
-        return Cuda()
-    if side := os.environ.get("OARLOCK_GUARD_PAGES"):
-        with importing:
-            from oarlock.runtime.guarded import GuardedCpu
-
-        return GuardedCpu(compiled.objects, side)
-    return Cpu(compiled.objects, options.threads)
-
-
 class Variant:
-    def __init__(self, compiled: Compiled, options: Options) -> None:
+    def __init__(self, compiled: Compiled, device: Device) -> None:
         self.compiled = compiled
-        self._device = device_for(compiled, options)
+        self._device = device
         self._executor = Executor(compiled.program, self._device)
         self._declared = [view.shape for view in compiled.program.inputs]
         self._sizes: Bounded[Shapes, Sizes] = Bounded(_MOST_SHAPES)
