@@ -5,7 +5,7 @@ import pytest
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.ir.sizes import Symbol, maximum, minimum, substitute
 from oarlock.program import Buffer, Work
 from tests.lang.harness import link

@@ -4,7 +4,7 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.driver.assembling import Assembler
 from oarlock.ir import I64, Symbol, TensorType
 from oarlock.program import Program, View, Work

@@ -1,4 +1,4 @@
-"""The op that stands for a dense kernel in a graph, and the epilogue that follows it."""
+"""The op that stands for a dense kernel in a graph."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 from oarlock import lang
-from oarlock.backends.fusion.epilogues import moved
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.formulas import Given, Store
-from oarlock.backends.loopnest.kernel import Kernel
-from oarlock.ir import Op, Shape, Size, TensorType
+from oarlock.ir import Op, Size, TensorType
 
 
 class Dense(Op):
@@ -38,9 +36,3 @@ class Dense(Op):
 def flushing(sites: Iterable[Site]) -> AbstractContextManager[None]:
     """Flushes denormals if no result can tell. Trained weights hold many, which slow some processors."""
     return lang.float_mode(flushes=True) if all(site.may_flush for site in sites) else nullcontext()
-
-
-def epilogue(site: Site, index: Shape) -> Store:
-    """The formula that stores the element at `index` of the site's anchor or, without one, of its result."""
-    given = {site.anchor.output: Given(site.anchor.output.dtype)} if site.anchor else {}
-    return site.store(moved(index, site.moves), given=given)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from oarlock import ops
 from oarlock.backends.cpu import dense
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.loops import launches
+from oarlock.backends.cpu.loops import nest_kernel
 from oarlock.backends.cpu.loops.sequential import scan, scatter
 from oarlock.backends.cpu.loops.sorting import argsort
 from oarlock.backends.fusion.grouping import host_call, schedule
@@ -24,7 +24,7 @@ KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
 def compile_graph(graph: Graph, isa: Isa, precision: str, on_launch: Callable[[Launch], object]) -> Program:
     def steps_of(site: Site) -> list[Step]:
         if site.anchor is None:
-            return [*launches.launches(site, isa)]
+            return [*nest_kernel.launches(site, isa)]
         op = site.anchor.op
         if op.on_host:
             return [host_call(site, lambda region: compile_graph(region, isa, precision, on_launch))]

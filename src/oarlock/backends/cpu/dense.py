@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from oarlock.backends.cpu.algorithms import choose_kernels
 from oarlock.backends.cpu.anchor import Dense, flushing
-from oarlock.backends.cpu.choice import choose_kernels
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.strips import rings
 from oarlock.backends.cpu.strips.chains import Chain
-from oarlock.backends.cpu.strips.selection import group_into_chains
+from oarlock.backends.cpu.strips.partition import group_into_chains
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir import Node
 from oarlock.program import Step, View
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from oarlock import lang
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.ir import Shape, Size, Symbol, sizes, unravel
 from oarlock.lang import Index, Val
 

@@ -10,7 +10,7 @@ from oarlock.backends.cuda.depthwise import depthwise, is_depthwise
 from oarlock.backends.cuda.facts import Answers, Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridLaunch
-from oarlock.backends.cuda.nests import nest_launches
+from oarlock.backends.cuda.nest_kernel import nest_launches
 from oarlock.backends.cuda.product import product_launches
 from oarlock.backends.cuda.sequential import argsort, scan, scatter
 from oarlock.backends.fusion.grouping import host_call, schedule

@@ -7,7 +7,7 @@ import math
 from functools import cache
 
 from oarlock import lang, ops
-from oarlock.backends.cuda.contractions import Factor, finish
+from oarlock.backends.cuda.contraction import Factor, finish
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import (

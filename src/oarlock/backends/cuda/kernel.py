@@ -12,9 +12,9 @@ from typing import Any, Self
 from oarlock import lang
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import GLOBAL, VECTOR_BYTES, Gpu
-from oarlock.backends.loopnest.evaluation import Scope
 from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Memory, Store
 from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
+from oarlock.backends.loopnest.scope import Scope
 from oarlock.ir import DType, Expr, Size, Symbol
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val, i32, i64, u32, u64

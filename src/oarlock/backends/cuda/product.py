@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from oarlock import lang
-from oarlock.backends.cuda.contractions import Contraction, Factor, contraction, finish
+from oarlock.backends.cuda.contraction import Contraction, Factor, contraction, finish
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import VECTOR_BYTES, Gpu
 from oarlock.backends.cuda.kernel import (
@@ -18,8 +18,8 @@ from oarlock.backends.cuda.kernel import (
     store_together,
     vector_lanes,
 )
-from oarlock.backends.cuda.nests import nest_launches
-from oarlock.backends.cuda.tiles import Layout, ThreadSums, Tiling
+from oarlock.backends.cuda.nest_kernel import nest_launches
+from oarlock.backends.cuda.tile import Layout, ThreadSums, Tiling
 from oarlock.backends.fusion.accesses import loop_index, loops_of, margins_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Fold, Given, Load, Memory, Store, walk

@@ -9,12 +9,12 @@ from oarlock import lang, ops
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope
-from oarlock.backends.cuda.nests import nest_launches
+from oarlock.backends.cuda.nest_kernel import nest_launches
 from oarlock.backends.fusion.accesses import loops_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Given
-from oarlock.backends.loopnest.indexed import Updates, copy_nest, lines, load, store
 from oarlock.backends.loopnest.nests import volume
+from oarlock.backends.loopnest.sequential import Updates, copy_nest, lines, load, store
 from oarlock.ir import I64, Symbol, compute_dtype, sizes
 from oarlock.lang import Val
 from oarlock.lang.elementwise import FUNCTIONS

@@ -37,6 +37,12 @@ class Access:
     repeats: frozenset[Size] = frozenset()
 
 
+def is_immediate(value: Value) -> bool:
+    """Whether it is a number that goes into the code. A NaN is loaded, which keeps its bits."""
+    number = ops.scalar_of(value)
+    return number is not None and number == number
+
+
 def loop_index(shape: Shape) -> Shape:
     """An index that runs over `shape`: a new symbol for each axis that is not of length 1."""
     return tuple(0 if size == 1 else Symbol(f"i{axis}", limit=size) for axis, size in enumerate(shape))

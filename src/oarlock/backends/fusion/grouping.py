@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from oarlock.backends.fusion import views
-from oarlock.backends.fusion.accesses import INLINABLE
+from oarlock.backends.fusion.accesses import INLINABLE, is_immediate
 from oarlock.backends.fusion.placement import Anchors, Fusion, copy_of
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.inlining import is_immediate
 from oarlock.ir import Constant, Graph, Input, Node, Value, regions
 from oarlock.passes.rounding import Rounding
 from oarlock.program import Buffer, HostCall, Program, View

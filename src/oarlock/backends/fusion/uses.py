@@ -12,8 +12,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from oarlock import ops
-from oarlock.backends.fusion.accesses import IRREGULAR, Access, accesses, loop_index, loops_of
-from oarlock.backends.loopnest.inlining import is_immediate
+from oarlock.backends.fusion.accesses import IRREGULAR, Access, accesses, is_immediate, loop_index, loops_of
 from oarlock.ir import Node, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.sizes import FloorDiv
 

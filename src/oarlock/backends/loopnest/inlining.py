@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from oarlock import ops
-from oarlock.backends.fusion.accesses import Access, accesses
+from oarlock.backends.fusion.accesses import Access, accesses, is_immediate
 from oarlock.backends.loopnest.formulas import (
     Apply,
     CheckedIndex,
@@ -20,12 +20,6 @@ from oarlock.backends.loopnest.formulas import (
 from oarlock.ir import I64, DType, Node, Shape, Size, Symbol, Value, compute_dtype, ravel, sizes
 from oarlock.passes.rounding import Rounding
 from oarlock.program import View
-
-
-def is_immediate(value: Value) -> bool:
-    """Whether it is a number that goes into the code. A NaN is loaded, which keeps its bits."""
-    number = ops.scalar_of(value)
-    return number is not None and number == number
 
 
 class Inliner:

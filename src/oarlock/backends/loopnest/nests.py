@@ -10,6 +10,7 @@ from oarlock.backends.fusion.accesses import loop_index, loops_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest import formulas
 from oarlock.backends.loopnest.formulas import Fold, Formula, Load, Memory, Store, is_fold, is_guard, walk
+from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import Shape, Size, Symbol, ravel, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.ir.sizes import Binary, FloorDiv, slope
@@ -40,7 +41,7 @@ class Nest:
         """The loops of a site without an anchor. Those in `kept` are neither split nor merged."""
         index = loop_index(site.result.shape) if index is None else index
         loops = loops_of(index)
-        return cls(tuple(loops), site.store(index, loops)).simplified(kept)
+        return cls(tuple(loops), site_store(site, index, loops=loops)).simplified(kept)
 
     @cached_property
     def parts(self) -> tuple[Formula, ...]:

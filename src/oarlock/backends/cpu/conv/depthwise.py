@@ -23,9 +23,10 @@ from oarlock.backends.cpu.indices import (
     whole_vectors,
 )
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.sharing import Tasks
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.tasks import Tasks
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.stores import writer
 from oarlock.ir import DType, Size, TensorType, Value, ravel, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, select_pointer, when
 
@@ -86,7 +87,7 @@ class DepthwiseConv(Dense):
         position, phase = counter("position", last.positions), counter("phase", last.phases)
         channel, line = counter("channel", channels), counter("line", math.prod(g.taps[:-1]))
         pixel = last.output(position, phase)
-        write = site.writer(k, (*place, pixel, channel), channel)
+        write = writer(k, site, (*place, pixel, channel), channel)
 
         located = [axis.locate(at) for axis, at in zip(outer, outputs)]
         line_taps = digits(line, g.taps[:-1])

@@ -6,18 +6,19 @@ import math
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.backends.cpu.anchor import Dense, epilogue
+from oarlock.backends.cpu.anchor import Dense
 from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
 from oarlock.backends.cpu.gemm.paired_product import emitter_for
-from oarlock.backends.cpu.gemm.pairing import PairedTile
+from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import walk
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import DType, Shape, Size, Symbol, TensorType, Value, ravel, sizes
 from oarlock.program import View
 
@@ -167,5 +168,5 @@ def _may_be_planar(g: Geometry) -> bool:
 
 def _is_linear(c: Contraction, site: Site) -> bool:
     """Whether the next pixel always lies one stride on, in every tensor that the kernel touches."""
-    addresses = [c.reading.a_at, *(size for part in walk(epilogue(site, c.index)) for size in part.sizes)]
+    addresses = [c.reading.a_at, *(size for part in walk(site_store(site, c.index)) for size in part.sizes)]
     return all(sizes.linear_in(address, c.row) for address in addresses)

@@ -13,8 +13,8 @@ from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir import Shape, Size, Symbol, TensorType, Value, sizes
 from oarlock.lang import Index
 

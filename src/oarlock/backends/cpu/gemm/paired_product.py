@@ -11,13 +11,13 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
-from oarlock.backends.cpu.gemm.pairing import PairedTile
+from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.product import Piece, Product
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums
 from oarlock.backends.cpu.indices import Bindings, counter, is_inside, whole_vectors
-from oarlock.backends.cpu.sharing import memo
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.tasks import memo
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir import F32, sizes
 from oarlock.lang import Index, Ptr, Val, any_lane, loop, select_pointer, when
 from oarlock.program import Buffer

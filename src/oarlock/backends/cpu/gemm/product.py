@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.anchor import epilogue
 from oarlock.backends.cpu.gemm.contraction import Blocking, Contraction, Reading
 from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums
 from oarlock.backends.cpu.indices import Bindings, is_inside, split_index
-from oarlock.backends.cpu.sharing import Blocks, Tasks
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.tasks import Blocks, Tasks
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Load, is_guard, walk
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
 from oarlock.program import Buffer
@@ -39,8 +39,8 @@ class Product:
     def __init__(self, k: Kernel, site: Site, c: Contraction) -> None:
         self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c)
         (self.segment,) = c.reading.loops
-        self.write = site.writer(k, c.index, c.column)
-        loads = (part for part in walk(epilogue(site, c.index), stop=is_guard) if isinstance(part, Load))
+        self.write = writer(k, site, c.index, c.column)
+        loads = (part for part in walk(site_store(site, c.index), stop=is_guard) if isinstance(part, Load))
         self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
         tile_size = c.tile.rows * c.tile.span
         self.held_stride = 0 if self.cut.chunks == 1 else tile_size

@@ -7,7 +7,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.backends.cpu.anchor import Dense
 from oarlock.backends.cpu.gemm.balancing import is_dense
-from oarlock.backends.cpu.gemm.pairing import PairedTile
+from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret, sizes

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.loops import launches
-from oarlock.backends.cpu.loops.tasks import TASK_WORK, Tiling
-from oarlock.backends.cpu.loops.vectors import VectorScope
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops import nest_kernel
+from oarlock.backends.cpu.loops.vector_scope import VectorScope
+from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.fusion.accesses import loops_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Given
-from oarlock.backends.loopnest.indexed import Updates, copy_nest, lines, load, store
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.backends.loopnest.nests import volume
+from oarlock.backends.loopnest.sequential import Updates, copy_nest, lines, load, store
 from oarlock.ir import compute_dtype
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.program import Launch
@@ -47,7 +47,7 @@ def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     """A copy, then the updates. Two that may hit one element are in the same task, in row-major order."""
     x, values, *_ = site.operands
     if 0 not in x.shape:
-        yield launches.launch(
+        yield nest_kernel.launch(
             copy_nest(x, site.views[site.result]), isa, replace(site.work("loop"), name="copy")
         )
     if 0 in values.shape:

@@ -8,12 +8,12 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.loops.tasks import TASK_WORK, Tiling
-from oarlock.backends.cpu.loops.vectors import VectorScope
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops.vector_scope import VectorScope
+from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Given
-from oarlock.backends.loopnest.indexed import lines, load, store
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.sequential import lines, load, store
 from oarlock.ir import I64, Symbol, is_float, sizes
 from oarlock.lang import Index, Ptr, Val
 from oarlock.program import Buffer, Launch

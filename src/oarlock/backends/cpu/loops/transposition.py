@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oarlock import lang
-from oarlock.backends.cpu.loops.tasks import Box
-from oarlock.backends.cpu.loops.vectorization import Vectorization
-from oarlock.backends.cpu.loops.vectors import VectorScope, known_divisor
+from oarlock.backends.cpu.loops.lane_choice import Vectorization
+from oarlock.backends.cpu.loops.vector_scope import VectorScope, known_divisor
+from oarlock.backends.cpu.tasks import Box
 from oarlock.backends.loopnest.formulas import Load, Store
 from oarlock.ir import Symbol
 from oarlock.ir.sizes import slope

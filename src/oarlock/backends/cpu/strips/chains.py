@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock import lang
-from oarlock.backends.cpu.strips.stages import ROW, Reach, Stage
+from oarlock.backends.cpu.strips.layers import ROW, Reach, Stage
 from oarlock.ir import Size, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.program import Buffer

@@ -13,10 +13,10 @@ from oarlock import lang
 from oarlock.backends.cpu.anchor import flushing
 from oarlock.backends.cpu.indices import split_index
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.sharing import Tasks, memo
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.strips.chains import Chain, Span
-from oarlock.backends.cpu.strips.stages import ROW, Stage
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.cpu.strips.layers import ROW, Stage
+from oarlock.backends.cpu.tasks import Tasks, memo
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, loop
 from oarlock.ops import replaced

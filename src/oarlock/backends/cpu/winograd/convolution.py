@@ -16,11 +16,11 @@ from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums, Ti
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits, split_index
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.sharing import Blocks, Tasks, memo
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.tasks import Blocks, Tasks, memo
 from oarlock.backends.cpu.winograd import evenness
 from oarlock.backends.cpu.winograd.patches import PatchEmitter, Patches
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.ir import BOOL, F32, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, loop, when
 from oarlock.program import Buffer, View

@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.anchor import epilogue
 from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.gemm.tile import Lookahead
 from oarlock.backends.cpu.indices import Bindings, counter, digits, is_inside, whole_vectors
+from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.winograd import cook_toom
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import F32, I64, Array, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.lang import Index, Ptr, Val, loop, register, select_pointer, when
@@ -136,7 +136,7 @@ class PatchEmitter:
         k, lanes, n = self.k, self.lanes, self.patches.points[-1]
         *outer, last = (transform.result for transform in self.patches.transforms)
         *line_bounds, step_bound = self.bounds
-        write, lines = self.site.writer(k, self.index, self.column), k.size(self.line.limit)
+        write, lines = writer(k, self.site, self.index, self.column), k.size(self.line.limit)
         bias = k.pointer(self.bias.buffer).load(k.index(self.bias.address(self.index[-1:]), at), lanes, count)
 
         # The last axis comes last, in a loop over the lines, so that the epilogue is written for one line.
@@ -169,7 +169,7 @@ class PatchEmitter:
             pace = sizes.ceil_div(length * buffer.dtype.itemsize, steps)
             return Lookahead(k.pointer(buffer) + (start + piece * k.size(length)), k.size(pace))
 
-        row, store = counter("row", math.prod(points[:-1])), epilogue(self.site, self.index)
+        row, store = counter("row", math.prod(points[:-1])), site_store(self.site, self.index)
         source = self._input_address([*digits(row, points[:-1]), 0])
         own = {**at, self.line: lang.minimum(line, k.size(self.line.limit) - 1), self.step: 0, self.column: 0}
         output_stride, _ = sizes.linear_in(store.address, self.step) or (0, 0)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from oarlock import ops
 from oarlock.backends.fusion.accesses import loop_index, loops_of, margins_of
-from oarlock.backends.fusion.epilogues import moved
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Store
+from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import Shape, Size, Symbol, sizes
 from oarlock.program import Buffer, View
 
@@ -52,11 +52,10 @@ class Contraction:
 
 def finish(site: Site, index: Shape, total: Formula) -> Store:
     """Adds any bias to the anchor's sum at `index`, applies the epilogue and stores."""
-    assert site.anchor is not None
     for bias in site.operands[2:]:
         addend = Load(bias.dtype, sizes=(bias.address(index[-1:]),), buffer=bias.buffer)
         total = Apply(total.dtype, (total, addend), function="add")
-    return site.store(moved(index, site.moves), given={site.anchor.output: total})
+    return site_store(site, index, total)
 
 
 def contraction(site: Site) -> Contraction:

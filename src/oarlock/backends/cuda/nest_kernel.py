@@ -10,7 +10,7 @@ from oarlock import lang
 from oarlock.backends.cuda.facts import Facts, power_of_two
 from oarlock.backends.cuda.gpu import Gpu
 from oarlock.backends.cuda.kernel import GridKernel, GridLaunch, ThreadScope, store_together, vector_lanes
-from oarlock.backends.cuda.transpose import crossing_load, transpose
+from oarlock.backends.cuda.transposition import crossing_load, transpose
 from oarlock.backends.loopnest.formulas import Apply, Fold, Load, is_guard, walk
 from oarlock.backends.loopnest.nests import Nest, volume
 from oarlock.ir import Symbol, sizes

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.cpu.loops.tasks import TASK_WORK, Box, Tiling
-from oarlock.backends.cpu.loops.transposition import emit_tiles
-from oarlock.backends.cpu.loops.vectorization import (
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops.lane_choice import (
     Vectorization,
     element_work,
     interleaves,
     is_dear,
     vectorize,
 )
-from oarlock.backends.cpu.loops.vectors import ACCUMULATORS, VectorScope, known_divisor
+from oarlock.backends.cpu.loops.transposition import emit_tiles
+from oarlock.backends.cpu.loops.vector_scope import ACCUMULATORS, VectorScope, known_divisor
+from oarlock.backends.cpu.tasks import TASK_WORK, Box, Tiling
 from oarlock.backends.fusion.accesses import loop_index
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Fold, Store, walk
-from oarlock.backends.loopnest.kernel import Kernel
 from oarlock.backends.loopnest.nests import Nest, typical, volume
 from oarlock.ir import BOOL, Symbol, sizes
 from oarlock.ir.sizes import slope

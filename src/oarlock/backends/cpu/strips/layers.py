@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from oarlock.backends.cpu.anchor import epilogue
 from oarlock.backends.cpu.conv.depthwise import DepthwiseConv
 from oarlock.backends.cpu.conv.direct import DirectConv
 from oarlock.backends.cpu.gemm.matmul import PackedMatMul
 from oarlock.backends.cpu.indices import counter
-from oarlock.backends.cpu.loops import launches
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops import nest_kernel
 from oarlock.backends.fusion.accesses import loop_index
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import Node, Shape, Size, Symbol, Value, row_major_strides, sizes
 from oarlock.lang import Index, loop, when
 from oarlock.ops import Reduce
@@ -135,7 +135,7 @@ class Stage:
             _Probe(view.buffer, view.shape, view.strides, view.offset),
             loop_index(site.result.shape),
         )
-        epilogue(replace(site, views={**site.views, x: probe}), index)
+        site_store(replace(site, views={**site.views, x: probe}), index)
         for read in probe.indices:
             reach = _reach(read[self.image_rank], index[self.row_axis], index)
             if read[: self.image_rank] != index[: self.image_rank] or reach is None:
@@ -155,7 +155,7 @@ class Stage:
                 op.emit_rows(k, self.site, place, begin, end)
             else:
                 ranges = {axis: (at, at + 1) for axis, at in enumerate(image)} | {self.row_axis: (begin, end)}
-                launches.emit_box(
+                nest_kernel.emit_box(
                     k, k.isa, self.site, [ranges.get(axis) for axis in range(self.site.result.rank)]
                 )
 

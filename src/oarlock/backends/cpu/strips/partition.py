@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.strips.chains import Chain, Links
-from oarlock.backends.cpu.strips.stages import Reach, Stage
+from oarlock.backends.cpu.strips.layers import Reach, Stage
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import Constant, Size, sizes
 from oarlock.program import Buffer, View

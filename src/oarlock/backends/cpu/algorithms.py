@@ -13,7 +13,7 @@ from oarlock.backends.cpu.conv.direct import DirectConv
 from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.costs import Algorithm
 from oarlock.backends.cpu.gemm.matmul import FilterGradient, PackedMatMul
-from oarlock.backends.cpu.gemm.pairing import DEEPEST, PairedTile
+from oarlock.backends.cpu.gemm.paired_tile import DEEPEST, PairedTile
 from oarlock.backends.cpu.gemm.tile import BlockedTile, Tile
 from oarlock.backends.cpu.gemm.weights import may_pair, may_round, precomputed
 from oarlock.backends.cpu.isa import Isa

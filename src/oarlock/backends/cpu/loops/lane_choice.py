@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass
 
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.loopnest.evaluation import SHORT_STRIDE
 from oarlock.backends.loopnest.formulas import (
     Apply,
     Fold,
@@ -20,6 +19,7 @@ from oarlock.backends.loopnest.formulas import (
     walk,
 )
 from oarlock.backends.loopnest.nests import Nest, typical
+from oarlock.backends.loopnest.scope import SHORT_STRIDE
 from oarlock.ir import Symbol, compute_dtype
 from oarlock.ir.sizes import slope
 

@@ -8,11 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from oarlock import lang
-from oarlock.backends.cpu.loops.tasks import Box
-from oarlock.backends.cpu.loops.vectorization import fold_lane
-from oarlock.backends.loopnest.evaluation import Scope, accumulate
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops.lane_choice import fold_lane
+from oarlock.backends.cpu.tasks import Box
 from oarlock.backends.loopnest.formulas import Fold, Formula, Memory, Store
-from oarlock.backends.loopnest.kernel import Kernel
+from oarlock.backends.loopnest.scope import Scope, accumulate
 from oarlock.ir import Size, Symbol, sizes
 from oarlock.lang import Index, Val
 from oarlock.lang.elementwise import FUNCTIONS

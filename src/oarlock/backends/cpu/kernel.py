@@ -1,0 +1,54 @@
+"""A CPU kernel being written, and how it receives its arguments.
+
+Every kernel is the function
+
+    void kernel(int64 *arguments, int64 *bases, int64 begin, int64 end, int8 *scratch)
+
+which does tasks [begin, end). `arguments` holds `Launch.arguments` in order. A size takes one slot. A buffer
+takes two: an index into `bases`, which holds addresses, and an offset in bytes from that address. So the
+arguments of a plan never change, and a run fills in `bases` alone. `bases[0]` is itself the error word.
+"""
+
+from __future__ import annotations
+
+from typing import Self
+
+from oarlock import lang
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
+from oarlock.ir import Size
+from oarlock.ir.sizes import ceil_div
+from oarlock.lang import Index, Ptr, Val
+from oarlock.program import ALIGNMENT_BYTES, Buffer
+
+
+class Kernel(BaseKernel[Isa]):
+    """A CPU kernel. Its body does tasks [begin, end), and touches nothing outside its buffers."""
+
+    begin: Val
+    end: Val
+
+    def __enter__(self) -> Self:
+        words = lang.Pointer(lang.i64)
+        function = self.module.function(SYMBOL, [words, words, lang.i64, lang.i64, lang.Pointer(lang.u8)])
+        self._slots, self._bases, self.begin, self.end, self._scratch = self._context.enter_context(function)
+        return self
+
+    def _next_slot(self) -> Val:
+        word: Val = self._slots[0]
+        self._slots += 1
+        return word
+
+    def _receive_size(self, size: Size) -> Val:
+        return self._next_slot()
+
+    def _receive_buffer(self, buffer: Buffer) -> Ptr:
+        if buffer.private:
+            start: Ptr = self._scratch + self.size(self.scratch_bytes)
+            self.scratch_bytes += ceil_div(buffer.size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+            return start.view(buffer.dtype)
+        self.arguments.append(buffer)
+        return lang.pointer_at(self._bases[self._next_slot()] + self._next_slot(), buffer.dtype)
+
+    def fail(self, code: Index) -> None:
+        self._bases.atomic_store(code, "monotonic")
