@@ -160,8 +160,8 @@ def test_work_grows_with_the_graph_and_no_faster():
         seen = []
 
         @rule(P.op(*P.operands))
-        def count(site):
-            seen.append(site.node)
+        def count(context):
+            seen.append(context.node)
 
         y = x = ops.parameter("x", "float32", [1, 2, 3, 3])
         for _ in range(layers):

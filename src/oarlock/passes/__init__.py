@@ -5,12 +5,13 @@ from oarlock.passes.engine import Event, Trace, rewrite
 from oarlock.passes.halves import widen_float16
 from oarlock.passes.patterns import Const, P, Scalar, Values
 from oarlock.passes.pipeline import RULES, STAGES, fold_constants, optimize, stages
-from oarlock.passes.rules import Decline, Outcome, Rule, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, Rule, rule
 
 __all__ = [
     "RULES",
     "STAGES",
     "Const",
+    "Context",
     "Decline",
     "Event",
     "Outcome",
@@ -18,7 +19,6 @@ __all__ = [
     "Pointwise",
     "Rule",
     "Scalar",
-    "Site",
     "Trace",
     "Values",
     "fold_constants",

@@ -7,7 +7,7 @@ from oarlock.ir import Constant, Value
 from oarlock.passes.cost import elements
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rounding import wild_factor
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 
 def _outer_product(a: Const, b: Const) -> Decline | None:
@@ -32,15 +32,15 @@ def merge_factors(x: Value, a: Const, b: Const) -> Outcome:
 
 
 @rule((P.x + P.a).named("inner") + P.b, exact=False)
-def merge_addends(x: Value, a: Const, inner: Value, b: Const, site: Site) -> Outcome:
+def merge_addends(x: Value, a: Const, inner: Value, b: Const, context: Context) -> Outcome:
     """(x + a) + b = x + (a + b)."""
-    return site.objection_to_regrouping(inner) or _outer_product(a, b) or x + (a + b)
+    return context.objection_to_regrouping(inner) or _outer_product(a, b) or x + (a + b)
 
 
 @rule((P.x + P.a).named("inner") * P.s, exact=False)
-def multiply_before_adding(x: Value, a: Const, inner: Value, s: Const, site: Site) -> Outcome:
+def multiply_before_adding(x: Value, a: Const, inner: Value, s: Const, context: Context) -> Outcome:
     """(x + a) * s = x * s + a * s."""
-    return site.objection_to_regrouping(inner) or wild_factor(s) or _outer_product(a, s) or x * s + a * s
+    return context.objection_to_regrouping(inner) or wild_factor(s) or _outer_product(a, s) or x * s + a * s
 
 
 @rule(P.x + P.x * P.g, exact=False)

@@ -8,12 +8,20 @@ from oarlock.ops import Conv, ConvTranspose, Pool, Reduce
 from oarlock.passes.cost import NO_GAIN, conv_cost, elements, traffic
 from oarlock.passes.idioms import averaged
 from oarlock.passes.patterns import Const, P, array_of
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 
 @rule(P.second(P.first(P.x, P.v, P.a).named("between"), P.w, P.b), exact=False)
 def merge_convs(
-    second: Conv, first: Conv, x: Value, v: Const, a: Const, between: Value, w: Const, b: Value, site: Site
+    second: Conv,
+    first: Conv,
+    x: Value,
+    v: Const,
+    a: Const,
+    between: Value,
+    w: Const,
+    b: Value,
+    context: Context,
 ) -> Outcome:
     """conv(conv(x, v, a), w, b) = conv(x, v @ w, a @ w + b), where one of the two filters is 1x1."""
     if first.groups > 1 or second.groups > 1:
@@ -25,14 +33,14 @@ def merge_convs(
     else:
         return Decline("neither filter is 1x1, or a bias is not added to the zero padding")
     y = merged(x, v @ w, ops.reduce_sum(a @ w, range(w.rank - 2)) + b)
-    return y if conv_cost(y) < conv_cost(between, site.node.output) else NO_GAIN
+    return y if conv_cost(y) < conv_cost(between, context.node.output) else NO_GAIN
 
 
 @rule(P.conv(P.x, P.w, P.b))
-def spread_one_pixel(conv: ConvTranspose, x: Value, w: Value, b: Value, site: Site) -> Outcome:
+def spread_one_pixel(conv: ConvTranspose, x: Value, w: Value, b: Value, context: Context) -> Outcome:
     """conv_transpose(one pixel, w) = reshape(conv1x1(that pixel)), with all of w's taps side by side."""
     *kernel, inputs, outputs = ops.numbers(w.shape)
-    ones, y = (1,) * len(kernel), site.node.output
+    ones, y = (1,) * len(kernel), context.node.output
     if x.shape[1:-1] != ones or y.shape[1:-1] != tuple(kernel) or conv.is_padded or conv.groups > 1:
         return None
     taps = ops.reshape(ops.move_axis(w, -2, 0), [*ones, inputs, math.prod(kernel) * outputs])
@@ -44,25 +52,27 @@ _TOTAL = P.total(P.conv(P.x, P.w, P.b).named("y"))
 
 @rule(_TOTAL * P.by, _TOTAL / P.by, exact=False, shared=True)
 def average_before_conv(
-    total: Reduce, conv: Conv, x: Value, w: Value, b: Value, y: Value, site: Site
+    total: Reduce, conv: Conv, x: Value, w: Value, b: Value, y: Value, context: Context
 ) -> Outcome:
     """mean(conv1x1(x)) = conv1x1(mean(x)) over pixels, so that a gate made from it need not wait for y."""
-    if not (averaged(site.node.output) and conv.is_per_pixel(w)) or y.rank - 1 in total.axes:
+    if not (averaged(context.node.output) and conv.is_per_pixel(w)) or y.rank - 1 in total.axes:
         return None
-    if elements(x) > elements(y) and site.readers(y) > 1:
+    if elements(x) > elements(y) and context.readers(y) > 1:
         return Decline("the convolution's input is larger than its result, which is needed anyway")
     return conv(ops.mean(x, total.axes, keepdims=True), w, b)
 
 
 @rule(P.pool(P.conv(P.x, P.w, P.b).named("y")), exact=False)
-def pool_before_conv(pool: Pool, conv: Conv, x: Value, w: Value, b: Const, y: Value, site: Site) -> Outcome:
+def pool_before_conv(
+    pool: Pool, conv: Conv, x: Value, w: Value, b: Const, y: Value, context: Context
+) -> Outcome:
     """sum_pool(conv1x1(x, w, b)) = conv1x1(sum_pool(x), w, b * the window's size)."""
     if pool.combine != "add" or not conv.is_per_pixel(w):
         return None
     if pool.is_padded and array_of(b).any():
         return Decline("a window at the border sums fewer copies of the bias")
     swapped = conv(pooled := pool(x), w, b * math.prod(pool.kernel))
-    gains = conv_cost(swapped) + traffic(x, pooled) < conv_cost(y) + traffic(y, site.node.output)
+    gains = conv_cost(swapped) + traffic(x, pooled) < conv_cost(y) + traffic(y, context.node.output)
     return swapped if gains else NO_GAIN
 
 

@@ -7,7 +7,7 @@ from oarlock.ir import BOOL, Constant, Shape, Value, is_float, is_integer, value
 from oarlock.ops import Broadcast, Cast, Pointwise, Repeat, Reshape
 from oarlock.passes.movement import with_rank
 from oarlock.passes.patterns import COMMUTATIVE, Const, P, Scalar, Values, array_of
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 _TAKES_EPILOGUE = Pointwise | ops.Convolution | ops.MatMul
 _MOST_SPREAD = 4096  # elements to which a constant may grow so as to pass a reshape
@@ -33,16 +33,16 @@ def _unspread(x: Value) -> Value:
 
 
 @rule(P.f(*P.operands))
-def broadcast_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
+def broadcast_last(f: Pointwise, operands: Values, context: Context) -> Outcome:
     """f(broadcast(x), y) = broadcast(f(x, y)), where the last broadcast is mostly idle."""
     least = tuple(map(_unspread, operands))
-    return _spread(f(*least), site.node.output.shape) if least != operands else None
+    return _spread(f(*least), context.node.output.shape) if least != operands else None
 
 
 @rule(P.f(*P.operands))
-def repeat_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
+def repeat_last(f: Pointwise, operands: Values, context: Context) -> Outcome:
     """f(repeat(x), g) = repeat(f(x, g)), where g is the same along the repeated axes."""
-    rank = site.node.output.rank
+    rank = context.node.output.rank
     repeat = next((x.op for x in operands if isinstance(x.op, Repeat) and x.rank == rank), None)
     if repeat is None:
         return None
@@ -54,9 +54,9 @@ def repeat_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
 
 
 @rule(P.f(*P.operands))
-def reshape_last(f: Pointwise, operands: Values, site: Site) -> Outcome:
+def reshape_last(f: Pointwise, operands: Values, context: Context) -> Outcome:
     """f(reshape(x), c) = reshape(f(x, c')), which lets f join the kernel that makes x."""
-    shape = site.node.output.shape
+    shape = context.node.output.shape
     variables = [x for x in operands if not isinstance(x.op, Constant)]
     if not all(isinstance(x.op, Reshape) and x.shape == shape for x in variables):
         return None
@@ -95,21 +95,21 @@ def _before_reshape(c: Value, before: Shape, after: Shape) -> Value | None:
     P.maximum(P.x, P.c),
     P.minimum(P.x, P.c),
 )
-def drop_neutral_operand(x: Value, c: Const, site: Site) -> Outcome:
+def drop_neutral_operand(x: Value, c: Const, context: Context) -> Outcome:
     """x + -0 = x * 1 = x / 1 = x ** 1 = max(x, -inf) = min(x, inf) = x, and x // 1 = x for integers."""
-    name, array = site.node.op.name, array_of(c)
+    name, array = context.node.op.name, array_of(c)
     low, high = value_range(x.dtype)
     if not (array == {"add": 0, "maximum": low, "minimum": high}.get(name, 1)).all():
         return None
     if is_float(x.dtype) and (name == "floor_divide" or (name == "add" and not np.signbit(array).all())):
         return None
-    return _spread(x, site.node.output.shape)
+    return _spread(x, context.node.output.shape)
 
 
 @rule(P.x + P.c, exact=False)
-def drop_added_zero(x: Value, c: Const, site: Site) -> Outcome:
+def drop_added_zero(x: Value, c: Const, context: Context) -> Outcome:
     """x + 0 = x, though -0 + 0 is +0."""
-    return None if array_of(c).any() else _spread(x, site.node.output.shape)
+    return None if array_of(c).any() else _spread(x, context.node.output.shape)
 
 
 @rule(P.f(P.c, P.x))
@@ -137,10 +137,10 @@ def drop_double_negation(x: Value) -> Outcome:
 
 
 @rule(P.where(P.condition, P.a, P.b))
-def decide_where(where: ops.Where, condition: Const, a: Value, b: Value, site: Site) -> Outcome:
+def decide_where(where: ops.Where, condition: Const, a: Value, b: Value, context: Context) -> Outcome:
     """where(true, a, b) = a, and where(false, a, b) = b."""
     chosen = a if array_of(condition).all() else None if array_of(condition).any() else b
-    return chosen and _spread(chosen, site.node.output.shape)
+    return chosen and _spread(chosen, context.node.output.shape)
 
 
 @rule(P.outer(P.inner(P.x)), shared=True)

@@ -15,7 +15,7 @@ from oarlock.ops import Pointwise, Transpose, inverse_permutation
 from oarlock.passes.cost import elements
 from oarlock.passes.movement import moves_only_ones, with_rank
 from oarlock.passes.patterns import P, Values
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 Layout: TypeAlias = tuple[int, ...]
 
@@ -163,14 +163,14 @@ def _stored(x: Value, order: Layout) -> Value:
 
 
 @rule(P.op(*P.operands))
-def assign_layout(op: Flexible, operands: Values, site: Site) -> Outcome:
+def assign_layout(op: Flexible, operands: Values, context: Context) -> Outcome:
     """f(transpose(x), y) = transpose(f(x, the opposite transpose of y)), with f's axes renamed."""
-    plan = site.analysis(Plan)
-    if site.original not in plan.moves:
+    plan = context.analysis(Plan)
+    if context.original not in plan.moves:
         return None
-    if not plan.pays(site.original):
+    if not plan.pays(context.original):
         return Decline("more elements would be transposed than are now")
-    move = plan.moves[site.original]
+    move = plan.moves[context.original]
     order = inverse_permutation(move.operands)
     stored = [_stored(x, order) if x.rank else x for x in operands]
-    return ops.transpose(move.op.substitute(site.sizes)(*stored), move.result)
+    return ops.transpose(move.op.substitute(context.sizes)(*stored), move.result)

@@ -4,7 +4,7 @@ from oarlock import ops
 from oarlock.ir import Graph, Node, Value, sizes
 from oarlock.ops import Broadcast, Concat, Pad, Repeat, Reshape, Slice, Transpose
 from oarlock.passes.patterns import P, Values
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 
 def moves_only_ones(x: Value, axes: tuple[int, ...]) -> bool:
@@ -15,7 +15,9 @@ def moves_only_ones(x: Value, axes: tuple[int, ...]) -> bool:
 
 @rule(P.op(P.x, *P.others))
 def drop_idle_move(
-    op: Reshape | Broadcast | Transpose | Slice | Repeat | Pad | Concat | ops.Expect, x: Value, site: Site
+    op: Reshape | Broadcast | Transpose | Slice | Repeat | Pad | Concat | ops.Expect,
+    x: Value,
+    context: Context,
 ) -> Outcome:
     """A move that leaves every element where it was = x. The graph keeps the guards that it had."""
     match op:
@@ -23,7 +25,7 @@ def drop_idle_move(
             return None
         case Slice(starts, steps) if any(starts) or set(steps) - {1}:
             return None
-    return x if site.node.output.shape == x.shape else None
+    return x if context.node.output.shape == x.shape else None
 
 
 @rule(P.outer(P.inner(P.x)), shared=True)
@@ -73,14 +75,14 @@ def _inner_concats(graph: Graph) -> set[Node]:
 
 
 @rule(P.concat(*P.parts))
-def flatten_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
+def flatten_concat(concat: Concat, parts: Values, context: Context) -> Outcome:
     """concat(a, concat(b, c), nothing) = concat(a, b, c). The outermost of a nest does it for all."""
-    if site.original in site.analysis(_inner_concats):
+    if context.original in context.analysis(_inner_concats):
         return None
     flat, stack = [], [*reversed(parts)]
     while stack:
         part = stack.pop()
-        if part.op == concat and site.readers(part) == 1:
+        if part.op == concat and context.readers(part) == 1:
             stack += reversed(part.node.inputs)
         elif part.shape[concat.axis] != 0:
             flat.append(part)
@@ -95,9 +97,9 @@ def _growing_concats(graph: Graph) -> set[Node]:
 
 
 @rule(P.concat(*P.parts))
-def extend_earlier_concat(concat: Concat, parts: Values, site: Site) -> Outcome:
+def extend_earlier_concat(concat: Concat, parts: Values, context: Context) -> Outcome:
     """concat(a, b, c) = concat(concat(a, b), c), if that exists anyway: it can then grow in place."""
-    if len(parts) < 3 or site.original not in site.analysis(_growing_concats):
+    if len(parts) < 3 or context.original not in context.analysis(_growing_concats):
         return None
     return concat(concat(*parts[:-1]), parts[-1])
 
@@ -115,14 +117,16 @@ def slice_one_part(cut: Slice, concat: Concat, parts: Values) -> Outcome:
 
 
 @rule(P.transpose(P.broadcast(P.x)), shared=True)
-def transpose_before_broadcast(transpose: Transpose, broadcast: Broadcast, x: Value, site: Site) -> Outcome:
+def transpose_before_broadcast(
+    transpose: Transpose, broadcast: Broadcast, x: Value, context: Context
+) -> Outcome:
     """transpose(broadcast(x)) = broadcast(transpose(x))."""
-    return ops.broadcast_to(transpose(with_rank(x, len(broadcast.shape))), site.node.output.shape)
+    return ops.broadcast_to(transpose(with_rank(x, len(broadcast.shape))), context.node.output.shape)
 
 
 @rule(P.outer(P.reshape(P.inner(P.x).named("y"))))
 def merge_transposes_across_reshape(
-    outer: Transpose, reshape: Reshape, inner: Transpose, y: Value, site: Site
+    outer: Transpose, reshape: Reshape, inner: Transpose, y: Value, context: Context
 ) -> Outcome:
     """transpose(reshape(transpose(x))) = reshape(transpose(x)), if the outer one moves whole runs of axes."""
     moved = [axis for axis in outer.axes if reshape.shape[axis] != 1]
@@ -131,13 +135,13 @@ def merge_transposes_across_reshape(
         return Decline("the outer transpose separates axes that the reshape splits from one")
     ones = [axis for axis, size in enumerate(y.shape) if size == 1]
     order = [*ones, *(axis for old, _ in runs for axis in old)]
-    return ops.reshape(ops.transpose(y, order), site.node.output.shape)
+    return ops.reshape(ops.transpose(y, order), context.node.output.shape)
 
 
 @rule(P.transpose(P.x))
-def transpose_ones_by_reshape(transpose: Transpose, x: Value, site: Site) -> Outcome:
+def transpose_ones_by_reshape(transpose: Transpose, x: Value, context: Context) -> Outcome:
     """A transpose that moves only axes of size 1 = a reshape."""
-    return ops.reshape(x, site.node.output.shape) if moves_only_ones(x, transpose.axes) else None
+    return ops.reshape(x, context.node.output.shape) if moves_only_ones(x, transpose.axes) else None
 
 
 def with_rank(x: Value, rank: int) -> Value:

@@ -12,13 +12,13 @@ from oarlock.ir.graph import in_order
 from oarlock.ops import Conv, Pointwise
 from oarlock.passes.cost import LANES
 from oarlock.passes.patterns import Const, P, array_of
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 _LONGEST_ACTIVATION = 32  # nodes
 
 
 @rule(P.second(P.h, P.w, P.b), exact=False)
-def drop_dead_channels(second: Conv, h: Value, w: Const, b: Value, site: Site) -> Outcome:
+def drop_dead_channels(second: Conv, h: Value, w: Const, b: Value, context: Context) -> Outcome:
     """conv(f(conv(x, v, a)), w, b): where v is zero, f(a) is a constant, which joins b."""
     if second.groups > 1 or not (found := _activation(h)):
         return None
@@ -29,7 +29,7 @@ def drop_dead_channels(second: Conv, h: Value, w: Const, b: Value, site: Site) -
     if kept >= is_dead.size:
         return None
     reads = Counter([h, *(operand for step in steps for operand in step.inputs)])
-    if any(site.readers(value) > reads[value] for value in (y, *(step.output for step in steps))):
+    if any(context.readers(value) > reads[value] for value in (y, *(step.output for step in steps))):
         return Decline("the dead channels are also used elsewhere")
     live, dead = map(np.sort, np.split(np.argsort(is_dead, kind="stable"), [kept]))
     constants = _replay(steps, y, ops.reshape(_take(a, dead), [1, -1]))

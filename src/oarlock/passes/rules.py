@@ -24,8 +24,8 @@ class Decline:
 Outcome: TypeAlias = Value | Sequence[Value] | Decline | None
 
 
-class Site(Protocol):
-    """Where a rule is being tried. A rule that has a parameter `site` receives it."""
+class Context(Protocol):
+    """Where a rule is being tried. A rule that has a parameter `context` receives it."""
 
     node: Node
     #: The node of the graph being swept that `node` is a copy of; None if a rule has just built `node`.
@@ -52,26 +52,26 @@ class Rule:
     exact: bool
     shared: bool
 
-    def apply(self, site: Site) -> Outcome:
-        """What replaces the site's node, or the reason why nothing does."""
-        root, refusal = site.node.outputs[0], None
+    def apply(self, context: Context) -> Outcome:
+        """What replaces `context.node`, or the reason why nothing does."""
+        root, refusal = context.node.outputs[0], None
         for pattern in self.patterns:
-            for match in pattern.matches(root, ({"site": site}, ())):
-                outcome = self._objection(match, site) or self.build(*map(match[0].get, self.parameters))
+            for match in pattern.matches(root, ({"context": context}, ())):
+                outcome = self._objection(match, context) or self.build(*map(match[0].get, self.parameters))
                 if isinstance(outcome, Decline):
                     refusal = refusal or outcome
                 elif outcome is not None:
                     return outcome
         return refusal
 
-    def _objection(self, match: Match, site: Site) -> Decline | None:
-        if not self.exact and (objection := site.objection_to_regrouping(site.node.outputs[0])):
+    def _objection(self, match: Match, context: Context) -> Decline | None:
+        if not self.exact and (objection := context.objection_to_regrouping(context.node.outputs[0])):
             return objection
         if not self.shared and len(match[1]) > 1:
             nodes = dict.fromkeys(match[1])
             operands = [value for node in nodes for value in node.inputs]
             for node in list(nodes)[1:]:
-                if any(site.readers(value) > operands.count(value) for value in node.outputs):
+                if any(context.readers(value) > operands.count(value) for value in node.outputs):
                     return Decline(f"the result of {node.op.name} is also used elsewhere")
         return None
 
@@ -82,7 +82,7 @@ def rule(
     """Make a rule of a function that builds the right-hand side from what one of `patterns` matched.
 
     A rule that is not `exact` may change rounding and the sign of a zero, and fires only where that is
-    harmless to its result. If it takes apart an addition inside the pattern, it asks the site about that too.
+    harmless to its result. If it takes apart an addition inside the pattern, it asks `context` about that.
     Unless it is `shared`, it fires only if nothing else needs the values inside the pattern, as they would
     then be computed twice. A parameter that the matching pattern does not name is None.
     """

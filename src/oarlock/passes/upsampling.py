@@ -10,34 +10,34 @@ from oarlock.ir import Size, Value
 from oarlock.ops import Concat, Conv, ConvTranspose, Gather, Repeat
 from oarlock.passes.cost import NO_GAIN, conv_cost, traffic
 from oarlock.passes.patterns import Const, P, Values, array_of
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 _LARGEST_FILTER = 1 << 24  # elements
 
 
 @rule(P.conv(P.repeat(P.x).named("large"), P.w, P.b), exact=False, shared=True)
 def convolve_before_repeat(
-    conv: Conv, repeat: Repeat, large: Value, w: Const, b: Value, site: Site
+    conv: Conv, repeat: Repeat, large: Value, w: Const, b: Value, context: Context
 ) -> Outcome:
     """conv(repeat(x), w) = conv_transpose(x, w'), where w' sums the taps that see copies of one pixel."""
     if not _is_upsampled(large, conv, w):
         return Decline("it needs stride 1, and a spatial repeat that is modest but no less than the dilation")
     y, cost = _conv_of_repeat(conv, large, w, b)
-    return y if cost < conv_cost(site.node.output) + traffic(large) else NO_GAIN
+    return y if cost < conv_cost(context.node.output) + traffic(large) else NO_GAIN
 
 
 @rule(P.conv(P.add(P.near, P.far).named("large"), P.w, P.b), exact=False)
-def convolve_before_interpolation(conv: Conv, large: Value, w: Const, b: Value, site: Site) -> Outcome:
+def convolve_before_interpolation(conv: Conv, large: Value, w: Const, b: Value, context: Context) -> Outcome:
     """conv1x1(interpolate(x), w, b) = interpolate(conv1x1(x, w)) + b."""
     if not (conv.is_per_pixel(w) and _blended(large)):
         return None
     y, cost = _conv_of_blend(conv, large, w)
-    return y + b if cost < conv_cost(site.node.output) + traffic(large) else NO_GAIN
+    return y + b if cost < conv_cost(context.node.output) + traffic(large) else NO_GAIN
 
 
 @rule(P.conv(P.concat(*P.parts), P.w, P.b), exact=False)
 def split_conv_of_concat(
-    conv: Conv, concat: Concat, parts: Values, w: Const, b: Value, site: Site
+    conv: Conv, concat: Concat, parts: Values, w: Const, b: Value, context: Context
 ) -> Outcome:
     """conv(concat(a, b), w) = conv(a, w[:n]) + conv(b, w[n:]), which pays where a part is upsampled."""
     upsampled = [x for x in parts if _is_upsampled(x, conv, w) or (conv.is_per_pixel(w) and _blended(x))]
@@ -54,7 +54,7 @@ def split_conv_of_concat(
         y = conv(ops.concat(xs, -1), ops.concat(filters, -2), next(biases))
         terms.append((y, conv_cost(y)))
     (first, *others), costs = zip(*terms, strict=True)
-    if sum(costs) + traffic(*others) >= conv_cost(site.node.output) + traffic(*upsampled):
+    if sum(costs) + traffic(*others) >= conv_cost(context.node.output) + traffic(*upsampled):
         return NO_GAIN
     total: Value = sum(others, first)
     return total

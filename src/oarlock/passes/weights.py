@@ -5,7 +5,7 @@ from oarlock.ir import Constant, Value, sizes
 from oarlock.ops import Conv, Convolution, MatMul, Pad, Reshape
 from oarlock.passes.patterns import Const, P, Scalar
 from oarlock.passes.rounding import wild_factor
-from oarlock.passes.rules import Decline, Outcome, Site, rule
+from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 CONV = P.conv(P.x, P.w, P.b).named("y")
 MATMUL = P.matmul(P.x, P.w).named("y")
@@ -60,12 +60,12 @@ def fold_factor_before_conv(conv: Convolution, x: Value, s: Const, w: Const, b: 
 
 @rule(P.conv(SHIFTED, P.w, P.b), exact=False)
 def fold_addend_before_conv(
-    conv: Conv, x: Value, a: Const, shifted: Value, w: Const, b: Const, site: Site
+    conv: Conv, x: Value, a: Const, shifted: Value, w: Const, b: Const, context: Context
 ) -> Outcome:
     """conv(x + a, w, b) = conv(x, w, b + the sum of a * w), for one a per input channel."""
     if conv.is_padded:
         return Decline("the addend is not added to the zero padding")
-    if objection := _off_channels(a, x) or site.objection_to_regrouping(shifted):
+    if objection := _off_channels(a, x) or context.objection_to_regrouping(shifted):
         return objection
     return conv(x, w, b + ops.reduce_sum(w * _like_filter(a, w, conv.groups), range(w.rank - 1)))
 
@@ -94,20 +94,20 @@ def fold_factor_before_matmul(matmul: MatMul, x: Value, s: Const, w: Const) -> O
 
 @rule(P.matmul(SHIFTED, P.w) + P.b, exact=False)
 def fold_addend_before_matmul(
-    matmul: MatMul, x: Value, a: Const, shifted: Value, w: Const, b: Const, site: Site
+    matmul: MatMul, x: Value, a: Const, shifted: Value, w: Const, b: Const, context: Context
 ) -> Outcome:
     """(x + a) @ w + b = x @ w + (a @ w + b), for one a per row of w."""
-    if objection := _off_channels(a, x) or site.objection_to_regrouping(shifted):
+    if objection := _off_channels(a, x) or context.objection_to_regrouping(shifted):
         return objection
     return matmul(x, w) + (ops.reduce_sum(w * ops.reshape(a, [-1, 1]), -2, keepdims=True) + b)
 
 
 @rule(P.matmul(P.reshape(P.x), P.w), shared=True)
-def keep_leading_axes(matmul: MatMul, reshape: Reshape, x: Value, w: Const, site: Site) -> Outcome:
+def keep_leading_axes(matmul: MatMul, reshape: Reshape, x: Value, w: Const, context: Context) -> Outcome:
     """reshape(x) @ w = reshape(x @ w), where the reshape leaves the last axis alone."""
     if x.rank < 2 or w.rank > 2 or x.shape[-1] != reshape.shape[-1]:
         return None
-    return ops.reshape(x @ w, site.node.output.shape)
+    return ops.reshape(x @ w, context.node.output.shape)
 
 
 RULES = (

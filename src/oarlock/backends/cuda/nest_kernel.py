@@ -126,8 +126,8 @@ def _reduction(
         chunks = power_of_two(min(busy / (results * size), terms / size / 4))
         symbol = max(over, key=lambda symbol: facts.about(symbol.limit))
         step = sizes.maximum(sizes.ceil_div(symbol.limit, chunks * 16), 1) * 16
-        for stage in nest.in_two_stages(folds[0], symbol, step):
-            yield from _reduction(stage, work, gpu, facts, may_split=False)
+        for part in nest.in_two_parts(folds[0], symbol, step):
+            yield from _reduction(part, work, gpu, facts, may_split=False)
         return
     teams = _Teams(size, max(_THREADS // size, neighbours), along_terms)
     yield _team_kernel(nest, outer, teams, replace(work, algorithm=f"teams of {size}"), gpu, facts)

@@ -29,8 +29,8 @@ from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val
 from oarlock.program import Buffer, Work
 
-_MOST_STAGES = 4
-_STAGES_BYTES = 64 << 10  # every supported GPU gives a block 99 KB or more
+_MOST_SLOTS = 4
+_RING_BYTES = 64 << 10  # every supported GPU gives a block 99 KB or more
 _STEPS_OF_A_PART = 8  # a sum is split over blocks only if each part has this many steps
 
 
@@ -128,36 +128,36 @@ class _Loader:
 def _kernel(
     c: Contraction, tiling: Tiling, part: Symbol, ending: _Ending, work: Work, gpu: Gpu, facts: Facts
 ) -> GridLaunch:
-    """Copies run `stages - 1` steps ahead of the multiplications, through a ring of tiles."""
+    """Copies run `slots - 1` steps ahead of the multiplications, through a ring of tiles."""
     a, b = (
         _Loader(*side, c, tiling.k, facts) for side in ((c.a, c.rows, tiling.m), (c.b, c.columns, tiling.n))
     )
     down = Symbol("down", limit=sizes.ceil_div(volume(c.rows), tiling.m))
     across = Symbol("across", limit=sizes.ceil_div(volume(c.columns), tiling.n))
     grid, dtype = [part, down, *c.batch, across], c.a.buffer.dtype
-    stage_count = a.layout.count + b.layout.count
+    slot_size = a.layout.count + b.layout.count
     most_steps = -(-facts.about(volume(c.depth)) // tiling.k)
-    stages = max(min(_MOST_STAGES, _STAGES_BYTES // (stage_count * dtype.itemsize), most_steps + 1), 2)
+    slots = max(min(_MOST_SLOTS, _RING_BYTES // (slot_size * dtype.itemsize), most_steps + 1), 2)
 
     with GridKernel(gpu, facts, tiling.threads) as k:
         at = k.digits(k.block, grid)
         row, column = at[down] * tiling.m, at[across] * tiling.n
         share = sizes.ceil_div(volume(c.depth), tiling.k * part.limit)
         steps, end = lang.as_val(k.index(share, at), lang.i32), k.index(volume(c.depth), at)
-        ring = k.shared(dtype, max(min(stages, most_steps), 1) * stage_count)
+        ring = k.shared(dtype, max(min(slots, most_steps), 1) * slot_size)
         sums = ThreadSums(k, tiling, a.layout, b.layout)
-        with lang.loop(1 - stages, steps) as step:
-            gpu.await_copies(stages - 2)
+        with lang.loop(1 - slots, steps) as step:
+            gpu.await_copies(slots - 2)
             gpu.barrier()
-            ahead = step + (stages - 1)
+            ahead = step + (slots - 1)
             with lang.when(ahead < steps):
-                tile = ring + lang.divide_index(ahead, stages)[1] * stage_count
+                tile = ring + lang.divide_index(ahead, slots)[1] * slot_size
                 term = (at[part] * steps + ahead) * tiling.k
                 a.start(k, tile, at, row, term, end)
                 b.start(k, tile + a.layout.count, at, column, term, end)
             gpu.commit_copies()
             with lang.when(step >= 0):
-                tile = ring + lang.divide_index(step, stages)[1] * stage_count
+                tile = ring + lang.divide_index(step, slots)[1] * slot_size
                 sums.add_product(tile, tile + a.layout.count)
         _finish(k, c, tiling, sums, ending, at, row, column)
     return k.launch(volume(grid), work)

@@ -119,7 +119,7 @@ class Nest:
         }
         return Nest(self.loops, formulas.rewrite(self.store, changes.get))
 
-    def in_two_stages(self, fold: Fold, symbol: Symbol, step: Size) -> tuple[Nest, Nest]:
+    def in_two_parts(self, fold: Fold, symbol: Symbol, step: Size) -> tuple[Nest, Nest]:
         """First the totals of each `step` values of one of a fold's symbols, then the totals of those."""
         chunks = sizes.ceil_div(symbol.limit, step)
         chunk = Symbol("chunk", limit=chunks)

@@ -63,7 +63,7 @@ class Product:
         return tasks.count
 
     def emit_all(self, bindings: Bindings) -> None:
-        """Every branch and row of the batch that `bindings` name, as a stage of a strip."""
+        """Every branch and row of the batch that `bindings` name, as a layer of a strip."""
         k, c = self.k, self.c
         most, tiles = k.size(self.cut.most_tiles), k.index(self.cut.tiles, bindings)
         with loop(0, tiles, most) as first, loop(k.size(c.branch.limit)) as branch:

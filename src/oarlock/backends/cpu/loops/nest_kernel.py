@@ -37,8 +37,8 @@ def launches(site: Site, isa: Isa) -> Iterator[Launch]:
     nest = Nest.of(site)
     work = site.work(_algorithm(nest, isa))
     for position in range(len(nest.folds)):
-        if stages := _split_fold(nest, nest.folds[position], isa):
-            partial, nest = stages
+        if parts := _split_fold(nest, nest.folds[position], isa):
+            partial, nest = parts
             yield launch(partial, isa, site.work("partial totals"))
             traffic = sizes.total(access.buffer.size_bytes for access in nest.accesses)
             work = replace(work, algorithm="totals", operands=(), traffic_bytes=traffic)
@@ -161,7 +161,7 @@ def _tiling(nest: Nest, choice: Vectorization) -> Tiling:
 
 
 def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
-    """A fold that is too long for one task goes in two stages, which also bounds its rounding error."""
+    """A fold that is too long for one task goes in two parts, which also bounds its rounding error."""
     is_nested = any(
         part is not outer and isinstance(part, Fold) for outer in nest.folds for part in walk(outer)
     )
@@ -175,4 +175,4 @@ def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
     longest = max(fold.over, key=lambda j: typical(j.limit))
     others = typical(volume([j for j in fold.over if j is not longest]))
     step = max(room // columns, _SHORTEST_CHUNK) // others
-    return nest.in_two_stages(fold, longest, 1 << max(step, 1).bit_length() - 1)
+    return nest.in_two_parts(fold, longest, 1 << max(step, 1).bit_length() - 1)

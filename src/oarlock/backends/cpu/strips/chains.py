@@ -1,4 +1,4 @@
-"""How the stages of a chain advance together, and how many of their rows are alive at once."""
+"""How the layers of a chain advance together, and how many of their rows are alive at once."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock import lang
-from oarlock.backends.cpu.strips.layers import ROW, Reach, Stage
+from oarlock.backends.cpu.strips.layers import ROW, Layer, Reach
 from oarlock.ir import Size, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.program import Buffer
 
-#: (reader, writer) -> the rows that the one stage reads of the other.
+#: (reader, writer) -> the rows that the one layer reads of the other.
 Links: TypeAlias = Mapping[tuple[int, int], Sequence[Reach]]
 
 _MATRIX_ROWS = 40
@@ -35,35 +35,35 @@ def _at(size: Size, row: int) -> int:
 
 @dataclass(frozen=True)
 class Chain:
-    """Each step makes the next rows of the last stage, and whatever those need of the others."""
+    """Each step makes the next rows of the last layer, and whatever those need of the others."""
 
-    stages: tuple[Stage, ...]
+    layers: tuple[Layer, ...]
     links: Links
 
     @cached_property
     def height(self) -> int:
-        """The rows of the last stage in one step."""
-        head = self.stages[0]
+        """The rows of the last layer in one step."""
+        head = self.layers[0]
         return _MATRIX_ROWS if head.row_axis == head.site.result.rank - 2 else 1
 
     def spans(self, step: Any, at: Callable[[Size, Any], Any] = _at) -> list[Span]:
-        """The rows of each stage that a step depends on. `at` evaluates the end of a reach at a row."""
-        spans = {len(self.stages) - 1: Span(step * self.height, (step + 1) * self.height - 1)}
-        for stage in reversed(range(len(self.stages) - 1)):
+        """The rows of each layer that a step depends on. `at` evaluates the end of a reach at a row."""
+        spans = {len(self.layers) - 1: Span(step * self.height, (step + 1) * self.height - 1)}
+        for layer in reversed(range(len(self.layers) - 1)):
             reads = [
                 Span(at(reach.first, spans[reader].first), at(reach.last, spans[reader].last))
                 for (reader, writer), reaches in self.links.items()
                 for reach in reaches
-                if writer == stage
+                if writer == layer
             ]
             firsts, lasts = zip(*reads)
-            spans[stage] = Span(functools.reduce(lang.minimum, firsts), functools.reduce(lang.maximum, lasts))
-        return [spans[stage] for stage in range(len(self.stages))]
+            spans[layer] = Span(functools.reduce(lang.minimum, firsts), functools.reduce(lang.maximum, lasts))
+        return [spans[layer] for layer in range(len(self.layers))]
 
     @cached_property
     def period(self) -> int:
         """After how many steps the pattern repeats. Upsampling makes it longer than one."""
-        by_reader = dict.fromkeys(range(len(self.stages)), 1)
+        by_reader = dict.fromkeys(range(len(self.layers)), 1)
         for (reader, _), reaches in self.links.items():
             by_reader[reader] = math.lcm(by_reader[reader], *(_period(reach.last) for reach in reaches))
         return math.prod(by_reader.values())
@@ -76,7 +76,7 @@ class Chain:
     @cached_property
     def ring_rows(self) -> dict[Buffer, int]:
         """For each intermediate buffer, the most rows that are alive at once."""
-        buffers = [stage.place.buffer for stage in self.stages]
+        buffers = [layer.place.buffer for layer in self.layers]
         alive = dict.fromkeys(buffers[:-1], 1)
         for before, now in self._neighbours:
             for (reader, writer), reaches in self.links.items():
@@ -88,12 +88,12 @@ class Chain:
     @cached_property
     def rings(self) -> dict[Buffer, Buffer]:
         """The scratch memory that stands in for each intermediate buffer."""
-        strides = {stage.place.buffer: stage.row_stride for stage in self.stages}
+        strides = {layer.place.buffer: layer.row_stride for layer in self.layers}
         return {b: Buffer(b.dtype, rows * strides[b], private=True) for b, rows in self.ring_rows.items()}
 
     @cached_property
     def halos(self) -> list[int]:
-        """How many rows of each stage two neighbouring steps share."""
+        """How many rows of each layer two neighbouring steps share."""
         shared = [[a.last + 1 - b.first for a, b in zip(before, now)] for before, now in self._neighbours]
         return [max(0, *rows) for rows in zip(*shared)]
 

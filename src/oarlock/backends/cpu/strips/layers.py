@@ -19,7 +19,7 @@ from oarlock.lang import Index, loop, when
 from oarlock.ops import Reduce
 from oarlock.program import View
 
-#: Stands for a row of a stage's result. A strip warms up on rows above the image, so it may be negative.
+#: Stands for a row of a layer's result. A strip warms up on rows above the image, so it may be negative.
 ROW = Symbol.unbounded("row")
 
 _MOST_TAPS = 16
@@ -45,7 +45,7 @@ class _Probe(View):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Layer:
     """A site whose result is [*images, ...], with its rows along `row_axis`.
 
     An image is a picture [row, pixel, channel] for a convolution, and a matrix [row, column] for a product.
@@ -56,7 +56,7 @@ class Stage:
     row_axis: int
 
     @classmethod
-    def options(cls, site: Site) -> list[Stage]:
+    def options(cls, site: Site) -> list[Layer]:
         """The ways to split a site into rows. A loop may write channels first, as at a model's outputs."""
         rank, op = site.result.rank, site.anchor and site.anchor.op
         folded = {axis for node in site.nodes if isinstance(node.op, Reduce) for axis in _folded(node)}

@@ -1,6 +1,6 @@
 """Depth-first execution: a chain of layers runs row by row, and what passes between them stays in L2.
 
-Each stage keeps just the rows that later stages still need, in a ring in the worker's scratch memory. Steps
+Each layer keeps just the rows that later layers still need, in a ring in the worker's scratch memory. Steps
 that follow each other reuse the rings; any other first refills them.
 """
 
@@ -15,7 +15,7 @@ from oarlock.backends.cpu.indices import split_index
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.strips.chains import Chain, Span
-from oarlock.backends.cpu.strips.layers import ROW, Stage
+from oarlock.backends.cpu.strips.layers import ROW, Layer
 from oarlock.backends.cpu.tasks import Tasks, memo
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, loop
@@ -35,10 +35,10 @@ class Ring(View):
 
 
 def launch(chain: Chain, isa: Isa) -> Launch:
-    stages, work = [_on_rings(chain, stage) for stage in chain.stages], _work(chain)
-    images, steps = sizes.product(stages[-1].images), sizes.ceil_div(stages[-1].rows, chain.height)
+    layers, work = [_on_rings(chain, layer) for layer in chain.layers], _work(chain)
+    images, steps = sizes.product(layers[-1].images), sizes.ceil_div(layers[-1].rows, chain.height)
     tasks = Tasks(images, steps, work.flops // sizes.maximum(images * steps * 2 * isa.lanes(), 1))
-    with Kernel(isa) as k, flushing(stage.site for stage in stages):
+    with Kernel(isa) as k, flushing(layer.site for layer in layers):
 
         def spans(step: Index) -> list[Span]:
             return chain.spans(step, lambda size, row: k.index(size, {ROW: row}))
@@ -48,30 +48,30 @@ def launch(chain: Chain, isa: Isa) -> Launch:
             is_warm = (resumes_at[0] == image * k.size(steps) + begin) & (begin > 0)
             resumes_at[0] = image * k.size(steps) + end
             floors = [lang.where(is_warm, 0, lang.maximum(span.first, 0)) for span in spans(begin)]
-            index = split_index(k, image, stages[-1].images)
+            index = split_index(k, image, layers[-1].images)
             with loop(lang.where(is_warm, begin, begin - chain.warm_up), end) as step:
-                for stage, floor, done, needed in zip(stages, floors, spans(step - 1), spans(step)):
-                    stop = lang.minimum(needed.last + 1, k.size(stage.rows))
-                    stage.emit(k, index, lang.maximum(done.last + 1, floor), stop)
+                for layer, floor, done, needed in zip(layers, floors, spans(step - 1), spans(step)):
+                    stop = lang.minimum(needed.last + 1, k.size(layer.rows))
+                    layer.emit(k, index, lang.maximum(done.last + 1, floor), stop)
     return k.launch(tasks.count, work)
 
 
-def _on_rings(chain: Chain, stage: Stage) -> Stage:
+def _on_rings(chain: Chain, layer: Layer) -> Layer:
     def redirected(view: View) -> View:
         if view.buffer not in chain.rings:
             return view
-        axis, rows = stage.image_rank, chain.ring_rows[view.buffer]
+        axis, rows = layer.image_rank, chain.ring_rows[view.buffer]
         strides = (0,) * axis + view.strides[axis:]
         return Ring(chain.rings[view.buffer], view.shape, strides, view.offset, axis, rows)
 
-    views = {x: redirected(view) for x, view in stage.site.views.items()}
-    return replace(stage, site=replace(stage.site, views=views))
+    views = {x: redirected(view) for x, view in layer.site.views.items()}
+    return replace(layer, site=replace(layer.site, views=views))
 
 
 def _work(chain: Chain) -> Work:
     """Its line in a profile. What stays in the rings is no traffic."""
-    works = [s.site.work(s.op.algorithm, s.op.flops) if s.op else s.site.work("loop") for s in chain.stages]
-    views = (stage.site.views[x] for stage in chain.stages for x in (*stage.site.reads, stage.site.result))
+    works = [s.site.work(s.op.algorithm, s.op.flops) if s.op else s.site.work("loop") for s in chain.layers]
+    views = (layer.site.views[x] for layer in chain.layers for x in (*layer.site.reads, layer.site.result))
     outside = (view for view in views if view.buffer not in chain.rings)
     return replace(
         works[0],
