@@ -22,7 +22,12 @@ REPOSITORY = Path(__file__).parents[1]
 
 _EXPORTER = ("torch==2.13.0", "transformers==4.57.6", "optimum-onnx==0.1.0", "onnxruntime", "timm")
 _EXPORT = """
-import sys
+import sys, torch
+try:
+    import torchvision  # DETR's backbone imports it, and calls none of its ops
+except RuntimeError:  # its ops are missing if it was built for CUDA and torch was not
+    for op in "nms", "qnms":
+        torch.library.define(f"torchvision::{op}", "(Tensor boxes, Tensor scores, float overlap) -> Tensor")
 from optimum.exporters.onnx import main_export
 main_export(sys.argv[1], sys.argv[2], task=sys.argv[3], do_validation=False)
 """
