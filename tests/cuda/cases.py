@@ -7,8 +7,9 @@ import numpy as np
 
 import oarlock
 from oarlock import ops
-from oarlock.backends.cuda.compiler import SiteLaunch, compile_graph
+from oarlock.backends.cuda.backend import CudaBackend, SiteLaunch
 from oarlock.backends.cuda.facts import Facts
+from oarlock.backends.interface import compile_graph
 from oarlock.ir import Graph, Symbol, as_dtype, interpret, is_float
 from oarlock.runtime.ports import bind_sizes
 from oarlock.testing.checks import assert_close
@@ -46,7 +47,9 @@ class Case:
 def launches(graph, shapes, gpu):
     """The kernels that the graph gets for inputs of these shapes, up to its first step on the host."""
     facts = Facts(bind_sizes(graph.input_names, [x.shape for x in graph.inputs], shapes))
-    sites = itertools.takewhile(lambda step: isinstance(step, SiteLaunch), compile_graph(graph).steps)
+    sites = itertools.takewhile(
+        lambda step: isinstance(step, SiteLaunch), compile_graph(CudaBackend(), graph).steps
+    )
     return [launch for site in sites for launch in site.launches(gpu, facts)]
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import oarlock
 from oarlock import inference, ops
-from oarlock.backends.cuda import compiler
+from oarlock.backends.cuda import backend
 from oarlock.errors import InputError
 from oarlock.ir import Graph, Symbol, interpret, located
 from oarlock.runtime.cuda.arrays import DeviceArray
@@ -57,7 +57,7 @@ def test_a_shape_is_recorded_once_and_a_similar_one_writes_no_kernel(simulator, 
     model = on_gpu(layers, [Symbol("n"), 8])
     for _ in range(2):
         model(np.ones((31, 8), np.float32))
-    monkeypatch.setattr(compiler, "_write", None)
+    monkeypatch.setattr(backend, "_write", None)
     model(np.ones((27, 8), np.float32))
     assert simulator.graphs == 2
 

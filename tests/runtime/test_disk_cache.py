@@ -48,7 +48,7 @@ def load_and_check(file, scale=2):
 
 def start(path):
     y = oarlock.load(path)(np.float32([[1, 2, 3]]))
-    compiler = {"google.protobuf", "onnx", "oarlock.passes", "oarlock.backends.cpu.compiler"}
+    compiler = {"google.protobuf", "onnx", "oarlock.passes", "oarlock.backends.cpu.backend"}
     print(y.tolist(), "cold" if compiler & set(sys.modules) else "warm")
 
 

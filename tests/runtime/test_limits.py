@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from oarlock.runtime import limits
+from oarlock.machine import limits
 
 CASES = {  # the process's membership, the files of the hierarchy, and the cores that 16 come down to
     "no cgroups": (None, {}, 16),

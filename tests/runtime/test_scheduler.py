@@ -33,7 +33,8 @@ def test_a_program_may_be_longer_than_a_job():
 def crowd():
     from concurrent.futures import ThreadPoolExecutor
 
-    from oarlock.runtime import limits, pool
+    from oarlock.machine import limits
+    from oarlock.runtime import pool
     from tests.runtime.programs import Program, launch, runner, vector
 
     def clear(k, i, y):

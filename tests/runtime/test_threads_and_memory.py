@@ -10,7 +10,7 @@ import pytest
 import oarlock
 from oarlock import ops
 from oarlock.errors import InputError
-from oarlock.runtime import limits
+from oarlock.machine import limits
 from oarlock.runtime.memory import Shelf, address_of
 from tests.runtime.models import affine, graph_of, in_new_process, network_graph, picture, resident_bytes
 

@@ -18,7 +18,7 @@ from oarlock.cli.pictures import Normalisation
 from oarlock.cli.profile_page import Roofs, render
 from oarlock.cli.roofs import copy_gbps, peak_gflops
 from oarlock.cli.terminal import Columns, print_json, print_table, say
-from oarlock.runtime.limits import usable_cores
+from oarlock.machine.limits import usable_cores
 
 
 def profile(

@@ -14,7 +14,7 @@ from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver import disk_cache
 from oarlock.ir import Array
-from oarlock.runtime import limits
+from oarlock.machine import limits
 
 #: Hears (kernels compiled, kernels to compile).
 Progress: TypeAlias = Callable[[int, int], None]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from oarlock.backends.cpu.isa import Isa
+from oarlock.driver.targets import TARGETS
 from oarlock.errors import OarlockError
 
 PRECISIONS = ("fp32", "bf16")
-TARGETS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
             raise OarlockError(f"threads must be a positive integer or None, not {self.threads!r}")
-        for name, choices in (("precision", PRECISIONS), ("target", TARGETS)):
+        for name, choices in (("precision", PRECISIONS), ("target", tuple(TARGETS))):
             if (value := getattr(self, name)) not in choices:
                 raise OarlockError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        if self.target == "cuda" and self.precision != "fp32":
+        if self.precision not in TARGETS[self.target].precisions:
             hint = "on a GPU, leave it out: the model's own float16 and bfloat16 tensors still work"
             raise OarlockError(f"precision={self.precision!r} is for the CPU only", hint)

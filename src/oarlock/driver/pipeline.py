@@ -18,6 +18,7 @@ from oarlock.driver.assembling import Assembler, Progress
 from oarlock.driver.haste import haste
 from oarlock.driver.options import Options
 from oarlock.driver.sources import FileSource, Source, weight_bytes
+from oarlock.driver.targets import TARGETS
 from oarlock.errors import OarlockError, Unsupported
 from oarlock.frontends import Lengths
 from oarlock.importing import importing
@@ -31,15 +32,11 @@ def lower(
     graph: Graph, options: Options, on_launch: Callable[[Launch], object] = lambda launch: None
 ) -> Program:
     """The kernels, as LLVM text, for a graph that is not optimised any further."""
-    if options.target == "cuda":
-        with importing:
-            from oarlock.backends.cuda import compiler
-
-        return compiler.compile_graph(graph)
     with importing:
-        from oarlock.backends.cpu import compile_graph
+        from oarlock.backends.interface import compile_graph
 
-    return compile_graph(graph, isa_of(options), options.precision, on_launch)
+    backend = TARGETS[options.target].backend(isa_of(options), options.precision)
+    return compile_graph(backend, graph, on_launch)
 
 
 def isa_of(options: Options) -> Isa:
@@ -60,7 +57,7 @@ def build(
 
     callers_error = sys.exception()
     try:
-        if options.target == "cuda":  # its kernels are written, and cached, as shapes call for them
+        if not TARGETS[options.target].assembles_ahead:
             return make()
         choices = _choices(options, values, lengths)
         if isinstance(source, FileSource):
@@ -120,7 +117,7 @@ def _compile(
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
     tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
-    if options.target == "cuda":
+    if not TARGETS[options.target].assembles_ahead:
         return Compiled(lower(graph, options), {}, *interface)
     with Assembler(isa_of(options)) as assembler:
         program = lower(graph, options, lambda launch: assembler.submit(launch.code))

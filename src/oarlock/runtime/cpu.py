@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from oarlock.importing import importing
 from oarlock.ir import Array, DType, Shape
+from oarlock.machine import limits
 from oarlock.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
 from oarlock.program.records import MOST_STEPS, MOST_THREADS
-from oarlock.runtime import limits, linking
+from oarlock.runtime import linking
 from oarlock.runtime.executor import HostStage, StageRunner
 from oarlock.runtime.memory import Block, Shelf, address_of
 from oarlock.runtime.pool import worker_pool

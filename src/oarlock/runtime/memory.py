@@ -14,8 +14,8 @@ import numpy as np
 
 from oarlock.errors import InputError
 from oarlock.ir import Array, DTypeLike
+from oarlock.machine import limits
 from oarlock.program import ALIGNMENT_BYTES, aligned
-from oarlock.runtime import limits
 
 HUGE_PAGE_BYTES = 2 << 20
 LARGEST_KEPT_BYTES = 1 << 30

@@ -19,8 +19,8 @@ from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.driver import disk_cache
 from oarlock.importing import importing
+from oarlock.machine import limits
 from oarlock.program.records import LINE, MOST_THREADS, Pool, Worker
-from oarlock.runtime import limits
 from oarlock.runtime.memory import Block
 from oarlock.runtime.once import once
 

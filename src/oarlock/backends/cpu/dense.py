@@ -1,37 +1,49 @@
-"""The kernels that do a network's arithmetic: matrix products and every kind of convolution."""
+"""The op that stands for a dense kernel in a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
 
-from oarlock.backends.cpu.algorithms import choose_kernels
-from oarlock.backends.cpu.anchor import Dense, flushing
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+
+from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
-from oarlock.backends.cpu.strips import rings
-from oarlock.backends.cpu.strips.chains import Chain
-from oarlock.backends.cpu.strips.partition import group_into_chains
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Node
-from oarlock.program import Step, View
+from oarlock.ir import Node, Op, Size, TensorType
+from oarlock.program import Launch
 
-__all__ = ["ANCHORS", "choose_kernels", "launches", "needs_unit_stride"]
 
-ANCHORS = (Dense,)
+class Dense(Op):
+    """A convolution or matrix product with its algorithm chosen and its weights packed."""
+
+    result: TensorType
+    flops: Size  # of the textbook algorithm
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result
+
+    @property
+    def algorithm(self) -> str:
+        raise NotImplementedError
+
+    def needs_unit_stride(self, position: int) -> bool:
+        """Whether the last axis of that operand must be contiguous."""
+        return True
+
+    def emit(self, k: Kernel, site: Site) -> Size:
+        """Write the whole kernel, and return the number of its tasks."""
+        raise NotImplementedError
+
+    def launch(self, site: Site, isa: Isa) -> Launch:
+        with Kernel(isa) as k, flushing([site]):
+            tasks = self.emit(k, site)
+        return k.launch(tasks, site.work(self.algorithm, self.flops))
 
 
 def needs_unit_stride(node: Node, position: int) -> bool:
     return isinstance(node.op, Dense) and node.op.needs_unit_stride(position)
 
 
-def launches(
-    sites: Sequence[Site], isa: Isa, otherwise: Callable[[Site], list[Step]], outputs: Sequence[View]
-) -> Iterator[Step]:
-    """The steps for `sites`, in order. `otherwise` makes those that are no dense kernel."""
-    for part in group_into_chains(sites, outputs, isa):
-        if isinstance(part, Chain):
-            yield rings.launch(part, isa)
-        elif part.anchor and isinstance(op := part.anchor.op, Dense):
-            with Kernel(isa) as k, flushing([part]):
-                tasks = op.emit(k, part)
-            yield k.launch(tasks, part.work(op.algorithm, op.flops))
-        else:
-            yield from otherwise(part)
+def flushing(sites: Iterable[Site]) -> AbstractContextManager[None]:
+    """Flushes denormals if no result can tell. Trained weights hold many, which slow some processors."""
+    return lang.float_mode(flushes=True) if all(site.may_flush for site in sites) else nullcontext()

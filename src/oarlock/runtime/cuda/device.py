@@ -13,8 +13,8 @@ import numpy as np
 from oarlock.backends.cuda.gpu import VECTOR_BYTES
 from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
 from oarlock.ir import Array, Shape
+from oarlock.machine import limits
 from oarlock.program import Buffer, HostCall, Program
-from oarlock.runtime import limits
 from oarlock.runtime.cuda import driver as drivers
 from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.runtime.cuda.segment import Segment

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock.backends.cuda.compiler import SiteLaunch
+from oarlock.backends.cuda.backend import SiteLaunch
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.kernel import ERROR_WORD, MOST_ELEMENTS, GridLaunch
 from oarlock.errors import InputError

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.anchor import Dense
 from oarlock.backends.cpu.conv.geometry import Geometry
+from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.weights import precomputed
 from oarlock.backends.cpu.indices import (
     Bindings,

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.backends.cpu.anchor import Dense
 from oarlock.backends.cpu.conv.geometry import Geometry
+from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
 from oarlock.backends.cpu.gemm.paired_product import emitter_for
 from oarlock.backends.cpu.gemm.paired_tile import PairedTile

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from oarlock import ops
-from oarlock.backends.cpu.anchor import Dense
+from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading, panel_depth
 from oarlock.backends.cpu.gemm.paired_product import emitter_for
 from oarlock.backends.cpu.gemm.product import Product

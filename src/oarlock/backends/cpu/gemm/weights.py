@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from oarlock import ops
-from oarlock.backends.cpu.anchor import Dense
+from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.balancing import is_dense
 from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.tile import Tile

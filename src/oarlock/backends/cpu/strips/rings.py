@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from oarlock import lang
-from oarlock.backends.cpu.anchor import flushing
+from oarlock.backends.cpu.dense import flushing
 from oarlock.backends.cpu.indices import split_index
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel

@@ -11,7 +11,7 @@ import operator
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends.cpu.anchor import Dense
+from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums, Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits, split_index

@@ -1,8 +1,8 @@
-"""Groups a graph into sites, and hands each to the kernel that suits it once the sizes of a run are known."""
+"""Hands each site of a graph to the GPU kernel that suits it, once the sizes of a run are known."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from oarlock import ops
@@ -13,13 +13,12 @@ from oarlock.backends.cuda.kernel import GridLaunch
 from oarlock.backends.cuda.nest_kernel import nest_launches
 from oarlock.backends.cuda.product import product_launches
 from oarlock.backends.cuda.sequential import argsort, scan, scatter
-from oarlock.backends.fusion.grouping import host_call, schedule
-from oarlock.backends.fusion.lowering import lower
+from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.nests import Nest
 from oarlock.ir import Graph
-from oarlock.program import Launch, Program, Step
+from oarlock.program import Launch
 
 _PRODUCTS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 _KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort} | dict.fromkeys(
@@ -56,15 +55,17 @@ def _write(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
         yield from _KERNELS[type(site.anchor.op)](site, gpu, facts)
 
 
-def compile_graph(graph: Graph) -> Program:
-    """The steps that compute `graph`, on any GPU."""
+class CudaBackend:
+    """Its programs run on any GPU."""
 
-    def step(site: Site) -> Step:
-        if site.anchor and site.anchor.op.on_host:
-            return host_call(site, compile_graph)
-        buffers = tuple(dict.fromkeys(view.buffer for view in site.views.values()))
-        return SiteLaunch("", buffers, site.result.type.count, 0, site.work("chosen for each shape"), site)
+    anchors = Anchors(_PRODUCTS)
 
-    graph = lower(graph, lambda graph: graph, _PRODUCTS)
-    plan = schedule(graph, Anchors(_PRODUCTS))
-    return Program(plan.inputs, plan.outputs, tuple(map(step, plan.sites)), graph.guards)
+    def choose_kernels(self, graph: Graph) -> Graph:
+        return graph
+
+    def join(self, plan: Schedule) -> Iterable[Site]:
+        return plan.sites
+
+    def launches(self, part: Site) -> Iterable[Launch]:
+        buffers = tuple(dict.fromkeys(view.buffer for view in part.views.values()))
+        return [SiteLaunch("", buffers, part.result.type.count, 0, part.work("chosen for each shape"), part)]

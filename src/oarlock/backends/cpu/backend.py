@@ -1,0 +1,50 @@
+"""Hands each site of a graph to the CPU kernel that suits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from oarlock import ops
+from oarlock.backends.cpu import algorithms, dense
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.loops import nest_kernel
+from oarlock.backends.cpu.loops.sequential import scan, scatter
+from oarlock.backends.cpu.loops.sorting import argsort
+from oarlock.backends.cpu.strips import rings
+from oarlock.backends.cpu.strips.chains import Chain
+from oarlock.backends.cpu.strips.partition import group_into_chains
+from oarlock.backends.fusion.grouping import Schedule
+from oarlock.backends.fusion.placement import Anchors
+from oarlock.backends.fusion.sites import Site
+from oarlock.errors import Unsupported
+from oarlock.ir import Graph
+from oarlock.program import Launch
+
+KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    isa: Isa
+    precision: str = "fp32"
+
+    anchors = Anchors((dense.Dense,), dense.needs_unit_stride)
+
+    def choose_kernels(self, graph: Graph) -> Graph:
+        return algorithms.choose_kernels(graph, self.isa, self.precision)
+
+    def join(self, plan: Schedule) -> Iterable[Site | Chain]:
+        return group_into_chains(plan.sites, plan.outputs, self.isa)
+
+    def launches(self, part: Site | Chain) -> Iterable[Launch]:
+        if isinstance(part, Chain):
+            return [rings.launch(part, self.isa)]
+        if part.anchor is None:
+            return nest_kernel.launches(part, self.isa)
+        op = part.anchor.op
+        if isinstance(op, dense.Dense):
+            return [op.launch(part, self.isa)]
+        if type(op) not in KERNELS:
+            raise Unsupported(f"there is no kernel for {part.anchor}", where=part.anchor.where)
+        return KERNELS[type(op)](part, self.isa)
