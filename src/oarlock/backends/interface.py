@@ -10,7 +10,7 @@ from oarlock.backends.fusion.grouping import Schedule, host_call, schedule
 from oarlock.backends.fusion.lowering import lower
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Graph
+from oarlock.ir import Graph, Op
 from oarlock.program import Launch, Program, Step
 
 #: Neighbouring sites that a back end runs as one kernel.
@@ -28,7 +28,10 @@ class Backend(Protocol[Joined]):
     def join(self, plan: Schedule) -> Iterable[Site | Joined]:
         """The sites in order, but for those that it joins."""
 
-    def launches(self, part: Site | Joined) -> Iterable[Launch]:
+    def runs_on_host(self, op: Op) -> bool:
+        """Whether it leaves the op to Python."""
+
+    def launches(self, part: Site | Joined) -> Iterable[Step]:
         """The kernels that do a part, in order."""
 
 
@@ -40,10 +43,11 @@ def compile_graph(
     plan = schedule(graph, backend.anchors)
     steps: list[Step] = []
     for part in backend.join(plan):
-        if isinstance(part, Site) and part.anchor and part.anchor.op.on_host:
+        if isinstance(part, Site) and part.anchor and backend.runs_on_host(part.anchor.op):
             steps.append(host_call(part, partial(compile_graph, backend, on_launch=on_launch)))
             continue
-        for launch in backend.launches(part):
-            on_launch(launch)
-            steps.append(launch)
+        for step in backend.launches(part):
+            if isinstance(step, Launch):
+                on_launch(step)
+            steps.append(step)
     return Program(plan.inputs, plan.outputs, tuple(steps), graph.guards)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from oarlock.lang.arithmetic import clamp
 from oarlock.lang.emitter import current
 from oarlock.lang.types import SIGNED, Scalar, boolean, i32, i64, spell
-from oarlock.lang.values import Index, Operand, Val, as_val, const, pure
+from oarlock.lang.values import Index, Operand, Val, as_val, const, overloaded, pure
 
 
 def vector(elements: Iterable[Scalar], dtype: DTypeLike) -> Val:
@@ -98,3 +98,18 @@ def any_lane(mask: Val) -> Val:
         return mask
     bits = current().pure(f"bitcast {mask.typed} to i{mask.lanes}").text
     return Val(*current().pure(f"icmp ne i{mask.lanes} {bits}, 0"), boolean)
+
+
+def lane_bits(mask: Val) -> Val:
+    """An int64 whose bit i is lane i of a mask of 2 to 64 lanes."""
+    bits = current().pure(f"bitcast {mask.typed} to i{mask.lanes}")
+    return Val(*(current().pure(f"zext i{mask.lanes} {bits.text} to i64") if mask.lanes < 64 else bits), i64)
+
+
+def lowest_bit(bits: Val) -> Val:
+    """The position of the lowest bit that is set, or the width if none is."""
+    return overloaded("cttz", bits, flag="false")
+
+
+def count_bits(bits: Val) -> Val:
+    return overloaded("ctpop", bits)

@@ -1,4 +1,4 @@
-"""Non-maximum suppression: host ops, since the number of boxes that survive depends on the data.
+"""Non-maximum suppression. The number of boxes that survive depends on the data.
 
 A box is (x0, y0, x1, y1). With `offset` 1 its coordinates count pixels, both ends included.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
+from oarlock.ir import F64, I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
 
 
 def _overlaps(a: Array, b: Array, offset: int) -> tuple[Array, Array]:
@@ -74,8 +74,8 @@ class Suppression(Op):
     def _in_image(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
         """Rows (class, box), and their scores.
 
-        No score rises, and a box suppresses only worse ones. So once the image has its fill, a candidate
-        below the worst that is kept can change nothing.
+        No positive score rises, and a box suppresses only worse ones. So once the image has its fill, a
+        candidate below the worst that is kept can change nothing.
         """
         rows, finals = np.empty((0, 2), I64), np.empty(0, scores.dtype)
         least = scores.dtype.type(self.score_threshold)
@@ -89,8 +89,8 @@ class Suppression(Op):
             finals = np.concatenate([finals, final])
             chosen = np.sort(_best_first(finals, self.kept_per_image))
             rows, finals = rows[chosen], finals[chosen]
-            if len(finals) == self.kept_per_image:
-                least = finals.min(initial=np.inf)
+            if len(finals) == self.kept_per_image and least >= 0:
+                least = max(least, finals.min(initial=np.inf))
         return rows, finals
 
 
@@ -130,7 +130,10 @@ class MatrixSuppression(Suppression):
         is_better = np.tri(len(boxes), k=-1, dtype=bool)
         iou = np.where(is_better, _overlaps(boxes[:, None], boxes, self.offset)[0], 0)
         worst = np.fmax.reduce(iou, 1, initial=0)
-        decay = (1 - iou) / (1 - worst) if self.sigma is None else np.exp((worst**2 - iou**2) * self.sigma)
+        if self.sigma is None:
+            decay = (1 - iou) / (1 - worst)
+        else:  # NumPy's own float32 exp is not correctly rounded
+            decay = np.exp((worst**2 - iou**2) * self.sigma, dtype=F64).astype(iou.dtype)
         decayed = scores * np.fmin.reduce(decay, 1, where=is_better, initial=1)
         kept = np.flatnonzero(decayed > self.decayed_threshold)
         return kept, decayed[kept]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from oarlock import ops
@@ -11,6 +11,8 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.loops import nest_kernel
 from oarlock.backends.cpu.loops.sequential import scan, scatter
 from oarlock.backends.cpu.loops.sorting import argsort
+from oarlock.backends.cpu.selection.nonzero import nonzero
+from oarlock.backends.cpu.selection.suppression import suppression
 from oarlock.backends.cpu.strips import rings
 from oarlock.backends.cpu.strips.chains import Chain
 from oarlock.backends.cpu.strips.partition import group_into_chains
@@ -18,10 +20,17 @@ from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
 from oarlock.errors import Unsupported
-from oarlock.ir import Graph
-from oarlock.program import Launch
+from oarlock.ir import Graph, Op
+from oarlock.program import Step
 
-KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort}
+KERNELS: dict[type[Op], Callable[[Site, Isa], Iterable[Step]]] = {
+    ops.Scan: scan,
+    ops.Scatter: scatter,
+    ops.ArgSort: argsort,
+    ops.NonZero: nonzero,
+    ops.GreedySuppression: suppression,
+    ops.MatrixSuppression: suppression,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,10 @@ class CpuBackend:
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
         return group_into_chains(plan.sites, plan.outputs, self.isa)
 
-    def launches(self, part: Site | Chain) -> Iterable[Launch]:
+    def runs_on_host(self, op: Op) -> bool:
+        return op.on_host and type(op) not in KERNELS
+
+    def launches(self, part: Site | Chain) -> Iterable[Step]:
         if isinstance(part, Chain):
             return [rings.launch(part, self.isa)]
         if part.anchor is None:

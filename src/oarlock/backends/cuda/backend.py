@@ -17,7 +17,7 @@ from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.nests import Nest
-from oarlock.ir import Graph
+from oarlock.ir import Graph, Op
 from oarlock.program import Launch
 
 _PRODUCTS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
@@ -65,6 +65,9 @@ class CudaBackend:
 
     def join(self, plan: Schedule) -> Iterable[Site]:
         return plan.sites
+
+    def runs_on_host(self, op: Op) -> bool:
+        return op.on_host
 
     def launches(self, part: Site) -> Iterable[Launch]:
         buffers = tuple(dict.fromkeys(view.buffer for view in part.views.values()))
