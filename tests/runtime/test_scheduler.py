@@ -5,16 +5,16 @@ import pytest
 
 from oarlock import lang
 from oarlock.errors import InputError
+from oarlock.machine.costs import TASK_CYCLES
 from oarlock.program import Program
 from oarlock.program.records import MOST_STEPS
-from oarlock.runtime.segment import GRAIN_FLOPS
 from tests.runtime.models import in_new_process
 from tests.runtime.programs import N, chain, launch, mirrored, runner, vector
 
 COSTS = {  # of each step, in flops
     "every step shared": lambda step: 0,
     "every step alone": lambda step: 1,
-    "turn about": lambda step: 1 if step % 3 else GRAIN_FLOPS * 100,
+    "turn about": lambda step: 1 if step % 3 else TASK_CYCLES * 5000,
 }
 
 

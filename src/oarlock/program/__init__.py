@@ -60,7 +60,7 @@ class View:
 
 @dataclass(frozen=True)
 class Work:
-    """What a launch does, for profiles."""
+    """What a launch does, for profiles and for sharing it out."""
 
     name: str  # the fused ops, such as "conv+maximum"
     algorithm: str
@@ -69,6 +69,8 @@ class Work:
     flops: Size = 0
     traffic_bytes: Size = 0
     where: str = ""
+    #: Roughly what all its tasks take on one core, by `machine.costs`; 0 if that is not known.
+    cycles: Size = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from oarlock.backends.loopnest.kernel import SYMBOL
 from oarlock.errors import InputError
 from oarlock.ir import Array, Shape
+from oarlock.machine.costs import TASK_CYCLES
 from oarlock.program import Buffer, Launch, aligned
 from oarlock.program.records import Job, Row
 from oarlock.runtime import arena
@@ -31,10 +32,6 @@ if TYPE_CHECKING:
 _ABSOLUTE, _ARENA, _SHARED = 1, 2, 3
 
 _MOST_PLANS = 64
-
-# Work is weighed in flops, with a byte moved as dear as this many. A grain is about a microsecond of it.
-FLOPS_PER_BYTE = 4
-GRAIN_FLOPS = 200_000
 
 
 class Plan(NamedTuple):
@@ -167,6 +164,5 @@ class Segment:
 
 def _grain(launch: Launch, code: SizeCode) -> str:
     """How many tasks make a grain. Those of a launch that does not say what it costs count as one each."""
-    work = launch.work
-    cost = code.let(f"{code[work.flops]} + {FLOPS_PER_BYTE} * {code[work.traffic_bytes]}")
-    return code.let(f"max({GRAIN_FLOPS} * {code[launch.tasks]} // {cost}, 1) if {cost} else 1")
+    cycles = code[launch.work.cycles]
+    return code.let(f"max({TASK_CYCLES} * {code[launch.tasks]} // {cycles}, 1) if {cycles} else 1")

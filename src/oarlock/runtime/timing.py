@@ -26,5 +26,6 @@ class Timing:
             result=work.result and work.result.substitute(sizes),
             flops=substitute(work.flops, sizes),
             traffic_bytes=substitute(work.traffic_bytes, sizes),
+            cycles=substitute(work.cycles, sizes),
         )
         return cls(concrete, tasks, seconds)

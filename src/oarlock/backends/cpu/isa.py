@@ -7,27 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as binding
-import numpy as np
-from numpy.typing import DTypeLike
 
 from oarlock.errors import OarlockError
 from oarlock.lang import Target
+from oarlock.machine.core import Core
 
 
 @dataclass(frozen=True, kw_only=True)
-class Isa(Target):
-    """A processor as kernels see it. `l2_bytes` is one core's, on a typical member."""
+class Isa(Target, Core):
+    """A core and its instructions. Until they are detected, its caches are those of a typical member."""
 
     name: str
-    vector_bytes: int
-    registers: int
-    has_spare_adders: bool = False  # two adders beside its two FMA units, and the registers to feed them
-
-    l2_bytes: int = 512 << 10
-
-    def lanes(self, dtype: DTypeLike = np.float32) -> int:
-        """How many elements of `dtype` fill a vector register."""
-        return self.vector_bytes // np.dtype(dtype).itemsize
 
     def __str__(self) -> str:
         return self.name
@@ -52,6 +42,7 @@ AVX2 = Isa(
     features="+avx2,+fma,+f16c,+bmi,+bmi2,+lzcnt,+movbe",
     vector_bytes=32,
     registers=16,
+    l2_bytes=512 << 10,
     has_fma=True,
     has_f16c=True,
 )
@@ -73,6 +64,7 @@ NEON = Isa(
     features="+neon",
     vector_bytes=16,
     registers=32,
+    l2_bytes=512 << 10,
     has_fma=True,
     has_f16c=True,
 )
@@ -84,11 +76,11 @@ def host_isas() -> tuple[Isa, ...]:
     """Every instruction set that this machine runs, the widest first."""
     triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return (replace(NEON, triple=triple),)
+        return (replace(NEON, triple=triple).with_detected_caches(),)
     present = binding.get_host_cpu_features()
     is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
-        replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16)
+        replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16).with_detected_caches()
         for isa in (AVX512, AVX2, SSE42)
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]

@@ -11,6 +11,7 @@ arguments of a plan never change, and a run fills in `bases` alone. `bases[0]` i
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Self
 
 from oarlock import lang
@@ -19,7 +20,8 @@ from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
 from oarlock.ir import Size
 from oarlock.ir.sizes import ceil_div
 from oarlock.lang import Index, Ptr, Val
-from oarlock.program import ALIGNMENT_BYTES, Buffer
+from oarlock.machine import costs
+from oarlock.program import ALIGNMENT_BYTES, Buffer, Launch, Work
 
 
 class Kernel(BaseKernel[Isa]):
@@ -49,6 +51,11 @@ class Kernel(BaseKernel[Isa]):
             return start.view(buffer.dtype)
         self.arguments.append(buffer)
         return lang.pointer_at(self._bases[self._next_slot()] + self._next_slot(), buffer.dtype)
+
+    def launch(self, tasks: Size, work: Work, cycles: Size | None = None) -> Launch:
+        """`cycles` are those of its instructions, by default of its flops. Those of its traffic are added."""
+        busy = costs.arithmetic(self.isa, work.flops) if cycles is None else cycles
+        return super().launch(tasks, replace(work, cycles=busy + costs.traffic(self.isa, work.traffic_bytes)))
 
     def fail(self, code: Index) -> None:
         self._bases.atomic_store(code, "monotonic")

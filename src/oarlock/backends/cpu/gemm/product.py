@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.gemm.contraction import Blocking, Contraction, Reading
-from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums
+from oarlock.backends.cpu.gemm.tile import Lookahead, Sums
 from oarlock.backends.cpu.indices import Bindings, is_inside, split_index
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import Blocks, Tasks
@@ -19,6 +19,7 @@ from oarlock.backends.loopnest.formulas import Load, is_guard, walk
 from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
+from oarlock.machine.core import CACHE_LINE_BYTES
 from oarlock.program import Buffer
 
 

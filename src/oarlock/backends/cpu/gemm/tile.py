@@ -14,8 +14,6 @@ from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, regist
 
 Sums: TypeAlias = list[list[Register[Val]]]
 
-CACHE_LINE_BYTES = 64
-
 _MOST_ROWS = 8  # more measure no faster, and each needs a register for its pointer
 _MOST_UNROLLED = 4
 _BLOCK_STEPS = 16

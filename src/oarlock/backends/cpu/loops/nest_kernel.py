@@ -29,7 +29,6 @@ from oarlock.program import Launch, Work
 
 _SHORTEST_CHUNK = 64  # terms that a partial total stands for
 _TILES_ACROSS = 16
-_UNCACHED_BYTES = 32 << 20
 
 
 def launches(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -104,7 +103,7 @@ def _registers(nest: Nest, choice: Vectorization) -> int:
 def _may_stream(nest: Nest, choice: Vectorization, isa: Isa) -> bool:
     """Whether the result is too large for any cache, and is written in order as aligned vectors."""
     size, lane = nest.store.buffer.size_bytes, choice.lane
-    if nest.folds or choice.across or lane is None or not isinstance(size, int) or size < _UNCACHED_BYTES:
+    if nest.folds or choice.across or lane is None or not isinstance(size, int) or size < isa.l3_bytes:
         return False
     stride, rest = sizes.linear_in(nest.store.address, lane) or (0, 0)
     is_aligned = known_divisor(rest) % choice.width == 0 and choice.width == isa.lanes(nest.store.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends.cpu.dense import Dense
-from oarlock.backends.cpu.gemm.tile import CACHE_LINE_BYTES, Lookahead, Sums, Tile
+from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits, split_index
 from oarlock.backends.cpu.isa import Isa
@@ -23,6 +23,7 @@ from oarlock.backends.cpu.winograd.patches import PatchEmitter, Patches
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import BOOL, F32, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, loop, when
+from oarlock.machine.core import CACHE_LINE_BYTES
 from oarlock.program import Buffer, View
 
 _L2_SHARE = 5 / 8
