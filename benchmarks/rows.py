@@ -58,6 +58,46 @@ def single_op(title, shape, op, *arguments, goal=None, **attributes):
     return Workload(title, _times(shape), noise(x=shape), save, goal=goal)
 
 
+def written(title, size, feeds, model, *arguments, goal):
+    """A model of `benchmarks.loops`."""
+
+    def save(path):
+        from benchmarks import loops  # imports onnx
+
+        path.write_bytes(getattr(loops, model)(*arguments).SerializeToString())
+        return path
+
+    return Workload(title, size, feeds, save, goal=goal)
+
+
+def recurrent(title, op, shape, hidden, directions, goal):
+    size = f"{_times(shape)} to {hidden}"
+    return written(title, size, noise(x=shape), "recurrent", op, shape, hidden, directions, goal=goal)
+
+
+def loop(title, model, trips, width, goal):
+    def feeds(call):
+        return noise(x=(1, width))(call) | {"trips": np.array(trips)}
+
+    return written(title, f"{trips:,} trips, {width} wide", feeds, model, width, goal=goal)
+
+
+def suppression(title, classes, boxes, candidates, most, goal):
+    """Boxes all over a 640x640 picture. Only the candidates' scores pass the threshold."""
+    threshold = 0.25
+
+    def feeds(call):
+        rng = np.random.default_rng(0)
+        centres, sides = rng.uniform(0, 640, (1, boxes, 2)), rng.uniform(10, 200, (1, boxes, 2))
+        scores = rng.uniform(0, threshold / 2, (1, classes, boxes))
+        scores.flat[rng.choice(scores.size, candidates, replace=False)] = rng.uniform(0.3, 1, candidates)
+        corners = np.concatenate([centres - sides / 2, centres + sides / 2], -1)
+        return {"boxes": corners.astype(np.float32), "scores": scores.astype(np.float32)}
+
+    size = f"{classes}x{boxes}, {candidates:,} candidates"
+    return written(title, size, feeds, "suppression", classes, boxes, most, threshold, goal=goal)
+
+
 def convolution_step(title, shape):
     channels = shape[1]
     return Training(title, _times(shape), noise(x=shape, w=(channels, channels, 3, 3), dy=shape), goal=1.0)
@@ -86,6 +126,12 @@ def phonemes(call):
     ids = np.zeros((1, 101), np.int64)
     ids[0, 1::2] = np.random.default_rng(0).integers(14, 60, 50)
     return dict(input=ids, input_lengths=np.array([ids.size]), scales=np.array([0, 1, 0], np.float32))
+
+
+def speech_chunk(call):
+    """32 ms at 16 kHz, after the 64 samples that came before."""
+    sound = noise(input=(1, 576))(call)["input"] / 10
+    return {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
 
 
 MODELS = {
@@ -139,6 +185,15 @@ OPS = {
     ),
 }
 
+LOOPS = {
+    "lstm": recurrent("Bidirectional LSTM", "LSTM", (80, 6, 288), 96, 2, goal=1.5),
+    "gru": recurrent("GRU", "GRU", (300, 1, 64), 128, 1, goal=1.5),
+    "silero": Workload("Silero VAD", "one chunk", speech_chunk, "silero", goal=1.5, static=False),
+    "suppression": suppression("Suppression", 80, 8400, 2400, most=300, goal=1.5),
+    "loop": loop("A loop that adds", "counting", 100_000, 4, goal=1.0),
+    "loop-growing": loop("A loop whose state grows", "growing", 2000, 256, goal=1.0),
+}
+
 # Models and sizes that were picked after the kernels had been tuned.
 HELD_OUT = {
     "squeezenet": network("SqueezeNet 1.1", "squeezenet1_1", (1, 3, 227, 227), goal=1.0),
@@ -158,6 +213,7 @@ GROUPS = {
     "models": MODELS,
     "streams": STREAMS,
     "ops": OPS,
+    "loops": LOOPS,
     "held-out": HELD_OUT,
     "extras": {
         "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),

@@ -154,6 +154,7 @@ SOURCES = {
     "unet": _built("unet"),
     "dcgan": _built("dcgan"),
     "minilm": {"onnx": partial(_on_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")},
+    "silero": {"onnx": partial(_in_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")},
     "piper": {"onnx": partial(_on_hub, "rhasspy/piper-voices", _VOICE, f"{_VOICE}.json")},
     "kokoro": {"onnx": partial(_on_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")},
 }
