@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -102,17 +102,23 @@ class DepthwiseConv(Dense):
         filter_at = w.address([own_phase, line * terms, channel])
         reach = (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
 
+        def accumulate(sums: Sequence[Register[Val]], at: Bindings, is_present: Presence) -> None:
+            with loop(k.size(line.limit)) as t, when(is_inside(k, bounds, {**at, line: t})):
+                pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
+                taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
+                weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]
+                has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
+                self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, has_first, count)
+
         with loop(begin, end) as run, loop(last.phases) as p, whole_vectors(channels, lanes) as c:
             at = {**place, position: run * _RUN, phase: p, channel: c}
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
             sums = [register(start) for _ in range(_RUN)]
-            for is_present in _variants(k.index(column, at), reach, k.size(last.inputs)):
-                with loop(k.size(line.limit)) as t, when(is_inside(k, bounds, {**at, line: t})):
-                    pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
-                    taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
-                    weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]
-                    has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
-                    self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, has_first, count)
+            first, width = k.index(column, at), k.size(last.inputs)
+            with when((first >= 0) & (first + reach < width)):
+                accumulate(sums, at, lambda offset: True)
+            with otherwise():
+                accumulate(sums, at, lambda offset: is_below(first + offset, width))
             is_whole = last.outputs % (_RUN * last.phases) == 0
             for i, total in enumerate(sums):
                 here = {**at, position: run * _RUN + i}
@@ -146,11 +152,3 @@ class DepthwiseConv(Dense):
                 for total, tap in uses[column]:
                     added = fma(factor, weights[tap * depth + member], total.get())
                     total.set(lang.where(tap > 0 or has_first, added, total.get()))
-
-
-def _variants(first: Index, reach: int, width: Index) -> Iterator[Presence]:
-    """Opens a branch for runs inside the image, and one for runs at its edges."""
-    with when((first >= 0) & (first + reach < width)):
-        yield lambda column: True
-    with otherwise():
-        yield lambda column: is_below(first + column, width)

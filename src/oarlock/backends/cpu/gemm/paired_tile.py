@@ -127,12 +127,7 @@ class PairedTile(Tile):
         with loop(0, count, self.lanes) as first:
             some = lang.minimum(count - first, self.lanes)
             with loop(some) as i:
-                total, peak = register(0.0, F32, self.lanes), register(0, u32, self.lanes)
-                for _, vectors in self._triples(source(first + i), gains):
-                    a, b, c = map(abs, vectors)
-                    total.set(total.get() + (a + b + c))
-                    peak.set(lang.maximum(peak.get(), _greatest(a, b, c)))
-                sums[i], peaks[i] = total.get(), peak.get()
+                sums[i], peaks[i] = self._magnitudes(source(first + i), gains)
             # The bits of a float are nearly its logarithm.
             peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
             size = ((peak_bits >> 1) + (bitcast(abs(mean), u32) >> 1)) & _EXPONENT_BITS
@@ -141,15 +136,7 @@ class PairedTile(Tile):
             inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, scaling), F32))  # zeros give exactly zero
             with loop(some) as i:
                 row = rows + (first + i) * self.row_size
-                own, mass = (register(0.0, F32, self.lanes) for _ in range(2))
-                for at, vectors in self._triples(source(first + i), gains):
-                    scaled = [x * scales[i] for x in vectors]
-                    for part, x in enumerate(scaled):
-                        row.store(at + part * self.lanes, x)
-                    own.set(fma(scaled[0], scaled[1], own.get()))
-                    a, b, c = (bitcast(lang.minimum(bitcast(abs(x), u32), _ONE_BITS), F32) for x in scaled)
-                    mass.set(mass.get() + (a + b + c))
-                products[i], sums[i] = own.get(), mass.get()
+                products[i], sums[i] = self._scale(source(first + i), gains, scales[i], row)
             balanced_mass = lang.where(size == scaling, sums.combined(operator.add), 0)
             masses.store(first, lang.where(peak_bits == 0, np.inf, balanced_mass))
             scales.store(0, products.combined(operator.add))
@@ -157,7 +144,34 @@ class PairedTile(Tile):
                 end = rows + ((first + i) * self.row_size + self._terms_size)
                 end[0], end[1] = scales[i], inverses[i]
 
-    def _triples(self, source: Ptr, gains: Ptr) -> Iterator[tuple[Index, list[Val]]]:
+    def _magnitudes(self, source: Ptr, gains: Ptr) -> tuple[Val, Val]:
+        """In each lane, the sum of a row's magnitudes, and the bits of the largest."""
+        total, peak = register(0.0, F32, self.lanes), register(0, u32, self.lanes)
+
+        def measure(at: Index, triple: list[Val]) -> None:
+            a, b, c = map(abs, triple)
+            total.set(total.get() + (a + b + c))
+            peak.set(lang.maximum(peak.get(), _greatest(a, b, c)))
+
+        self._for_triples(source, gains, measure)
+        return total.get(), peak.get()
+
+    def _scale(self, source: Ptr, gains: Ptr, scale: Val, row: Ptr) -> tuple[Val, Val]:
+        """Writes a balanced row. Returns, in each lane, the sum of its pairs' products, and its mass."""
+        own, mass = (register(0.0, F32, self.lanes) for _ in range(2))
+
+        def write(at: Index, triple: list[Val]) -> None:
+            scaled = [x * scale for x in triple]
+            for part, x in enumerate(scaled):
+                row.store(at + part * self.lanes, x)
+            own.set(fma(scaled[0], scaled[1], own.get()))
+            a, b, c = (bitcast(lang.minimum(bitcast(abs(x), u32), _ONE_BITS), F32) for x in scaled)
+            mass.set(mass.get() + (a + b + c))
+
+        self._for_triples(source, gains, write)
+        return own.get(), mass.get()
+
+    def _for_triples(self, source: Ptr, gains: Ptr, body: Callable[[Index, list[Val]], None]) -> None:
         """A loop over the whole triples of source * gains, then the last, each with its place in a row."""
 
         def gained(at: Index, count: int) -> Val:
@@ -165,9 +179,9 @@ class PairedTile(Tile):
 
         whole, tail = self._tail()
         with loop(0, 3 * self.lanes * whole, 3 * self.lanes) as at:
-            yield at, [gained(at + part * self.lanes, self.lanes) for part in range(3)]
+            body(at, [gained(at + part * self.lanes, self.lanes) for part in range(3)])
         if tail[0]:
-            yield 3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail]
+            body(3 * self.lanes * whole, [gained(terms.start, len(terms)) for terms in tail])
 
     def least_mass(self, table: Ptr) -> Val:
         return table[3 * self.span]

@@ -111,25 +111,26 @@ def _may_stream(nest: Nest, choice: Vectorization, isa: Isa) -> bool:
 
 
 def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, is_aligned: bool) -> None:
-    loops = _order(nest, choice)
-    if choice.across:
-        for scope in outermost.nested(loops[:-2], box, hoisted=nest.store, pending=loops[-2:]):
+    def body(scope: VectorScope) -> None:
+        if choice.across:
             emit_tiles(scope, nest.store, choice, box, is_aligned)
-        return
-    short = choice.unrolled
-    for scope in outermost.nested(
-        loops,
+        elif choice.unrolled:
+            _store_unrolled(scope, nest.store, choice.unrolled)
+        else:
+            scope.store(nest.store)
+
+    loops = _order(nest, choice)
+    pending = loops[-2:] if choice.across else [choice.unrolled] if choice.unrolled else []
+    outermost.nested(
+        [i for i in loops if i not in pending],
         box,
         choice.lane,
+        body,
         registers=_registers(nest, choice),
         is_aligned=is_aligned,
         hoisted=nest.store,
-        pending=[short] if short else [],
-    ):
-        if short:
-            _store_unrolled(scope, nest.store, short)
-        else:
-            scope.store(nest.store)
+        pending=pending,
+    )
 
 
 def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:

@@ -33,13 +33,16 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
     lane = free[-1] if free and free[-1] is loops_of(index)[-1] else None
     width, so_far = isa.lanes(dtype), Given(dtype)
     tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {lane: width} if lane else {})
+
+    def scan_line(line: VectorScope) -> None:
+        total = lang.register(ops.identity_of(op.combine, dtype), dtype, line.lanes)
+        with line.looping([along]) as scope:
+            total.set(FUNCTIONS[op.combine](total.get(), scope.value(load(x, index))))
+            scope.values[so_far] = total.get()
+            scope.store(store(y, index, so_far))
+
     with Kernel(isa) as k, tiling.each_box(k) as box:
-        for line in VectorScope(k, width).nested(free, box, lane):
-            total = lang.register(ops.identity_of(op.combine, dtype), dtype, line.lanes)
-            for scope in line.nested([along], {}):
-                total.set(FUNCTIONS[op.combine](total.get(), scope.value(load(x, index))))
-                scope.values[so_far] = total.get()
-                scope.store(store(y, index, so_far))
+        VectorScope(k, width).nested(free, box, lane, scan_line)
     yield k.launch(tiling.count, site.work("scan"))
 
 
@@ -58,9 +61,12 @@ def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     lane = next((i for i in updates.loops[-1:] if i in updates.free and i not in looked_up), None)
     width, room = isa.lanes(compute_dtype(x.dtype)), TASK_WORK // (_ELEMENT_WORK * volume(in_order))
     tiling = Tiling.of(updates.free, room, {lane: width} if lane else {})
+
+    def update(scope: VectorScope) -> None:
+        found = {i: scope.checked(scope.value(at), i.limit) for i, at in updates.positions.items()}
+        with lang.when(functools.reduce(lang.minimum, found.values()) >= 0):
+            scope.inner(found).store(updates.store)
+
     with Kernel(isa) as k, tiling.each_box(k) as box:
-        for scope in VectorScope(k, width).nested(updates.loops, box, lane):
-            found = {i: scope.checked(scope.value(at), i.limit) for i, at in updates.positions.items()}
-            with lang.when(functools.reduce(lang.minimum, found.values()) >= 0):
-                scope.inner(found).store(updates.store)
+        VectorScope(k, width).nested(updates.loops, box, lane, update)
     yield k.launch(tiling.count, site.work("scatter"))

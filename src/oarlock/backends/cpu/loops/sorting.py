@@ -43,7 +43,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
     with Kernel(isa) as k, tiling.each_box(k) as box:
         pairs, spare = (k.pointer(Buffer(I64, 2 * room + 2, private=True)) for _ in range(2))
         n, wanted = k.size(along.limit), k.size(op.count)
-        for row in VectorScope(k, 1).nested(free, box):
+        with VectorScope(k, 1).looping(free, box) as row:
             held, worst_allowed = lang.register(0), lang.register(_GREATEST_KEY)
             with lang.loop(0, n, _BLOCK) as first:
                 end = lang.minimum(first + _BLOCK, n)
@@ -59,7 +59,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
                     held.set(wanted)
                     bar = pairs[2 * lang.maximum(wanted - 1, 0)]
                     worst_allowed.set(lang.maximum(bar, _LEAST_KEY + 1) - 1)
-            for scope in row.nested([rank], {}):
+            with row.looping([rank]) as scope:
                 scope.values[position] = pairs[2 * scope.bindings[rank] + 1]
                 scope.store(store(y, ops.replaced(index, op.axis, rank), position))
     yield k.launch(tiling.count, site.work("merge sort"))

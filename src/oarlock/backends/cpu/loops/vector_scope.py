@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -65,53 +66,53 @@ class VectorScope(Scope):
     def _vector_at(self, lane: Symbol, stretch: Stretch, first: Index) -> VectorScope:
         return self.along(lane, first, stretch.lanes, stretch.end - first if stretch.ragged else None)
 
+    @contextmanager
+    def looping(self, loops: Sequence[Symbol], box: Box | None = None) -> Iterator[VectorScope]:
+        """The scope inside nested loops that each take one value at a time."""
+        with ExitStack() as nest:
+            scope = self
+            for i in loops:
+                begin, end = scope._range(i, box or {})
+                is_single = isinstance(end, Val) and end.base is begin and end.addend == 1
+                scope = scope.inner({i: begin if is_single else nest.enter_context(lang.loop(begin, end))})
+            yield scope
+
     def nested(
         self,
         loops: Sequence[Symbol],
         box: Box,
-        lane: Symbol | None = None,
+        lane: Symbol | None,
+        body: Callable[[VectorScope], None],
         *,
         registers: int = 1,
         is_aligned: bool = True,
         hoisted: Formula | None = None,
         pending: Sequence[Symbol] = (),
-    ) -> Iterator[VectorScope]:
-        """Yields inside each copy of the innermost loop's body.
+    ) -> None:
+        """Nested loops with vectors along `lane`. `body` is written once for each width of vector.
 
         `is_aligned` says that the box cuts the lane's range only between whole steps. Parts of `hoisted`
         are worked out as early as they can be, given that the `pending` symbols are bound later still.
         """
-        if hoisted and (loops or pending):
-            self.hoist(hoisted, [*loops, *pending])
-        if not loops:
-            yield self
-            return
-        i = loops[0]
-        for scope in self._steps(i, box, i is lane, registers, is_aligned):
-            yield from scope.nested(
-                loops[1:],
-                box,
-                lane,
-                registers=registers,
-                is_aligned=is_aligned,
-                hoisted=hoisted,
-                pending=pending,
-            )
 
-    def _steps(
-        self, i: Symbol, box: Box, is_lane: bool, registers: int, is_aligned: bool
-    ) -> Iterator[VectorScope]:
-        begin, end = box.get(i) or (0, self.k.index(i.limit, self.bindings))
-        if is_lane:
-            divisor = known_divisor(i.limit) if is_aligned or i not in box else 1
-            for stretch in self.stretches(begin, end, registers, divisor):
-                with lang.loop(stretch.begin, stretch.end, stretch.lanes) as first:
-                    yield self._vector_at(i, stretch, first)
-        elif isinstance(end, Val) and end.base is begin and end.addend == 1:
-            yield self.inner({i: begin})
-        else:
-            with lang.loop(begin, end) as value:
-                yield self.inner({i: value})
+        def emit(scope: VectorScope, rest: Sequence[Symbol]) -> None:
+            if hoisted and (rest or pending):
+                scope.hoist(hoisted, [*rest, *pending])
+            if not rest:
+                body(scope)
+            elif (i := rest[0]) is lane:
+                divisor = known_divisor(i.limit) if is_aligned or i not in box else 1
+                for stretch in scope.stretches(*scope._range(i, box), registers, divisor):
+                    with lang.loop(stretch.begin, stretch.end, stretch.lanes) as first:
+                        emit(scope._vector_at(i, stretch, first), rest[1:])
+            else:
+                with scope.looping([i], box) as inner:
+                    emit(inner, rest[1:])
+
+        emit(self, loops)
+
+    def _range(self, i: Symbol, box: Box) -> tuple[Index, Index]:
+        return box.get(i) or (0, self.k.index(i.limit, self.bindings))
 
     def start(self, access: Memory) -> lang.Ptr:
         """A fixed offset is an argument, so that all the parts of a stack or a split share one kernel."""
