@@ -10,7 +10,6 @@ from oarlock import ops
 from oarlock.backends.cpu.conv import rewrites
 from oarlock.backends.cpu.conv.depthwise import DepthwiseConv
 from oarlock.backends.cpu.conv.direct import DirectConv
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.costs import Algorithm
 from oarlock.backends.cpu.gemm.matmul import FilterGradient, PackedMatMul
 from oarlock.backends.cpu.gemm.paired_tile import DEEPEST, PairedTile
@@ -20,6 +19,7 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.winograd.convolution import WinogradConv
 from oarlock.backends.cpu.winograd.evenness import channel_gains
 from oarlock.backends.cpu.winograd.patches import Patches
+from oarlock.backends.geometry import Geometry, without_dilated_strides
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
 from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_layers
 
@@ -92,8 +92,10 @@ class _Chooser:
 
     def _convolution(self, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
         if isinstance(op, ops.ConvTranspose):
-            op, x, w = rewrites.in_phases(op, x, w)
-        isa, g = self.isa, Geometry.of(op, x, w, result.shape)
+            op, x = without_dilated_strides(op, x, w)
+        isa, g = self.isa, Geometry.of(op, x.shape, w.shape, result.shape)
+        if isinstance(op, ops.ConvTranspose) and math.prod(g.phases) == 1:
+            return rewrites.as_plain(self.choose, g, x, w, bias)
         if rewritten := self._with_few_channels(op, g, result, x, w, bias):
             return rewritten
         if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels

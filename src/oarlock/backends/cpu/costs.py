@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.winograd.patches import Patches
+from oarlock.backends.geometry import Geometry
 
 _MEMORY_BYTES_PER_CYCLE = 7  # weights that one core can draw from memory
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain

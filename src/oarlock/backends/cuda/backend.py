@@ -16,8 +16,9 @@ from oarlock.backends.cuda.sequential import argsort, scan, scatter
 from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.geometry import without_dilated_strides
 from oarlock.backends.loopnest.nests import Nest
-from oarlock.ir import Graph, Op
+from oarlock.ir import Graph, Node, Op, Value
 from oarlock.program import Launch
 
 _PRODUCTS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
@@ -61,7 +62,14 @@ class CudaBackend:
     anchors = Anchors(_PRODUCTS)
 
     def choose_kernels(self, graph: Graph) -> Graph:
-        return graph
+        def visit(_: Node, node: Node) -> list[Value] | None:
+            if not isinstance(node.op, ops.ConvTranspose):
+                return None
+            x, w, bias = node.inputs
+            op, x = without_dilated_strides(node.op, x, w)
+            return [op(x, w, bias)]
+
+        return graph.rebuild(visit)
 
     def join(self, plan: Schedule) -> Iterable[Site]:
         return plan.sites

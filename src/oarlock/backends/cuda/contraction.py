@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock import ops
 from oarlock.backends.fusion.accesses import loop_index, loops_of, margins_of
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Store
 from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import Shape, Size, Symbol, sizes
@@ -24,8 +24,8 @@ class Factor:
     margins: Shape
 
     @classmethod
-    def of(cls, view: View, index: Sequence[Size], *margins: Size) -> Factor:
-        return cls(view.buffer, view.address(index), margins_of(index, view.shape, *margins))
+    def of(cls, view: View, index: Sequence[Size]) -> Factor:
+        return cls(view.buffer, view.address(index), margins_of(index, view.shape))
 
 
 @dataclass(frozen=True)
@@ -105,34 +105,21 @@ def _filter_gradient(op: ops.ConvFilterGradient, x: View, dy: View, shape: Shape
 
 
 def _transposed_convolution(op: ops.ConvTranspose, x: View, w: View, shape: Shape) -> Contraction:
-    """Input i and tap t reach output i * stride + t * dilation - pad. So outputs fall into phases, each an
-    ordinary convolution with every `period`-th tap, and no inserted zero is multiplied.
-
-    Phases that read the same inputs become columns of one product; others become products of their own.
-    """
+    """Phases that can read the same inputs become columns of one product; others, products of their own."""
     g, i, o, source, channel = _channels(op.groups, w.shape)
     (n,) = loop_index(shape[:1])
-    batch, rows, columns, depth = [g], [n], [], []
-    inputs, taps, outputs, unreached = [], [], [], []
-    for length, kernel, stride, dilation, (pad, _) in zip(
-        shape[1:-1], w.shape[:-2], op.strides, op.dilations, op.pads, strict=True
-    ):
-        common = math.gcd(stride, dilation)  # no tap reaches an output that is not a multiple of this
-        period = stride // common
-        phase, gap = loop_index((period, common))
-        if dilation == 1 and kernel % stride == 0:
-            first = pad // stride
-            q, j = loop_index(((pad + length - 1) // stride - first + 1, kernel // stride))
-            columns.append(phase)
-        else:
-            first = sizes.ceil_div(pad - phase * dilation - gap, stride)
-            q, j = loop_index((sizes.ceil_div(length, stride), sizes.ceil_div(kernel - phase, period)))
-            batch += [phase, gap]
-        rows.append(q)
-        depth.append(j)
-        inputs.append(first + q - j * (dilation // common))
-        taps.append(phase + j * period)
-        outputs.append((first + q) * stride + phase * dilation + gap - pad)
-        unreached.append(-gap)
-    a, b = Factor.of(x, (n, *inputs, source), *unreached), Factor.of(w, (*taps, i, channel), *unreached)
+    batch, rows, columns, depth = [g], [n], list[Size](), list[Size]()
+    inputs, weights, outputs = [], [], []
+    for axis in Geometry.of(op, x.shape, w.shape, shape).axes:
+        (phase,), is_even = loop_index((axis.phases,)), axis.kernel % axis.phases == 0
+        axis, extra = axis.aligned() if is_even else (axis, 0)
+        first = 0 if is_even else axis.first_tap(phase)
+        position, step = loop_index((axis.positions, axis.taps - first))
+        (columns if is_even else batch).append(phase)
+        rows.append(position)
+        depth.append(step)
+        inputs.append(axis.input(position, 0 if is_even else phase, first + step))
+        weights.append(axis.weight(phase, first + step))
+        outputs.append(axis.output(position, phase) - extra)
+    a, b = Factor.of(x, (n, *inputs, source)), Factor.of(w, (*weights, i, channel))
     return Contraction.of([batch, rows, [*columns, o], [*depth, i]], a, b, (n, *outputs, channel))

@@ -77,10 +77,10 @@ def accesses(node: Node, index: Shape, loops: list[Symbol]) -> list[Access]:
     return [_broadcast(x, index) for x in operands]
 
 
-def margins_of(index: Sequence[Size], shape: Shape, *others: Size) -> Shape:
-    """Those of `others`, and of the distances from `index` to the ends of `shape`, that may be negative."""
+def margins_of(index: Sequence[Size], shape: Shape) -> Shape:
+    """The distances from `index` to the ends of `shape` that may be negative."""
     distances = [margin for i, size in zip(index, shape, strict=True) for margin in (i, size - 1 - i)]
-    return tuple(margin for margin in (*distances, *others) if not sizes.is_nonnegative(margin))
+    return tuple(margin for margin in distances if not sizes.is_nonnegative(margin))
 
 
 def _broadcast(x: Value, index: Shape) -> Access:

@@ -10,7 +10,6 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.weights import precomputed
 from oarlock.backends.cpu.indices import (
@@ -26,6 +25,7 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import Tasks
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import writer
 from oarlock.ir import DType, Size, TensorType, Value, ravel, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, select_pointer, when

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from oarlock import ops
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
 from oarlock.backends.cpu.gemm.paired_product import emitter_for
@@ -17,6 +16,7 @@ from oarlock.backends.cpu.indices import Bindings, counter, digits
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.formulas import walk
 from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import DType, Shape, Size, Symbol, TensorType, Value, ravel, sizes

@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock import ops
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.gemm.weights import precomputed
-from oarlock.ir import Op, Shape, Value, sizes
+from oarlock.backends.geometry import Geometry
+from oarlock.ir import Op, Shape, Value
 
 #: (a contraction, *its operands) -> the result of the kernel that is chosen for it.
 Choose: TypeAlias = Callable[..., Value]
@@ -73,34 +73,17 @@ def as_patches(choose: Choose, op: ops.Conv, y: Shape, x: Value, w: Value, bias:
     return choose(op.replace(strides=(1,) * n), ops.reshape(x, [*y[:-1], w.shape[-2]]), w, bias)
 
 
-def in_phases(op: ops.ConvTranspose, x: Value, w: Value) -> tuple[ops.Convolution, Value, Value]:
-    """A transposed convolution in the form that `Geometry` takes, and its input and filter.
-
-    An axis of stride 1 becomes that of a plain convolution: its taps run backwards, and it has the
-    complementary padding. So does a dilated one, once its stride has become zeros between the pixels.
-    """
-    strides, pads, dilations = list(op.strides), list(op.pads), list(op.dilations)
-    for axis, extent in enumerate(op.extents(w.shape[:-2])):
-        if extent == 1:
-            dilations[axis] = 1
-        if (stride := strides[axis]) > 1 and dilations[axis] > 1:
-            x, strides[axis] = ops.spread(x, axis + 1, stride), 1
-            pads[axis] = pads[axis][0], pads[axis][1] + stride - 1
-        if strides[axis] == 1:
-            pads[axis] = (extent - 1 - pads[axis][0], extent - 1 - pads[axis][1])
-    plain = [axis for axis, stride in enumerate(strides) if stride == 1]
-    kind = ops.Conv if len(plain) == len(pads) else ops.ConvTranspose
-    return kind(tuple(strides), tuple(pads), tuple(dilations), op.groups), x, precomputed(ops.flip(w, plain))
+def as_plain(choose: Choose, g: Geometry, x: Value, w: Value, bias: Value) -> Value:
+    """A transposed convolution with a single phase, as a plain one."""
+    pads, dilations = zip(*(((axis.pad, axis.pad_after), axis.dilation) for axis in g.axes))
+    return choose(ops.Conv(g.phases, pads, dilations, g.groups), x, ops.flip(w, range(len(pads))), bias)
 
 
 def phases_as_channels(choose: Choose, g: Geometry, x: Value, w: Value, bias: Value) -> Value:
     """A transposed convolution as a plain one that makes all phases at once, which are then interleaved."""
-    n, pads, crops, counts = len(g.axes), [], [], []
-    for axis in g.axes:
-        crops.append(axis.pad % axis.phases)
-        counts.append(sizes.ceil_div(axis.outputs + crops[-1], axis.phases))
-        before = axis.pad if axis.phases == 1 else axis.taps - 1 - axis.pad // axis.phases
-        pads.append((before, counts[-1] + (axis.taps - 1) * axis.dilation - axis.inputs - before))
+    n, (axes, crops) = len(g.axes), zip(*(axis.aligned() for axis in g.axes))
+    counts = [axis.positions for axis in axes]
+    pads = [(-a.input(0, 0, 0), a.input(a.positions - 1, 0, a.taps - 1) + 1 - a.inputs) for a in axes]
     filters = ops.reshape(ops.transpose(g.filters(w), [1, 2, 0, 3]), [*g.taps, g.depth, -1])
     conv = ops.Conv((1,) * n, tuple(pads), tuple(axis.dilation for axis in g.axes), 1)
     y = choose(conv, x, filters, ops.tile(bias, [g.branches]))

@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.conv.geometry import Geometry
 from oarlock.backends.cpu.gemm.tile import Lookahead
 from oarlock.backends.cpu.indices import Bindings, counter, digits, is_inside, whole_vectors
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.winograd import cook_toom
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import F32, I64, Array, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
