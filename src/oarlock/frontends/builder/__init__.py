@@ -12,7 +12,7 @@ from oarlock.frontends.builder.calls import require_held, require_value, signing
 from oarlock.frontends.builder.elementwise import ElementwiseMethods
 from oarlock.frontends.builder.layers import LayerMethods
 from oarlock.frontends.builder.tensors import IndexMethods, ReductionMethods, ShapeMethods
-from oarlock.frontends.paddle.registry import spelling_of
+from oarlock.importing import importing
 from oarlock.ir import DTypeLike, Expr, Graph, Size, Symbol, Value, as_dtype, is_float, require
 
 __all__ = ["NetBuilder"]
@@ -65,6 +65,9 @@ class NetBuilder(ElementwiseMethods, ShapeMethods, IndexMethods, ReductionMethod
         self, op_type: str, inputs: Mapping[str, Value | list[Value]], attrs: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """Any of Paddle's ops, by the names of its legacy format: the contents of its output slots."""
+        with importing:
+            from oarlock.frontends.paddle.registry import spelling_of
+
         return spelling_of(op_type).results(inputs, attrs or {})
 
     def constant(self, value: npt.ArrayLike, name: str = "", dtype: DTypeLike | None = None) -> Value:

@@ -6,10 +6,9 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.builder.calls import require_held, signed, signing
-from oarlock.frontends.paddle.mappers import elementwise as paddle
-from oarlock.frontends.paddle.mappers.normalization import dropout
 from oarlock.ir import BOOL, DTypeLike, Value, as_dtype, require
 from oarlock.ops import Operand
+from oarlock.ops.conventions.arithmetic import aligned, rounding
 
 
 class Unary:
@@ -43,13 +42,13 @@ class Binary:
         return self.method(x, y, axis)
 
     def _apply(self, x: Operand, y: Operand, axis: int) -> Value:
-        def aligned(*operands: Operand) -> Value:
+        def placed(*operands: Operand) -> Value:
             a, b = ops.as_values(*operands)
-            return self.function(*paddle.aligned(a, b, axis))
+            return self.function(*aligned(a, b, axis))
 
         if not isinstance(x, Value) and not isinstance(y, Value):
             x, y = (x, *ops.as_values(y)) if isinstance(y, np.ndarray) else (*ops.as_values(x), y)
-        return ops.with_numbers(aligned, x, y, computes=self.computes)
+        return ops.with_numbers(placed, x, y, computes=self.computes)
 
 
 @signing
@@ -63,13 +62,13 @@ class ElementwiseMethods:
     atanh = Unary(ops.atanh)
     bitwise_not = Unary(ops.bitwise_not)
     cbrt = Unary(ops.cbrt)
-    ceil = Unary(paddle.rounding(ops.ceil))
+    ceil = Unary(rounding(ops.ceil))
     clz = Unary(ops.clz)
     cos = Unary(ops.cos)
     cosh = Unary(ops.cosh)
     erf = Unary(ops.erf)
     exp = Unary(ops.exp)
-    floor = Unary(paddle.rounding(ops.floor))
+    floor = Unary(rounding(ops.floor))
     gelu = Unary(ops.gelu)
     identity = Unary(lambda x: x)
     is_finite = Unary(ops.is_finite)
@@ -83,7 +82,7 @@ class ElementwiseMethods:
     popc = Unary(ops.popcount)
     reciprocal = Unary(ops.reciprocal)
     relu = Unary(ops.relu)
-    round = Unary(paddle.rounding(ops.rint))
+    round = Unary(rounding(ops.rint))
     rsqrt = Unary(ops.rsqrt)
     sigmoid = Unary(ops.sigmoid)
     sign = Unary(ops.sign)
@@ -92,7 +91,7 @@ class ElementwiseMethods:
     sqrt = Unary(ops.sqrt)
     tan = Unary(ops.tan)
     tanh = Unary(ops.tanh)
-    trunc = Unary(paddle.rounding(ops.trunc))
+    trunc = Unary(rounding(ops.trunc))
 
     add = Binary(ops.add)
     elementwise_add = Binary(ops.add)
@@ -158,7 +157,7 @@ class ElementwiseMethods:
         require(
             mode in ("downgrade_in_infer", "upscale_in_train"), f"dropout_implementation={mode!r} is unknown"
         )
-        return dropout(x, is_test=True, dropout_prob=dropout_prob, dropout_implementation=mode)
+        return x if mode == "upscale_in_train" else x * (1 - dropout_prob)
 
     def cast(self, x: Value, dtype: DTypeLike) -> Value:
         """Floats round to nearest even. To integers they truncate and saturate, and NaN becomes 0."""
@@ -183,7 +182,7 @@ class ElementwiseMethods:
 
     def elementwise_add_grad(self, dout: Value, x: Value, y: Value, axis: int = -1) -> list[Value]:
         """The cotangents of both operands of `add`."""
-        placed = paddle.aligned(x, y, axis)
+        placed = aligned(x, y, axis)
         return [
             ops.reshape(ops.sum_to(dout, at.shape), v.shape) for v, at in zip((x, y), placed, strict=True)
         ]

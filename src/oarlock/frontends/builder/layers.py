@@ -1,4 +1,4 @@
-"""The builder's layers of neural networks. Paddle's mappers hold the rules for pads and layouts."""
+"""The builder's layers of neural networks."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -6,12 +6,11 @@ from typing import Any, Literal, TypeAlias
 from oarlock import ops
 from oarlock.frontends.builder.calls import require_floats, signing
 from oarlock.frontends.builder.tensors import Axes, listed
-from oarlock.frontends.paddle.data_formats import channel_axis
-from oarlock.frontends.paddle.mappers.convolution import conv
-from oarlock.frontends.paddle.mappers.normalization import affine_channel
-from oarlock.frontends.paddle.mappers.pooling import pool
-from oarlock.frontends.paddle.mappers.products import flattened_matmul, matmul
 from oarlock.ir import Size, Value, compute_dtype, require
+from oarlock.ops.conventions.arithmetic import flattened_matmul
+from oarlock.ops.conventions.convolution import conv
+from oarlock.ops.conventions.data_formats import channel_axis
+from oarlock.ops.conventions.pooling import pool
 
 #: A number for each spatial axis, or one for all. Paddings may also be a (before, after) pair for each, flat.
 PerAxis: TypeAlias = int | Sequence[int]
@@ -185,7 +184,8 @@ class LayerMethods:
     def matmul(
         self, x: Value, y: Value, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1
     ) -> Value:
-        return matmul(x, y, trans_x=transpose_x, trans_y=transpose_y, alpha=alpha)
+        product = ops.transposed_if(transpose_x, x) @ ops.transposed_if(transpose_y, y)
+        return product if alpha == 1 else product * alpha
 
     def mul(
         self, x: Value, y: Value, x_num_col_dims: int = 1, y_num_col_dims: int = 1, is_infer: bool = False
@@ -229,7 +229,8 @@ class LayerMethods:
         if is_test:
             return [ops.batch_norm(x, scale, bias, mean, variance, epsilon, channel_axis(data_layout))]
         wide, axes = ops.cast(x, compute_dtype(x.dtype)), _batch_axes(x, data_layout)
-        y = affine_channel(ops.standardize(wide, axes, epsilon), scale, bias, data_layout=data_layout)
+        y = ops.standardize(wide, axes, epsilon) * _by_channel(scale, x, data_layout)
+        y = y + _by_channel(bias, x, data_layout)
         batch = [ops.cast(statistic(wide, axes), mean.dtype) for statistic in (ops.mean, ops.variance)]
         running = [
             old * momentum + new * (1 - momentum) for old, new in zip((mean, variance), batch, strict=True)
@@ -248,10 +249,7 @@ class LayerMethods:
     ) -> list[Value]:
         """The cotangents of x, the scale and the bias in training, given the batch's mean and variance."""
         wide, axes = compute_dtype(x.dtype), _batch_axes(x, data_layout)
-        gain, mean, variance = (
-            ops.along(ops.cast(v, wide), channel_axis(data_layout), x.rank)
-            for v in (scale, save_mean, save_variance)
-        )
+        gain, mean, variance = (_by_channel(v, x, data_layout) for v in (scale, save_mean, save_variance))
         dy, inverse_deviation = ops.cast(dy, wide), ops.rsqrt(variance + epsilon)
         standard = (ops.cast(x, wide) - mean) * inverse_deviation
         dx = ops.Standardize(axes, epsilon).across(dy, standard) * (gain * inverse_deviation)
@@ -261,6 +259,11 @@ class LayerMethods:
 
 def _batch_axes(x: Value, data_layout: str) -> tuple[int, ...]:
     return ops.replaced(range(x.rank), ops.normalize_axis(channel_axis(data_layout), x.rank))
+
+
+def _by_channel(vector: Value, x: Value, data_layout: str) -> Value:
+    """Along x's channels, in the dtype that x is computed in."""
+    return ops.along(ops.cast(vector, compute_dtype(x.dtype)), channel_axis(data_layout), x.rank)
 
 
 def _gradient(y: Value, dy: Value, x: Value) -> Value:

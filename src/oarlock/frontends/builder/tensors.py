@@ -5,11 +5,10 @@ from typing import TypeAlias
 
 from oarlock import ops
 from oarlock.frontends.builder.calls import require_floats, require_held, signing
-from oarlock.frontends.paddle.data_formats import is_channels_last
-from oarlock.frontends.paddle.mappers import shaping as paddle
-from oarlock.frontends.paddle.mappers.normalization import transfer_layout
-from oarlock.ir import BOOL, I64, DTypeLike, Size, Value, as_dtype, require
+from oarlock.frontends.mapping import MOST_PARTS
+from oarlock.ir import BOOL, I64, DTypeLike, Size, Value, as_dtype, require, sizes
 from oarlock.ops import Operand
+from oarlock.ops.conventions.data_formats import channel_axis
 
 Axes: TypeAlias = int | Sequence[int]
 
@@ -30,15 +29,22 @@ class ShapeMethods:
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """A 0 copies x's size on that axis, and one size may be -1."""
-        return paddle.reshape(x, shape=ops.as_shape(shape))[0]
+        given = ops.as_shape(shape)
+        if x.type.count == 0 and -1 not in given:  # then a 0 may well be meant
+            return ops.reshape(x, given)
+        copied = [old if size == 0 else size for size, old in zip(given, x.shape)]
+        return ops.reshape(x, [*copied, *given[x.rank :]])
 
     def transpose(self, x: Value, axis: Sequence[int]) -> Value:
         """Axis i of the result is axis `axis[i]` of x."""
         return ops.transpose(x, axis)
 
     def transfer_layout(self, x: Value, src_layout: str = "NCHW", dst_layout: str = "NHWC") -> Value:
-        source, target = (1 if is_channels_last(layout) else 2 for layout in (src_layout, dst_layout))
-        return x if source == target else transfer_layout(x, src_layout=source, dst_layout=target)
+        source, target = channel_axis(src_layout), channel_axis(dst_layout)
+        if source == target:
+            return x
+        require(x.rank == 4, f"only a tensor of rank 4 has a layout to transfer, not {x.type}")
+        return ops.move_axis(x, source, target)
 
     def squeeze(self, a: Value, axes: Axes = ()) -> Value:
         """Drops `axes`, or else every axis that is declared with size 1."""
@@ -56,11 +62,15 @@ class ShapeMethods:
         sections = ops.as_shape(
             num_or_sections if isinstance(num_or_sections, Iterable) else [num_or_sections]
         )
+        n = x.shape[ops.normalize_axis(axis, x.rank)]
         if len(sections) > 1 or sections[0] == -1:
-            return list(paddle.split(x, sections=sections, axis=axis))
-        count = ops.fixed(sections[0], "the number of parts")
-        require(count > 0, f"a tensor cannot be split into {count} parts")
-        return list(paddle.split(x, num=count, axis=axis))
+            lengths = [n - sizes.total(sections) - 1 if length == -1 else length for length in sections]
+        else:
+            count = ops.fixed(sections[0], "the number of parts")
+            require(0 < count <= MOST_PARTS, f"a tensor cannot be split into {count} parts")
+            lengths = [n // count] * count
+        x = ops.expect_equal(x, sizes.total(lengths), n, f"the parts {lengths} do not add up to the axis")
+        return list(ops.split(x, axis, lengths))
 
     def slice(
         self,
@@ -100,7 +110,7 @@ class ShapeMethods:
 
     def repeat(self, x: Value, repeats: int, axis: int) -> Value:
         """Each element `repeats` times in a row."""
-        return paddle.repeat_interleave(x, Repeats=repeats, dim=axis)
+        return ops.repeat(x, ops.replaced((1,) * x.rank, ops.normalize_axis(axis, x.rank), repeats))
 
 
 @signing

@@ -7,19 +7,15 @@ from collections.abc import Callable
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
-from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BOOL, F32, F64, DType, Value, is_float, require
+from oarlock.ir import BOOL, F32, F64, DType, Value, is_float
+from oarlock.ops.conventions.arithmetic import aligned, rounding
+from oarlock.ops.conventions.data_formats import channel_axis
 
 
 def _on_floats(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
     """Paddle computes a real function of integers in float32."""
     return lambda x: function(x if is_float(x.dtype) else ops.cast(x, F32))
-
-
-def rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    """Rounding leaves integers as they are."""
-    return lambda x: function(x) if is_float(x.dtype) else x
 
 
 _REAL = "acos acosh asin asinh atan atanh cos cosh erf exp expm1 log log10 log1p log2 reciprocal rsqrt"
@@ -93,20 +89,6 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "less_than": ops.less,
     **{f"{a}_{b}": getattr(ops, f"{a}_{b}") for a in ("bitwise", "logical") for b in ("and", "or", "xor")},
 }
-
-
-def aligned(x: Value, y: Value, axis: int = -1) -> tuple[Value, Value]:
-    """The operand of lower rank starts at `axis` of the other; -1 is NumPy's rule."""
-    if axis == -1 or x.rank == y.rank:
-        return x, y
-    if x.rank < y.rank:
-        return aligned(y, x, axis)[::-1]
-    shape = (*y.shape, *(1,) * x.rank)
-    require(
-        0 <= axis < x.rank and set(shape[x.rank - axis :]) == {1},
-        f"axis={axis} does not place {y.type} inside {x.type}",
-    )
-    return x, ops.reshape(y, shape[: x.rank - axis])
 
 
 def promoted(x: Value, y: Value) -> tuple[Value, Value]:

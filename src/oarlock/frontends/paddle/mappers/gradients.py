@@ -29,7 +29,10 @@ class Gradient(Spelling):
 
 for _name in _DERIVED.split():
     _forward = spelling_of(_name)
-    OPS.add(f"{_name}_grad", Gradient(_forward.function, OPS.converters, outputs=_forward.outputs))
+    OPS.add(
+        f"{_name}_grad",
+        Gradient(_forward.function, OPS.converters, outputs=_forward.outputs, sources=_forward.sources),
+    )
 
 
 @maps("relu_grad", out="X@GRAD", dy="Out@GRAD")

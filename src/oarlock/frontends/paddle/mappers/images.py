@@ -6,10 +6,10 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
-from oarlock.frontends.paddle.data_formats import channel_axis, is_channels_last
-from oarlock.frontends.paddle.mappers.convolution import with_overhang
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Shape, Value, require, sizes
+from oarlock.ops.conventions.convolution import with_overhang
+from oarlock.ops.conventions.data_formats import channel_axis, is_channels_last
 
 _MODES: dict[str, Literal["reflect", "edge", "wrap"]] = {
     "reflect": "reflect",

@@ -4,9 +4,9 @@ from functools import partial
 
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Floats
-from oarlock.frontends.paddle.data_formats import is_channels_last
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import F64, I64, Shape, Size, Value, require, sizes
+from oarlock.ops.conventions.data_formats import is_channels_last
 
 _FILTERS: dict[str, ops.Filter] = {
     "nearest": "nearest",

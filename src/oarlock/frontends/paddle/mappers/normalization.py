@@ -3,9 +3,9 @@
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.paddle.arguments import Scalar, as_tensor
-from oarlock.frontends.paddle.data_formats import channel_axis
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
+from oarlock.ops.conventions.data_formats import channel_axis
 
 _EVAL_HINT = "call eval() on the model before saving it"
 _LEAST_LOGIT = -64  # Paddle raises a logit that is further below the largest, so no probability is 0

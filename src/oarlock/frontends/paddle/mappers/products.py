@@ -4,7 +4,8 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Tensors
 from oarlock.frontends.paddle.mappers.convolution import activated
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import Value, require, sizes
+from oarlock.ir import Value, require
+from oarlock.ops.conventions.arithmetic import flattened_matmul
 
 
 @maps(
@@ -18,12 +19,7 @@ def matmul(X: Value, Y: Value, *, trans_x: bool = False, trans_y: bool = False, 
     return product if alpha == 1 else product * alpha
 
 
-@maps("mul", "matmul_with_flatten(X, Y)")
-def flattened_matmul(X: Value, Y: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
-    rows, columns = X.shape[:x_num_col_dims], Y.shape[y_num_col_dims:]
-    x = ops.reshape(X, [*rows, sizes.product(X.shape[x_num_col_dims:])])
-    y = ops.reshape(Y, [sizes.product(Y.shape[:y_num_col_dims]), sizes.product(columns)])
-    return ops.reshape(x @ y, [*rows, *columns])
+maps("mul", "matmul_with_flatten(x, y)", x="X", y="Y")(flattened_matmul)
 
 
 @maps("fc", "fc(Input, W, Bias)")
