@@ -4,10 +4,10 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.ir import Constant, Value
-from oarlock.passes.cost import elements
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rounding import wild_factor
 from oarlock.passes.rules import Context, Decline, Outcome, rule
+from oarlock.passes.savings import elements
 
 
 def _outer_product(a: Const, b: Const) -> Decline | None:

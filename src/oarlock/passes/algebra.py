@@ -5,10 +5,10 @@ import math
 from oarlock import ops
 from oarlock.ir import Value
 from oarlock.ops import Conv, ConvTranspose, Pool, Reduce
-from oarlock.passes.cost import NO_GAIN, conv_cost, elements, traffic
 from oarlock.passes.idioms import averaged
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rules import Context, Decline, Outcome, rule
+from oarlock.passes.savings import NO_GAIN, conv_cost, elements, traffic
 
 
 @rule(P.second(P.first(P.x, P.v, P.a).named("between"), P.w, P.b), exact=False)

@@ -12,10 +12,10 @@ from typing import TypeAlias
 from oarlock import ops
 from oarlock.ir import Constant, Graph, Node, Op, Value
 from oarlock.ops import Pointwise, Transpose, inverse_permutation
-from oarlock.passes.cost import elements
 from oarlock.passes.movement import moves_only_ones, with_rank
 from oarlock.passes.patterns import P, Values
 from oarlock.passes.rules import Context, Decline, Outcome, rule
+from oarlock.passes.savings import elements
 
 Layout: TypeAlias = tuple[int, ...]
 

@@ -10,9 +10,9 @@ from oarlock import ops
 from oarlock.ir import Array, Constant, Node, Value
 from oarlock.ir.graph import in_order
 from oarlock.ops import Conv, Pointwise
-from oarlock.passes.cost import LANES
 from oarlock.passes.patterns import Const, P, array_of
 from oarlock.passes.rules import Context, Decline, Outcome, rule
+from oarlock.passes.savings import LANES
 
 _LONGEST_ACTIVATION = 32  # nodes
 

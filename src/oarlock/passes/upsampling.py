@@ -8,9 +8,9 @@ import numpy as np
 from oarlock import ops
 from oarlock.ir import Size, Value
 from oarlock.ops import Concat, Conv, ConvTranspose, Gather, Repeat
-from oarlock.passes.cost import NO_GAIN, conv_cost, traffic
 from oarlock.passes.patterns import Const, P, Values, array_of
 from oarlock.passes.rules import Context, Decline, Outcome, rule
+from oarlock.passes.savings import NO_GAIN, conv_cost, traffic
 
 _LARGEST_FILTER = 1 << 24  # elements
 

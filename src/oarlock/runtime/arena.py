@@ -11,11 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from oarlock.ir.sizes import estimate
+from oarlock.machine.costs import guess
 from oarlock.program import ALIGNMENT_BYTES, Buffer
 from oarlock.runtime.size_code import SizeCode
-
-_TYPICAL_LENGTH = 256
 
 
 def lay_out(lives: Mapping[Buffer, tuple[int, int]], code: SizeCode) -> tuple[dict[Buffer, str], str]:
@@ -39,7 +37,7 @@ def _half(buffer: Buffer, code: SizeCode) -> str:
 def _slots(lives: Mapping[Buffer, tuple[int, int]]) -> list[list[Buffer]]:
     """The largest buffer first, each goes into the first slot that is free throughout its life."""
     sizes = {buffer: buffer.size_bytes for buffer in lives}
-    typical = {size: estimate(size, _TYPICAL_LENGTH) for size in set(sizes.values())}
+    typical = {size: guess(size) for size in set(sizes.values())}
     slots: list[list[Buffer]] = []
     taken: list[int] = []  # of each slot, with a bit for each step
     for buffer in sorted(lives, key=lambda buffer: -typical[sizes[buffer]]):

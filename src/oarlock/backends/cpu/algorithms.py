@@ -10,7 +10,6 @@ from oarlock import ops
 from oarlock.backends.cpu.conv import rewrites
 from oarlock.backends.cpu.conv.depthwise import DepthwiseConv
 from oarlock.backends.cpu.conv.direct import DirectConv
-from oarlock.backends.cpu.costs import Algorithm
 from oarlock.backends.cpu.gemm.matmul import FilterGradient, PackedMatMul
 from oarlock.backends.cpu.gemm.paired_tile import DEEPEST, PairedTile
 from oarlock.backends.cpu.gemm.tile import BlockedTile, Tile
@@ -21,12 +20,16 @@ from oarlock.backends.cpu.winograd.evenness import channel_gains
 from oarlock.backends.cpu.winograd.patches import Patches
 from oarlock.backends.geometry import Geometry, without_dilated_strides
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
+from oarlock.machine import costs
 from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_layers
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
 _NARROW = 4  # channels too few to fill a vector
 _MOST_SUMMED_TAPS = 49  # each is written out
+_TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
+_TAP_CYCLES = 2  # to find what one tap of one pixel reads
+_WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
 
 
 def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
@@ -53,6 +56,43 @@ def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
 
 def _parts(tile: Tile) -> int:
     return -(-tile.depth // DEEPEST) if isinstance(tile, PairedTile) else 1
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    """Winograd's algorithm with `patches`, and direct convolution without."""
+
+    geometry: Geometry
+    tile: Tile
+    patches: Patches | None = None
+
+    def cycles(self, isa: Isa, is_packed: bool) -> float:
+        """For one branch. Filters that arrive at run time must be packed on every run."""
+        g, tile = self.geometry, self.tile
+        known = self.patches.count if self.patches else g.pixels
+        # A guess cannot say how full the last tile is.
+        rows, counted = (known, known) if isinstance(known, int) else (self._guessed_rows(), tile.rows)
+        if self.patches:
+            terms: float = math.prod(self.patches.points)
+            vectors = -(-g.depth // tile.lanes) + -(-g.columns // tile.lanes) + 2
+            per_point = tile.cycles(isa, counted, g.depth, g.columns) / counted + vectors * _TRANSFORM_CYCLES
+            per_row = terms * per_point * _WINOGRAD_MARGIN
+        else:
+            terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
+            depth = round(terms * g.depth)
+            per_row = tile.cycles(isa, counted, depth, g.columns) / counted + terms * _TAP_CYCLES
+        arithmetic = rows * per_row
+        memory = costs.memory_traffic(isa, round(terms * g.depth * g.columns * tile.operand.itemsize))
+        return max(arithmetic, memory) + min(arithmetic, memory) / 4 if is_packed else arithmetic + 2 * memory
+
+    def _guessed_rows(self) -> float:
+        """The last patch on each axis is partly empty.
+
+        Sides tend to be multiples of powers of two, so patches of such sizes waste less.
+        """
+        outputs = self.patches.outputs if self.patches else [1]
+        side: float = costs.guess_pixels(self.geometry.depth, self.geometry.columns) ** (1 / len(outputs))
+        return math.prod((side + (m - 1) / (4 if m.bit_count() == 1 else 1)) / m for m in outputs)
 
 
 @dataclass(frozen=True)
@@ -104,11 +144,11 @@ class _Chooser:
         if DepthwiseConv.suits(isa, x.dtype, g):
             return DepthwiseConv.apply(g, result, x, w, bias)
         a, b = self._factors(g.depth, x, w)
-        direct = Algorithm(g, DirectConv.tile_for(isa, a.dtype, g, self._may_pair(b)))
+        direct = _Candidate(g, DirectConv.tile_for(isa, a.dtype, g, self._may_pair(b)))
         options = [direct]
         if self.may_regroup and g.depth >= isa.lanes(F32) and may_round(w):
-            options += [Algorithm(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
-        best = min(options, key=lambda option: option.cycles(is_packed=isinstance(w.op, Constant)))
+            options += [_Candidate(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
+        best = min(options, key=lambda option: option.cycles(isa, is_packed=isinstance(w.op, Constant)))
         if best.patches:
             filters = precomputed(g.filters(w))
             if gains := channel_gains(filters):

@@ -11,24 +11,20 @@ from oarlock import lang
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.ir import I64, Size, Symbol, sizes
 from oarlock.lang import Index, Ptr, register, while_loop
+from oarlock.machine.costs import TASK_CYCLES
 from oarlock.program import Buffer
 
 #: The range of each loop that does not run over all its values.
 Box = Mapping[Symbol, tuple[Index, Index]]
 
-#: Loads, stores and simple functions, counted for each element, that take a microsecond or two. Workers
-#: claim tasks in runs, so small ones cost little, and let each keep the rows that it made in the last step.
-TASK_WORK = 1 << 15
-_TASK_CYCLES = 8192  # less work than this is not worth handing to another core
-
 
 class Tasks:
-    """Units of work in rows of `length`, grouped into tasks of about `_TASK_CYCLES`."""
+    """Units of work in rows of `length`, grouped into tasks of about `TASK_CYCLES`."""
 
     def __init__(self, rows: Size, length: Size, unit_cycles: Size) -> None:
         self.length = length
         self.units = rows * length
-        self.grain = sizes.ceil_div(_TASK_CYCLES, sizes.maximum(unit_cycles, 1))
+        self.grain = sizes.ceil_div(TASK_CYCLES, sizes.maximum(unit_cycles, 1))
         self.count = sizes.minimum(self.units, sizes.maximum(self.units // self.grain, 1))
 
     @contextmanager
@@ -65,10 +61,13 @@ class Tiling:
     steps: Mapping[Symbol, Size]
 
     @classmethod
-    def of(cls, loops: Sequence[Symbol], room: Size, grains: Mapping[Symbol, int]) -> Tiling:
-        """About `room` points in each box, from inner loops first, and in multiples of `grains`."""
+    def of(cls, loops: Sequence[Symbol], cycles: Size, lanes: int, grains: Mapping[Symbol, int]) -> Tiling:
+        """Boxes of about `TASK_CYCLES`, if each `lanes` points of `loops` take `cycles`.
+
+        They take from inner loops first, and in multiples of `grains`.
+        """
         steps = {}
-        room = room // math.prod(grains.get(i, 1) for i in loops)
+        room = TASK_CYCLES * lanes // cycles // math.prod(grains.get(i, 1) for i in loops)
         for i in reversed(loops):
             grain = grains.get(i, 1)
             step = sizes.maximum(room, 1) * grain

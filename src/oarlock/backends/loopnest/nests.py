@@ -14,15 +14,8 @@ from oarlock.backends.loopnest.stores import site_store
 from oarlock.ir import Shape, Size, Symbol, ravel, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.ir.sizes import Binary, FloorDiv, slope
+from oarlock.machine.costs import guess
 from oarlock.program import Buffer
-
-_TYPICAL_SIZE = 64
-_LARGE_SIZE = 1 << 20
-
-
-def typical(size: Size) -> int:
-    """A guess at a size, for choices that must be made before it is known."""
-    return size if isinstance(size, int) else max(sizes.estimate(size, _TYPICAL_SIZE), _TYPICAL_SIZE)
 
 
 def volume(loops: Collection[Symbol]) -> Size:
@@ -139,7 +132,7 @@ def _in_reading_order(loops: Sequence[Symbol], body: Formula) -> tuple[Symbol, .
     addresses = [part.address for part in walk(body) if isinstance(part, Load)]
 
     def longest_step(i: Symbol) -> int:
-        steps = (sizes.estimate(slope(address, i) or 0, _LARGE_SIZE) for address in addresses)
+        steps = (guess(slope(address, i) or 0) for address in addresses)
         return max(map(abs, steps), default=0)
 
     return tuple(sorted(loops, key=longest_step, reverse=True))

@@ -9,10 +9,10 @@ from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.indices import Bound
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import Shape, Size, Symbol, sizes
+from oarlock.machine import costs
 from oarlock.program import Buffer, View
 
 _LEAST_BLOCK_TILES = 8
-_LEAST_BLOCK_CYCLES = 4096
 _LEAST_PREFETCHED_BYTES = 32 << 10
 
 
@@ -79,7 +79,9 @@ class Blocking:
         most_segments = sizes.maximum(panel_depth(isa, tile) // depth, 1)
         self.chunks = sizes.maximum(sizes.ceil_div(segments, most_segments), 1)
         self.chunk_segments = sizes.ceil_div(segments, self.chunks)
-        self.tile_cycles = (segments * depth // tile.stride + 4) * tile.rows * tile.vectors // 2
+        self.tile_cycles = costs.multiply_adds(
+            isa, (segments * depth // tile.stride + 4) * tile.rows * tile.vectors
+        )
 
         _, weight_bytes = sizes.interval(c.branch.limit * sizes.product(b.shape[-2:]) * b.dtype.itemsize)
         self.prefetches = weight_bytes >= _LEAST_PREFETCHED_BYTES and b.buffer.data is not None
@@ -90,5 +92,5 @@ class Blocking:
             outweighing = segments * depth * c.column.limit // (depth + c.column.limit)
             most_tiles = sizes.minimum(fitting, outweighing) // tile.rows
         else:
-            most_tiles = _LEAST_BLOCK_CYCLES // self.tile_cycles
+            most_tiles = costs.TASK_CYCLES // self.tile_cycles
         self.most_tiles = sizes.maximum(most_tiles, _LEAST_BLOCK_TILES)

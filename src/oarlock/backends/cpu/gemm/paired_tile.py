@@ -26,6 +26,8 @@ from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile, halves
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Array, Constant, DType, Size, Value
 from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
+from oarlock.machine.core import Core
+from oarlock.machine.costs import guess
 
 _MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixels
 #: Deeper products go in parts, so that a block of balanced rows stays in L2.
@@ -66,15 +68,15 @@ class PairedTile(Tile):
     def loop_bytes(self) -> int:
         return 3 * self.step_bytes
 
-    @property
-    def cycles_per_step(self) -> float:
+    def cycles_per_step(self, core: Core) -> float:
         """Measured: the units are not quite kept full, and less so with more of the panel to load."""
-        return max(self.rows * self.vectors / 3, (self.rows + self.vectors) / 2) * (1 + self.vectors / 25)
+        products, loads = self.rows * self.vectors * 2 / 3, self.rows + self.vectors
+        return max(products / core.fma_pipes, loads / core.load_pipes) * (1 + self.vectors / 25)
 
-    def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
+    def cycles(self, core: Core, rows: Size, depth: Size, columns: Size) -> float:
         """Each row also takes some, as measured, to be balanced and restored."""
-        per_row = (5 * self.depth + self.typical(columns)) / self.lanes + 25
-        return super().cycles(rows, depth, columns) + self.typical(rows) * per_row
+        per_row = (5 * self.depth + guess(columns)) / self.lanes + 25
+        return super().cycles(core, rows, depth, columns) + guess(rows) * per_row
 
     def __str__(self) -> str:
         return f"paired {super().__str__()}"

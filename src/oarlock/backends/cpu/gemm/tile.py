@@ -11,15 +11,15 @@ from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import BF16, DType, Size, Value, compute_dtype, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, shuffle, when
+from oarlock.machine.core import Core
+from oarlock.machine.costs import guess
 
 Sums: TypeAlias = list[list[Register[Val]]]
 
 _MOST_ROWS = 8  # more measure no faster, and each needs a register for its pointer
 _MOST_UNROLLED = 4
 _BLOCK_STEPS = 16
-_TYPICAL_SIZE = 256
 _LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
-_L2_BYTES_PER_CYCLE = 32
 
 
 @dataclass(frozen=True)
@@ -47,21 +47,17 @@ class Tile:
             heights = range(min(most, max(rows, 1)), 0, -1)[:4] if isinstance(rows, int) else [most]
             yield from (cls(height, vectors, lanes, fold, dtype) for height in heights for fold in folds)
 
-    def cycles(self, rows: Size, depth: Size, columns: Size) -> float:
-        """An estimate for a whole product, on a core with two FMA units and two load ports."""
-        depth, products, loads = self.typical(depth), self.rows * self.vectors, self.rows + self.vectors
-        step = max(self.cycles_per_step, self.step_bytes / _L2_BYTES_PER_CYCLE)
+    def cycles(self, core: Core, rows: Size, depth: Size, columns: Size) -> float:
+        """An estimate for a whole product."""
+        depth, products, loads = guess(depth), self.rows * self.vectors, self.rows + self.vectors
+        step = max(self.cycles_per_step(core), self.step_bytes / core.l2_bytes_per_cycle)
         step += loads / 16 + self.step_bytes / 256  # loads are not quite free, least of all those from L2
         finish = products * self.fold.bit_length() + 2 * self.rows
         return _pieces(rows, self.rows) * _pieces(columns, self.width) * (depth / self.stride * step + finish)
 
-    @property
-    def cycles_per_step(self) -> float:
-        return max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, _LATENCY[self.pair])
-
-    @staticmethod
-    def typical(size: Size) -> int:
-        return size if isinstance(size, int) else _TYPICAL_SIZE
+    def cycles_per_step(self, core: Core) -> float:
+        products, loads = self.rows * self.vectors, self.rows + self.vectors
+        return max(products / core.fma_pipes, loads / core.load_pipes, _LATENCY[self.pair])
 
     @property
     def dtype(self) -> DType:
@@ -213,7 +209,7 @@ def halves(a: Val, b: Val) -> tuple[Val, Val]:
 
 def _pieces(size: Size, length: int) -> float:
     """How many pieces cover `size`. If it is not yet known, the last is half empty on average."""
-    return -(-max(size, 1) // length) if isinstance(size, int) else _TYPICAL_SIZE / length + 0.5
+    return -(-max(size, 1) // length) if isinstance(size, int) else guess(size) / length + 0.5
 
 
 class Lookahead:

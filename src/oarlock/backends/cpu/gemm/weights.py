@@ -54,7 +54,8 @@ def best_tile(
         *(PairedTile.for_depth(isa, depth) if paired and isinstance(depth, int) else ()),
     ]
     return min(
-        (t for t in tiles if t.step_bytes <= most_bytes), key=lambda tile: tile.cycles(rows, depth, columns)
+        (t for t in tiles if t.step_bytes <= most_bytes),
+        key=lambda tile: tile.cycles(isa, rows, depth, columns),
     )
 
 

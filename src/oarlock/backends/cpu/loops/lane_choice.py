@@ -1,9 +1,10 @@
-"""Which loop to run vectors along: a rough count of the instructions that each choice takes."""
+"""Which loop to run vectors along: the one that takes the fewest cycles."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.loopnest.formulas import (
@@ -18,19 +19,17 @@ from oarlock.backends.loopnest.formulas import (
     is_guard,
     walk,
 )
-from oarlock.backends.loopnest.nests import Nest, typical
+from oarlock.backends.loopnest.nests import Nest
 from oarlock.backends.loopnest.scope import SHORT_STRIDE
-from oarlock.ir import Symbol, compute_dtype
+from oarlock.ir import Size, Symbol, compute_dtype, sizes
 from oarlock.ir.sizes import slope
+from oarlock.machine import costs
+from oarlock.machine.costs import guess
 
-_CHEAP = {
-    *("add", "subtract", "multiply", "multiply_add", "negative", "abs", "maximum", "minimum", "where"),
-    *("less", "less_equal", "equal", "not_equal", "cast", "bitcast"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
-}
-_DEAR = 12  # any other function
-_HORIZONTAL = 10  # combining the lanes of a vector
-_TRANSPOSED = 4  # a vector's share of a tile's transposition
+Measure: TypeAlias = Callable[[Size], Size]
+
+_TRANSPOSED_CYCLES = 4  # a vector's share of a tile's transposition
+_REMEMBERED_CYCLES = 6  # of a part that is better stored and loaded than worked out twice
 _MOST_INTERLEAVED = 8
 
 
@@ -53,7 +52,7 @@ def vectorize(nest: Nest, isa: Isa) -> Vectorization:
     moved = (access.dtype for access in nest.accesses)
     width = min(isa.lanes(dtype) for dtype in (moved if _only_moves(nest) else computed))
     choices = [_along(nest, lane, width) for lane in reversed(nest.loops)]
-    return min([*choices, Vectorization(width)], key=lambda choice: _cost(nest, choice))
+    return min([*choices, Vectorization(width)], key=lambda choice: guess(nest_cycles(nest, choice, guess)))
 
 
 def _only_moves(nest: Nest) -> bool:
@@ -72,11 +71,11 @@ def _along(nest: Nest, lane: Symbol, width: int) -> Vectorization:
     strided = [
         p
         for p in walk(nest.store, is_guard)
-        if isinstance(p, Load) and _access_cost(p, lane, width) > SHORT_STRIDE
+        if isinstance(p, Load) and _access_cycles(p, lane, width) > SHORT_STRIDE
     ]
     for i in others:
         loads = tuple(x for x in strided if slope(x.address, i) == 1 and slope(x.address, lane) is not None)
-        if loads and slope(nest.store.address, lane) == 1 and typical(i.limit) > SHORT_STRIDE:
+        if loads and slope(nest.store.address, lane) == 1 and guess(i.limit) > SHORT_STRIDE:
             return Vectorization(min(width, 16), lane, across=i, transposed=loads)
     return Vectorization(width, lane)
 
@@ -86,7 +85,7 @@ def interleaves(access: Memory, lane: Symbol, short: Symbol) -> bool:
     return slope(access.address, short) == 1 and slope(access.address, lane) == short.limit
 
 
-def _access_cost(access: Memory, lane: Symbol | None, width: int) -> int:
+def _access_cycles(access: Memory, lane: Symbol | None, width: int) -> int:
     stride = slope(access.address, lane) if lane else 0
     if stride in (0, 1):
         return 1
@@ -95,58 +94,57 @@ def _access_cost(access: Memory, lane: Symbol | None, width: int) -> int:
     return max(width, SHORT_STRIDE) * (3 if stride is None else 2)
 
 
-def _step_cost(body: Formula, choice: Vectorization) -> float:
+def _step_cycles(body: Formula, choice: Vectorization) -> int:
     """One step of the loop around `body`, without the folds in it."""
-    cost, lane = 1, choice.lane
+    cycles, lane = 1, choice.lane
     for part in walk(body, is_fold):
         if part in choice.transposed:
-            cost += _TRANSPOSED
+            cycles += _TRANSPOSED_CYCLES
         elif isinstance(part, Memory):
             short = None if isinstance(part, Load) else choice.unrolled
             is_joined = lane and short and interleaves(part, lane, short)
-            cost += _TRANSPOSED if is_joined else _access_cost(part, lane, choice.width)
+            cycles += _TRANSPOSED_CYCLES if is_joined else _access_cycles(part, lane, choice.width)
         elif isinstance(part, Lookup):
-            cost += 2 * choice.width if lane in part.operands[0].symbols else 1
+            cycles += 2 * choice.width if lane in part.operands[0].symbols else 1
         elif isinstance(part, Apply):
-            cost += 1 if part.function in _CHEAP else _DEAR
-    return cost
+            cycles += costs.function(part.function, part.operands[0].dtype)
+    return cycles
 
 
-def _pass_cost(body: Formula, loops: list[Symbol], choice: Vectorization) -> float:
-    steps = (math.ceil(typical(i.limit) / (choice.width if i is choice.lane else 1)) for i in loops)
-    return math.prod(steps) * _step_cost(body, choice)
+def _pass_cycles(body: Formula, loops: Sequence[Symbol], choice: Vectorization, length: Measure) -> Size:
+    steps = (sizes.ceil_div(length(i.limit), choice.width if i is choice.lane else 1) for i in loops)
+    return sizes.product(steps) * _step_cycles(body, choice)
 
 
-def _own_costs(fold: Fold, width: int) -> dict[Symbol | None, float]:
-    """What one result of a fold costs, for each lane that it might choose for itself."""
-    costs: dict[Symbol | None, float] = {None: _pass_cost(fold.body, [*fold.over], Vectorization(width))}
-    for lane in reversed(fold.over):
-        rows = math.prod(typical(j.limit) for j in fold.over if j is not lane)
-        costs[lane] = _pass_cost(fold.body, [*fold.over], Vectorization(width, lane)) + rows * _HORIZONTAL
-    return costs
+def _fold_cycles(fold: Fold, choice: Vectorization, length: Measure) -> Size:
+    """Of one result of a fold, with any vectors along one of its own symbols."""
+    rows = sizes.product(length(j.limit) for j in fold.over if j is not choice.lane) if choice.lane else 0
+    return _pass_cycles(fold.body, fold.over, choice, length) + rows * costs.HORIZONTAL_CYCLES
 
 
 def fold_lane(fold: Fold, width: int) -> Symbol | None:
-    costs = _own_costs(fold, width)
-    return min(costs, key=costs.__getitem__)
+    lanes = [None, *reversed(fold.over)]
+    return min(lanes, key=lambda lane: guess(_fold_cycles(fold, Vectorization(width, lane), guess)))
 
 
-def _cost(nest: Nest, choice: Vectorization) -> float:
-    cost = _pass_cost(nest.store, [*nest.loops], choice)
+def nest_cycles(nest: Nest, choice: Vectorization, length: Measure) -> Size:
+    """Of a whole nest, in which `length` says how many values a loop with some limit has."""
+    cycles = _pass_cycles(nest.store, nest.loops, choice, length)
     for fold in nest.folds:
         around = [i for i in nest.loops if i in fold.symbols]
         if choice.lane in around:
-            cost += _pass_cost(fold.body, [*around, *fold.over], choice)
+            cycles += _pass_cycles(fold.body, [*around, *fold.over], choice, length)
         else:
-            cost += math.prod(typical(i.limit) for i in around) * min(_own_costs(fold, choice.width).values())
-    return cost
+            own = Vectorization(choice.width, fold_lane(fold, choice.width))
+            cycles += sizes.product(length(i.limit) for i in around) * _fold_cycles(fold, own, length)
+    return cycles
 
 
-def element_work(body: Formula) -> int:
-    """The instructions for each vector of a contiguous loop, without the folds in it."""
-    return int(_step_cost(body, Vectorization(1)))
+def vector_cycles(body: Formula) -> int:
+    """Of each vector of a contiguous loop, without the folds in it."""
+    return _step_cycles(body, Vectorization(1))
 
 
 def is_dear(part: Formula) -> bool:
     """Whether a store and a load cost less than working it out again."""
-    return element_work(part) > _DEAR // 2
+    return vector_cycles(part) > _REMEMBERED_CYCLES

@@ -10,21 +10,23 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.loops.lane_choice import (
     Vectorization,
-    element_work,
     interleaves,
     is_dear,
+    nest_cycles,
+    vector_cycles,
     vectorize,
 )
 from oarlock.backends.cpu.loops.transposition import emit_tiles
 from oarlock.backends.cpu.loops.vector_scope import ACCUMULATORS, VectorScope, known_divisor
-from oarlock.backends.cpu.tasks import TASK_WORK, Box, Tiling
+from oarlock.backends.cpu.tasks import Box, Tiling
 from oarlock.backends.fusion.accesses import loop_index
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Fold, Store, walk
-from oarlock.backends.loopnest.nests import Nest, typical, volume
-from oarlock.ir import BOOL, Symbol, sizes
+from oarlock.backends.loopnest.nests import Nest, volume
+from oarlock.ir import BOOL, Size, Symbol, sizes
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index
+from oarlock.machine.costs import TASK_CYCLES, guess
 from oarlock.program import Launch, Work
 
 _SHORTEST_CHUNK = 64  # terms that a partial total stands for
@@ -54,7 +56,7 @@ def launch(nest: Nest, isa: Isa, work: Work) -> Launch:
             _emit(outermost, nest, choice, box, is_aligned=True)
         if outermost.streams:
             lang.fence()
-    return k.launch(tiling.count, work)
+    return k.launch(tiling.count, work, nest_cycles(nest, choice, lambda limit: _at_first_step(nest, limit)))
 
 
 def emit_box(k: Kernel, isa: Isa, site: Site, box: Sequence[tuple[Index, Index] | None]) -> None:
@@ -135,7 +137,7 @@ def _emit(outermost: VectorScope, nest: Nest, choice: Vectorization, box: Box, i
 
 def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:
     """Where the short loop's elements lie between the lanes', they are shuffled into one long store."""
-    copies = [scope.inner({short: j}) for j in range(typical(short.limit))]
+    copies = [scope.inner({short: j}) for j in range(guess(short.limit))]
     if scope.lane is None or not interleaves(store, scope.lane, short):
         for copy in copies:
             copy.store(store)
@@ -148,16 +150,20 @@ def _store_unrolled(scope: VectorScope, store: Store, short: Symbol) -> None:
         first.store(start, piece, None if scope.count is None else scope.count * n - start)
 
 
+def _at_first_step(nest: Nest, size: Size) -> Size:
+    """The length of a partial total varies with the loops around it, and the first is the longest."""
+    return sizes.substitute(size, dict.fromkeys(nest.loops, 0))
+
+
 def _tiling(nest: Nest, choice: Vectorization) -> Tiling:
     whole = [i for i in nest.loops if i in nest.row or i is choice.unrolled]
-    work = element_work(nest.store) * volume(whole)
-    work += sizes.total(element_work(fold.body) * volume(fold.over) for fold in nest.folds)
-    work = sizes.substitute(work, dict.fromkeys(nest.loops, 0))  # of partial totals, the first is the longest
+    cycles = vector_cycles(nest.store) * volume(whole)
+    cycles += sizes.total(vector_cycles(fold.body) * volume(fold.over) for fold in nest.folds)
     loops = [i for i in _order(nest, choice) if i not in whole]
     grains = {choice.lane: choice.width * _registers(nest, choice)} if choice.lane else {}
     if choice.across:
         grains[choice.across] = choice.width * _TILES_ACROSS
-    return Tiling.of(loops, TASK_WORK // work, grains)
+    return Tiling.of(loops, _at_first_step(nest, cycles), choice.width, grains)
 
 
 def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
@@ -168,11 +174,11 @@ def _split_fold(nest: Nest, fold: Fold, isa: Isa) -> tuple[Nest, Nest] | None:
     if nest.row or is_nested:
         return None
     choice = vectorize(nest, isa)
-    columns = typical(choice.lane.limit) if choice.lane and choice.lane in fold.symbols else 1
-    room, terms = TASK_WORK // element_work(fold.body), volume(fold.over)
+    columns = guess(choice.lane.limit) if choice.lane and choice.lane in fold.symbols else 1
+    room, terms = TASK_CYCLES * choice.width // vector_cycles(fold.body), volume(fold.over)
     if isinstance(terms, int) and terms * min(columns, ACCUMULATORS * choice.width) <= 2 * room:
         return None
-    longest = max(fold.over, key=lambda j: typical(j.limit))
-    others = typical(volume([j for j in fold.over if j is not longest]))
+    longest = max(fold.over, key=lambda j: guess(j.limit))
+    others = guess(volume([j for j in fold.over if j is not longest]))
     step = max(room // columns, _SHORTEST_CHUNK) // others
     return nest.in_two_parts(fold, longest, 1 << max(step, 1).bit_length() - 1)

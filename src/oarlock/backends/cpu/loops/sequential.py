@@ -11,17 +11,24 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.loops import nest_kernel
 from oarlock.backends.cpu.loops.vector_scope import VectorScope
-from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
+from oarlock.backends.cpu.tasks import Tiling
 from oarlock.backends.fusion.accesses import loops_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Given
 from oarlock.backends.loopnest.nests import volume
 from oarlock.backends.loopnest.sequential import Updates, copy_nest, lines, load, store
-from oarlock.ir import compute_dtype
+from oarlock.ir import Size, Symbol, compute_dtype, sizes
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.program import Launch
 
-_ELEMENT_WORK = 8
+_STEP_CYCLES = 4  # each step waits for the one before it
+
+
+def _shared_out(free: list[Symbol], steps: Size, lane: Symbol | None, width: int) -> tuple[Tiling, Size]:
+    """The tasks for lines of `steps` steps, one for each value of `free`, and the cycles of them all."""
+    line_cycles, lanes = _STEP_CYCLES * steps, width if lane else 1
+    tiling = Tiling.of(free, line_cycles, lanes, {lane: width} if lane else {})
+    return tiling, sizes.ceil_div(volume(free), lanes) * line_cycles
 
 
 def scan(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -32,7 +39,7 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
     dtype = compute_dtype(x.dtype)
     lane = free[-1] if free and free[-1] is loops_of(index)[-1] else None
     width, so_far = isa.lanes(dtype), Given(dtype)
-    tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {lane: width} if lane else {})
+    tiling, cycles = _shared_out(free, along.limit, lane, width)
 
     def scan_line(line: VectorScope) -> None:
         total = lang.register(ops.identity_of(op.combine, dtype), dtype, line.lanes)
@@ -43,7 +50,7 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
 
     with Kernel(isa) as k, tiling.each_box(k) as box:
         VectorScope(k, width).nested(free, box, lane, scan_line)
-    yield k.launch(tiling.count, site.work("scan"))
+    yield k.launch(tiling.count, site.work("scan"), cycles)
 
 
 def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -59,8 +66,8 @@ def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     in_order = [i for i in updates.loops if i not in updates.free]
     looked_up = {symbol for position in updates.positions.values() for symbol in position.symbols}
     lane = next((i for i in updates.loops[-1:] if i in updates.free and i not in looked_up), None)
-    width, room = isa.lanes(compute_dtype(x.dtype)), TASK_WORK // (_ELEMENT_WORK * volume(in_order))
-    tiling = Tiling.of(updates.free, room, {lane: width} if lane else {})
+    width = isa.lanes(compute_dtype(x.dtype))
+    tiling, cycles = _shared_out(updates.free, volume(in_order), lane, width)
 
     def update(scope: VectorScope) -> None:
         found = {i: scope.checked(scope.value(at), i.limit) for i, at in updates.positions.items()}
@@ -69,4 +76,4 @@ def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
 
     with Kernel(isa) as k, tiling.each_box(k) as box:
         VectorScope(k, width).nested(updates.loops, box, lane, update)
-    yield k.launch(tiling.count, site.work("scatter"))
+    yield k.launch(tiling.count, site.work("scatter"), cycles)

@@ -10,15 +10,16 @@ from oarlock import lang, ops
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.loops.vector_scope import VectorScope
-from oarlock.backends.cpu.tasks import TASK_WORK, Tiling
+from oarlock.backends.cpu.tasks import Tiling
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.loopnest.formulas import Given
+from oarlock.backends.loopnest.nests import volume
 from oarlock.backends.loopnest.sequential import lines, load, store
 from oarlock.ir import I64, Symbol, is_float, sizes
 from oarlock.lang import Index, Ptr, Val
 from oarlock.program import Buffer, Launch
 
-_ELEMENT_WORK = 256
+_KEY_CYCLES = 128  # to take a key through all the merges of a long row
 _BLOCK = 16  # keys that are compared with the bar at once
 _LEAST_KEY, _GREATEST_KEY = -(2**63), 2**63 - 1
 
@@ -33,7 +34,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
     (x,), y = site.operands, site.views[site.result]
     index, along, free = lines(x.shape, op.axis)
     rank, position = Symbol("rank", limit=op.count), Given(I64)
-    tiling = Tiling.of(free, TASK_WORK // (_ELEMENT_WORK * along.limit), {})
+    tiling = Tiling.of(free, _KEY_CYCLES * along.limit, 1, {})
     room = sizes.minimum(along.limit, 2 * op.count + _BLOCK)
 
     def key_in(scope: VectorScope) -> Val:
@@ -62,7 +63,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
             with row.looping([rank]) as scope:
                 scope.values[position] = pairs[2 * scope.bindings[rank] + 1]
                 scope.store(store(y, ops.replaced(index, op.axis, rank), position))
-    yield k.launch(tiling.count, site.work("merge sort"))
+    yield k.launch(tiling.count, site.work("merge sort"), _KEY_CYCLES * volume(free) * room)
 
 
 def _key(x: Val) -> Val:

@@ -9,15 +9,15 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.strips.chains import Chain, Links
 from oarlock.backends.cpu.strips.layers import Layer, Reach
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Constant, Size, sizes
+from oarlock.ir import Constant, sizes
+from oarlock.machine import costs
+from oarlock.machine.costs import guess
 from oarlock.program import Buffer, View
 
-_TYPICAL_SIDE = 512  # pixels, for a size that is known only at run time
 _MOST_LAYERS = 8
 _LONGEST_PERIOD = 64
-_CYCLES_PER_BYTE = 1 / 6  # to write a tensor beyond L2 and read it back
-_LAUNCH_CYCLES = 4000
 _L2_SHARE = 0.5
+_VECTOR_CYCLES = 4  # to finish and store a vector of a layer's result
 _WARM_UPS = 4  # for each image, by workers that begin in the middle of it
 _SHORTEST_SPAN = 16  # with fewer, too many register tiles are partly empty
 
@@ -95,12 +95,8 @@ def _links(layers: Sequence[Layer], reader: Layer) -> Links | None:
     return dict(links)
 
 
-def _typical(size: Size) -> int:
-    return sizes.estimate(size, _TYPICAL_SIDE)
-
-
 def _row_bytes(layer: Layer) -> int:
-    return _typical(sizes.product(layer.place.shape[layer.row_axis + 1 :])) * layer.place.dtype.itemsize
+    return guess(sizes.product(layer.place.shape[layer.row_axis + 1 :])) * layer.place.dtype.itemsize
 
 
 def _fits(chain: Chain, isa: Isa) -> bool:
@@ -110,9 +106,9 @@ def _fits(chain: Chain, isa: Isa) -> bool:
     reads = (x.op for layer in chain.layers for x in layer.site.reads)
     weights = sum(op.array.nbytes for op in reads if isinstance(op, Constant))
     # A few rows of a matrix, however long, are better than all of them.
-    rings = sum(_typical(ring.size_bytes) for ring in chain.rings.values()) if chain.height == 1 else 0
+    rings = sum(guess(ring.size_bytes) for ring in chain.rings.values()) if chain.height == 1 else 0
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
-    is_wide = all(_typical(layer.place.shape[-2]) >= _SHORTEST_SPAN for layer in chain.layers if layer.op)
+    is_wide = all(guess(layer.place.shape[-2]) >= _SHORTEST_SPAN for layer in chain.layers if layer.op)
     return is_wide and weights + rings <= isa.l2_bytes * _L2_SHARE
 
 
@@ -120,9 +116,10 @@ def _cycles_saved(chain: Chain, isa: Isa) -> float:
     """For one image."""
     saved = 0.0
     for layer, halo in zip(chain.layers[:-1], chain.halos):
-        rows = _typical(layer.rows)
-        all_rows = max(_typical(sizes.product(layer.images)) * rows, 1)
-        row_flops = _typical(layer.op.flops) / all_rows if layer.op else 0
-        row_cycles = row_flops / (4 * isa.lanes()) + _row_bytes(layer) / isa.vector_bytes * 4
-        saved += rows * _row_bytes(layer) * _CYCLES_PER_BYTE + _LAUNCH_CYCLES - _WARM_UPS * halo * row_cycles
+        rows = guess(layer.rows)
+        all_rows = max(guess(sizes.product(layer.images)) * rows, 1)
+        row_flops = guess(layer.op.flops) // all_rows if layer.op else 0
+        row_cycles = costs.arithmetic(isa, row_flops) + _row_bytes(layer) / isa.vector_bytes * _VECTOR_CYCLES
+        written_and_read = 2 * costs.traffic(isa, rows * _row_bytes(layer))
+        saved += written_and_read + costs.LAUNCH_CYCLES - _WARM_UPS * halo * row_cycles
     return saved

@@ -19,6 +19,7 @@ from oarlock.backends.cpu.strips.layers import ROW, Layer
 from oarlock.backends.cpu.tasks import Tasks, memo
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, loop
+from oarlock.machine import costs
 from oarlock.ops import replaced
 from oarlock.program import Launch, View, Work
 
@@ -37,7 +38,7 @@ class Ring(View):
 def launch(chain: Chain, isa: Isa) -> Launch:
     layers, work = [_on_rings(chain, layer) for layer in chain.layers], _work(chain)
     images, steps = sizes.product(layers[-1].images), sizes.ceil_div(layers[-1].rows, chain.height)
-    tasks = Tasks(images, steps, work.flops // sizes.maximum(images * steps * 2 * isa.lanes(), 1))
+    tasks = Tasks(images, steps, costs.arithmetic(isa, work.flops) // sizes.maximum(images * steps, 1))
     with Kernel(isa) as k, flushing(layer.site for layer in layers):
 
         def spans(step: Index) -> list[Span]:

@@ -23,6 +23,7 @@ from oarlock.backends.cpu.winograd.patches import PatchEmitter, Patches
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import BOOL, F32, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, loop, when
+from oarlock.machine import costs
 from oarlock.machine.core import CACHE_LINE_BYTES
 from oarlock.program import Buffer, View
 
@@ -107,8 +108,8 @@ class _Emitter:
         patches = emitter.patch.limit
         half = tile.half
         blocks = Blocks(sizes.ceil_div(patches, half), self.most_patches // half)
-        cycles = blocks.longest * half * self.points * (g.depth // tile.fold + 8) * tile.vectors // 2
-        tasks = Tasks(blocks.count * g.branches, tile.panels(g.columns), cycles)
+        products = blocks.longest * half * self.points * (g.depth // tile.fold + 8) * tile.vectors
+        tasks = Tasks(blocks.count * g.branches, tile.panels(g.columns), costs.multiply_adds(k.isa, products))
         with tasks.runs(k) as (run, begin, end):
             block, branch = split_index(k, run, (blocks.count, g.branches))
             first = blocks.start(k, block) * half
