@@ -41,6 +41,7 @@ EXACT = {  # a function, and the shapes of its operands
     "column maxima": (lambda x: ops.reduce_max(x, 0), (7, 150)),
     "two axes apart": (lambda x: ops.reduce_min(x, [0, 2]), (5, 6, 21)),
     "one long sum": (ops.reduce_sum, (300_007,)),
+    "a long sum of strided terms": (lambda x: ops.reduce_sum(ops.slice_axis(x, 1, 1, 2)), (150_001, 9)),
     "long columns": (lambda x: ops.reduce_sum(x, [1, 2]), (2, 70, 90, 24)),
     "argmax": (lambda x: ops.argmax(x, 1), (9, 77)),
     "the top few, with ties": (lambda x: ops.top_k(x, 5)[1], (3, 333)),

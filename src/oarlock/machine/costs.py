@@ -41,7 +41,11 @@ Amount = TypeVar("Amount", bound=Size)
 
 def guess(size: Size) -> int:
     """A size as a number, for a choice that must be made before it is known."""
-    return size if isinstance(size, int) else max(sizes.estimate(size, _UNKNOWN_SIZE), 1)
+    if isinstance(size, int):
+        return size
+    if (estimate := sizes.estimate(size, _UNKNOWN_SIZE)) > 0:
+        return estimate
+    return int(min(_UNKNOWN_SIZE, max(sizes.interval(size)[1], 1)))  # a difference of unknowns is one itself
 
 
 def guess_pixels(inputs: int, outputs: int) -> float:

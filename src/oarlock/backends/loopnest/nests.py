@@ -132,8 +132,8 @@ def _in_reading_order(loops: Sequence[Symbol], body: Formula) -> tuple[Symbol, .
     addresses = [part.address for part in walk(body) if isinstance(part, Load)]
 
     def longest_step(i: Symbol) -> int:
-        steps = (guess(slope(address, i) or 0) for address in addresses)
-        return max(map(abs, steps), default=0)
+        steps = [slope(address, i) or 0 for address in addresses]
+        return max((guess(sign * step) for step in steps for sign in (1, -1)), default=0)
 
     return tuple(sorted(loops, key=longest_step, reverse=True))
 

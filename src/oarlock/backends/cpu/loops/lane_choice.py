@@ -51,7 +51,9 @@ def vectorize(nest: Nest, isa: Isa) -> Vectorization:
     computed = (compute_dtype(part.dtype) if isinstance(part, Apply) else part.dtype for part in nest.parts)
     moved = (access.dtype for access in nest.accesses)
     width = min(isa.lanes(dtype) for dtype in (moved if _only_moves(nest) else computed))
-    choices = [_along(nest, lane, width) for lane in reversed(nest.loops)]
+    # All lanes of a vector must go round a fold equally often, which those of partial totals do not.
+    uneven = sizes.symbols_of(j.limit for fold in nest.folds for j in fold.over)
+    choices = [_along(nest, lane, width) for lane in reversed(nest.loops) if lane not in uneven]
     return min([*choices, Vectorization(width)], key=lambda choice: guess(nest_cycles(nest, choice, guess)))
 
 
