@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.gemm.balancing import balanced, ignored_terms
+from oarlock.backends.cpu.gemm.balancing import Balance, column_blocks, used_terms
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile, halves
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Array, Constant, DType, Size, Value
@@ -100,22 +100,36 @@ class PairedTile(Tile):
         A table's rows are the starting sums of pairs, the scales, the bias, and the mass that a row needs.
         """
         assert isinstance(b.op, Constant)
-        (weights, gains, scales), order = balanced(b.op.array), self._order()
-        columns = scales.shape[-1]
-        ignored = np.maximum.reduceat(
-            ignored_terms(weights, gains, scales), range(0, columns, self.width), -1
-        )
+        balance, columns = Balance(b.op.array), b.op.array.shape[-1]
+        signs = np.ones((self.depth, 1), F32)
+        signs[self._order()[::2, 0]] = -1  # alternate signs keep the sums of pairs small, even after a ReLU
+        panels, starts, used = self._panels(b.op.array, balance.by_column, balance.by_row * signs)
+        ignored = np.maximum.reduceat(balance.ignored_terms(used), range(0, columns, self.width), -1)
         least_mass = ignored.repeat(self.width, -1)[..., :columns] + _LEAST_MASS * self.depth
-        for signed in (weights, gains):  # alternate signs keep the sums of pairs small, even after a ReLU
-            signed[..., order[::2, 0], :] *= -1
-        steps = weights.take(order, axis=-2, mode="clip")
-        steps[..., order == self.depth, :] = 0
-        starts = -np.sum(steps[..., 0, :] * steps[..., 1, :], -2, np.float64, keepdims=True)
-        addends = ops.expand_dims(bias, -2) if bias else ops.full(scales.shape, 0, F32)
-        rows = [ops.constant(row, F32) for row in (starts, scales, least_mass)]
+        addends = ops.expand_dims(bias, -2) if bias else ops.full(starts.shape, 0, F32)
+        rows = [ops.constant(row, F32) for row in (starts, balance.scales, least_mass)]
         table = ops.concat([*rows[:2], addends, rows[2]], -2)
-        panels = self.pack(ops.flatten(ops.constant(steps), -3, -2))
-        return [panels, self.pack(table), ops.constant(gains[..., 0])]
+        return [ops.constant(panels), self.pack(table), ops.constant((balance.gains * signs)[..., 0])]
+
+    def _panels(self, weights: Array, by_column: Array, by_row: Array) -> tuple[Array, Array, Array]:
+        """Those of the balanced weights, with each column's starting sum and the terms that it uses."""
+        (*batch, _, columns), order = weights.shape, self._order().ravel()
+        terms = np.minimum(order, self.depth - 1)
+        by_step = np.where((order < self.depth)[:, None], by_row[..., terms, :], 0)
+        panels = np.empty((*batch, -(-columns // self.width), len(order), self.width), F32)
+        starts, used = np.empty((2, *batch, 1, columns))
+        for some in column_blocks(weights, self.width):
+            b = np.ascontiguousarray(weights[..., terms, some])
+            with np.errstate(all="ignore"):
+                b *= by_column[..., some]
+                b *= by_step
+            starts[..., some] = -np.sum(b[..., 0::3, :] * b[..., 1::3, :], -2, np.float64, keepdims=True)
+            used[..., some] = used_terms(b)
+            if missing := -b.shape[-1] % self.width:
+                b = np.pad(b, [*[(0, 0)] * (b.ndim - 1), (0, missing)])
+            parts = b.reshape(*batch, len(order), -1, self.width).swapaxes(-3, -2)
+            panels[..., some.start // self.width :, :, :][..., : parts.shape[-3], :, :] = parts
+        return panels.reshape(*panels.shape[:-2], -1), starts, used
 
     def balance(
         self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr, masses: Ptr
