@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oarlock import ops
 from oarlock.backends.cpu import algorithms, dense
@@ -18,6 +18,7 @@ from oarlock.backends.cpu.strips.chains import Chain
 from oarlock.backends.cpu.strips.partition import group_into_chains
 from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
+from oarlock.backends.fusion.repeats import Repeats
 from oarlock.backends.fusion.sites import Site
 from oarlock.errors import Unsupported
 from oarlock.ir import Graph, Op
@@ -37,6 +38,7 @@ KERNELS: dict[type[Op], Callable[[Site, Isa], Iterable[Step]]] = {
 class CpuBackend:
     isa: Isa
     precision: str = "fp32"
+    _repeats: Repeats = field(default_factory=Repeats, init=False, compare=False)
 
     anchors = Anchors((dense.Dense,), dense.needs_unit_stride)
 
@@ -51,12 +53,14 @@ class CpuBackend:
 
     def launches(self, part: Site | Chain) -> Iterable[Step]:
         if isinstance(part, Chain):
-            return [rings.launch(part, self.isa)]
+            return self._repeats.launches(
+                [x.site for x in part.layers], lambda: [rings.launch(part, self.isa)]
+            )
         if part.anchor is None:
-            return nest_kernel.launches(part, self.isa)
+            return self._repeats.launches([part], lambda: nest_kernel.launches(part, self.isa))
         op = part.anchor.op
         if isinstance(op, dense.Dense):
-            return [op.launch(part, self.isa)]
+            return self._repeats.launches([part], lambda: [op.launch(part, self.isa)])
         if type(op) not in KERNELS:
             raise Unsupported(f"there is no kernel for {part.anchor}", where=part.anchor.where)
         return KERNELS[type(op)](part, self.isa)
