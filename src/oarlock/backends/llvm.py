@@ -8,9 +8,10 @@ import os
 import re
 import struct
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -96,35 +97,63 @@ def _machine(target: Target) -> Iterator[Any]:
     _idle_machines[target].put(machine)
 
 
-def _emit(text: str, target: Target, as_object: bool) -> bytes:
-    """Generates code in a context of its own, because the global one never frees its constants.
+@cache
+def _data_layout(target: Target) -> str:
+    with _machine(target) as machine:
+        return str(machine.target_data)
 
-    With a context and a machine to itself, LLVM is safe to enter without llvmlite's lock, so threads
-    compile in parallel.
+
+class Job:
+    """The compilation of one module, of which any thread may do the long part, `generate`.
+
+    Each call into LLVM gives up the GIL, and beside a busy thread takes 5 ms to get it back. So the many
+    short calls are left to the thread that makes the job and takes its `result`.
     """
-    with (
-        _gate,
-        _machine(target) as machine,
-        binding.create_context() as context,
-        binding.parse_assembly(text, context) as module,
-        ffi.OutputString() as error,
-    ):
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        buffer = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, as_object, error)
-        assert buffer, str(error)
-        code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+    def __init__(self, text: str, target: Target, as_object: bool = True) -> None:
+        self._text, self._target, self._as_object = text, target, as_object
+        self._buffer: Any = None
+        with _gate, ExitStack() as parts:
+            context = parts.enter_context(
+                binding.create_context()
+            )  # the global one never frees its constants
+            self._module = parts.enter_context(binding.parse_assembly(text, context))
+            self._error = parts.enter_context(ffi.OutputString())
+            self._module.data_layout = _data_layout(target)
+            self._module.verify()
+            self._dispose = weakref.finalize(self, parts.pop_all().close)  # in order, even in a cycle
+            self._dispose.atexit = False
+
+    def generate(self) -> None:
+        """With a context and a machine to itself, LLVM is safe to enter without llvmlite's lock.
+
+        `TargetMachine.emit_object` holds that lock, so that no two threads would work at once.
+        """
+        with _gate, _machine(self._target) as machine:
+            emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+            self._buffer = emit(machine, self._module, self._as_object, self._error)
+
+    def result(self) -> bytes:
+        """The object file or the assembly listing. It can be taken once."""
+        if self._buffer is None:
+            self.generate()
+        with _gate:
+            buffer = self._buffer
+            assert buffer, str(self._error)
+            code = ctypes.string_at(
+                ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+            )
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+            self._dispose()
+        asked_for = re.findall(r"^declare .*? @([\w.]+)\(", self._text, re.MULTILINE)
+        helpers = undefined_symbols(code) - ALLOWED_SYMBOLS - set(asked_for)
+        assert not helpers, f"LLVM turned an instruction into a call to {sorted(helpers)}"
         return code
 
 
 def compile_object(text: str, target: Target) -> bytes:
     """The object file for a module's text. No middle-end pass runs: `lang` has done their work."""
-    code = _emit(text, target, as_object=True)
-    asked_for = re.findall(r"^declare .*? @([\w.]+)\(", text, re.MULTILINE)
-    helpers = undefined_symbols(code) - ALLOWED_SYMBOLS - set(asked_for)
-    assert not helpers, f"LLVM turned an instruction into a call to {sorted(helpers)}"
-    return code
+    return Job(text, target).result()
 
 
 def undefined_symbols(code: bytes) -> set[str]:
@@ -141,7 +170,7 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 def assembly(text: str, target: Target) -> str:
     """The assembly listing for a module's text; for a GPU, its PTX."""
-    return _emit(text, target, as_object=False).decode()
+    return Job(text, target, as_object=False).result().decode()
 
 
 def new_linker() -> Any:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,10 +16,15 @@ from oarlock.driver import disk_cache
 from oarlock.ir import Array
 from oarlock.machine import limits
 
+T = TypeVar("T")
+
 #: Hears (kernels compiled, kernels to compile).
 Progress: TypeAlias = Callable[[int, int], None]
 
 _MOST_THREADS = 8  # each takes memory, and by then the longest kernel sets the pace
+_MOST_WAITING = 24  # a parsed module takes up to a megabyte
+
+_Work: TypeAlias = tuple[str, llvm.Job]
 
 
 class Assembler:
@@ -33,14 +38,15 @@ class Assembler:
         self._keys: dict[str, str] = {}  # of each text in the disk cache
         self._objects: dict[str, Array] = {}
         self._missed = 0
-        self._queue: SimpleQueue[str | None] = SimpleQueue()
+        self._waiting: SimpleQueue[_Work | None] = SimpleQueue()
+        self._generated: SimpleQueue[_Work] = SimpleQueue()
         self._helpers: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        while self._next():
+        while _next(self._waiting):
             pass
         self._dismiss_helpers()
 
@@ -52,11 +58,12 @@ class Assembler:
             self._objects[text] = code
             return
         self._missed += 1
-        self._queue.put(text)
+        self._waiting.put((text, llvm.Job(text, self._isa)))
         if len(self._helpers) + 1 < min(limits.usable_cores(), _MOST_THREADS):
             with suppress(RuntimeError):  # the system has no more threads to give
                 (helper := threading.Thread(target=self._assist, daemon=True)).start()
                 self._helpers.append(helper)
+        self._catch_up(_MOST_WAITING, lambda: None)
 
     def finish(self, progress: Progress | None = None) -> dict[str, Array]:
         """Joins in the work, and returns the object code of each text in the order of submission."""
@@ -65,32 +72,37 @@ class Assembler:
             if progress and self._missed:
                 progress(self._missed - len(self._keys) + len(self._objects), self._missed)
 
-        while text := self._next():
-            self._compile(text)
-            report()
+        self._catch_up(0, report)
         self._dismiss_helpers()
-        for text in self._keys.keys() - self._objects.keys():  # what failed there can raise its error here
-            self._compile(text)
+        self._catch_up(0, report)
         report()
         return {text: self._objects[text] for text in self._keys}
 
-    def _next(self) -> str | None:
-        try:
-            return self._queue.get_nowait()
-        except Empty:
-            return None
+    def _catch_up(self, most_waiting: int, report: Callable[[], None]) -> None:
+        """Keeps what the helpers have generated, and generates code itself while more than so many wait."""
+        while work := _next(self._generated) or (
+            self._waiting.qsize() > most_waiting and _next(self._waiting)
+        ):
+            text, job = work
+            self._objects[text] = np.frombuffer(job.result(), np.uint8)
+            disk_cache.store(self._keys[text], self._objects[text])
+            report()
 
     def _assist(self) -> None:
-        while text := self._queue.get():
-            with suppress(Exception):
-                self._compile(text)
-
-    def _compile(self, text: str) -> None:
-        self._objects[text] = np.frombuffer(llvm.compile_object(text, self._isa), np.uint8)
-        disk_cache.store(self._keys[text], self._objects[text])
+        while work := self._waiting.get():
+            with suppress(Exception):  # `result` tries again, and raises the error where it can be seen
+                work[1].generate()
+            self._generated.put(work)
 
     def _dismiss_helpers(self) -> None:
         for _ in self._helpers:
-            self._queue.put(None)
+            self._waiting.put(None)
         while self._helpers:
             self._helpers.pop().join()
+
+
+def _next(queue: SimpleQueue[T]) -> T | None:
+    try:
+        return queue.get_nowait()
+    except Empty:
+        return None
