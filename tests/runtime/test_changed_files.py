@@ -58,7 +58,7 @@ def test_so_is_a_variant_of_its_pickle(count, tmp_path):
 
 def test_a_copy_pushes_no_code_out_of_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(disk_cache, "CAPACITY_BYTES", 3 << 20)
+    monkeypatch.setenv("OARLOCK_CACHE_SIZE", "3MB")
     monkeypatch.setattr(disk_cache, "_bytes_until_trim", 0)
     for name in "ab":
         disk_cache.store(name, bytes(1 << 20))

@@ -147,7 +147,7 @@ def test_a_pickle_never_becomes_another_model(cache, file):
 
 
 def test_the_entries_unused_for_longest_make_room(cache, monkeypatch):
-    monkeypatch.setattr(disk_cache, "CAPACITY_BYTES", 3500)
+    monkeypatch.setenv("OARLOCK_CACHE_SIZE", "3500")
     (cache / "not ours").write_bytes(bytes(9000))
     monkeypatch.setattr(disk_cache, "_bytes_until_trim", 0)
     for age, name in enumerate("abcde"):

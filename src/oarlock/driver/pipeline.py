@@ -13,19 +13,21 @@ from dataclasses import replace
 from functools import partial
 
 from oarlock.backends.cpu.isa import Isa, host_isa
-from oarlock.driver import disk_cache
+from oarlock.driver import disk_cache, weight_files
 from oarlock.driver.assembling import Assembler, Progress
-from oarlock.driver.haste import haste
 from oarlock.driver.options import Options
 from oarlock.driver.sources import FileSource, Source, weight_bytes
 from oarlock.driver.targets import TARGETS
-from oarlock.errors import OarlockError, Unsupported
-from oarlock.frontends import Lengths
+from oarlock.driver.weight_files import WeightFile
+from oarlock.errors import NeedsValues, OarlockError, Unsupported
+from oarlock.frontends import Lengths, tensor_data
 from oarlock.importing import importing
 from oarlock.ir import Array, Graph, sizes
-from oarlock.program import Compiled, HostCall, Launch, Program, archive
+from oarlock.program import Compiled, HostCall, Launch, Program, archive, constants
 from oarlock.runtime.memory import join, tidy
 from oarlock.runtime.once import once
+
+_LEAST_MAPPED_BYTES = 1 << 20  # a mapping takes one of the process's file descriptors
 
 
 def lower(
@@ -62,14 +64,14 @@ def build(
         choices = _choices(options, values, lengths)
         if isinstance(source, FileSource):
             key = disk_cache.key(source.digest, disk_cache.source_fingerprint(), choices)
-            contents = once(key, partial(_archived, make, key))
+            contents, files = once(key, partial(_archived, make, source, key))
         else:
-            contents = once((source.graph, choices), partial(_archived, make, None))
+            contents, files = once((source.graph, choices), partial(_archived, make, source, None))
     except OarlockError as error:
         _clear_frames(error, callers_error)
         tidy(source.weight_bytes)
         raise
-    compiled: Compiled = archive.unpack(contents)
+    compiled: Compiled = archive.unpack(contents, [file.memory for file in files])
     symbols = sizes.symbols_of(size for view in compiled.program.inputs for size in view.shape)
     weakref.finalize(compiled, sizes.forget, symbols).atexit = False
     return compiled
@@ -80,19 +82,35 @@ def _choices(options: Options, values: Mapping[str, Array], lengths: Lengths) ->
     return repr((replace(options, threads=None, isa=isa_of(options)), contents, lengths))
 
 
-def _archived(make: Callable[[], Compiled], key: str | None) -> Array:
-    """What `make` gives, packed. If there is a key, that goes through the disk cache."""
-    if key and (contents := disk_cache.load(key)) is not None:
-        return contents
+def _archived(
+    make: Callable[[], Compiled], source: Source, key: str | None
+) -> tuple[Array, list[WeightFile]]:
+    """What `make` gives, packed, and the files of its weights. With a key, they go through the disk cache."""
+    if key and (entry := disk_cache.load(key)) is not None:
+        names, contents = archive.unpack(entry)
+        if len(files := list(filter(None, map(weight_files.load, names)))) == len(names):
+            return contents, files
     try:
-        with haste():
-            buffers = archive.pack(make())
+        with tensor_data.mapped():
+            contents, files = _packed(make, source, bool(key))
     except MemoryError:
         raise Unsupported("compiling this model needs more memory than the process may have") from None
-    if key:
-        disk_cache.store(key, *buffers)
-    tidy(sum(map(len, buffers)))
-    return join(buffers)
+    if key and all(file.name for file in files):
+        disk_cache.store(key, *archive.pack((tuple(file.name for file in files), contents)))
+    return contents, files
+
+
+def _packed(make: Callable[[], Compiled], source: Source, may_cache: bool) -> tuple[Array, list[WeightFile]]:
+    family = source.family if source.weight_bytes >= _LEAST_MAPPED_BYTES else None
+    try:
+        with weight_files.Writer(family, may_cache) as writer, constants.stored_by(writer.store):
+            buffers, files = archive.pack(make(), writer.locate), writer.finish()
+    except NeedsValues as need:
+        need.state = tuple(array.copy() for array in need.state)  # out of the source's mapping
+        raise
+    del writer
+    tidy(max(source.weight_bytes, sum(map(len, buffers))))
+    return join(buffers), files
 
 
 def _clear_frames(error: BaseException | None, until: BaseException | None) -> None:
@@ -116,6 +134,7 @@ def _compile(
     interface = graph.input_names, graph.output_names, graph.metadata, graph.state
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
+    tensor_data.release_pages()
     tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
     if not TARGETS[options.target].assembles_ahead:
         return Compiled(lower(graph, options), {}, *interface)

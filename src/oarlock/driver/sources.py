@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import frontends
-from oarlock.driver import disk_cache, snapshot
+from oarlock.driver import digests, disk_cache, snapshot
 from oarlock.errors import ModelFileError
 from oarlock.frontends import Lengths, ModelFiles
 from oarlock.ir import Array, Constant, Graph, Symbol, regions
@@ -28,12 +29,17 @@ class FileSource:
     files: ModelFiles
     digest: str
     weight_bytes: int
-    _snapshot: Array | None = None
+    _snapshot: snapshot.Snapshot | None = None
 
     @classmethod
     def of(cls, files: ModelFiles) -> FileSource:
         parameters = files.parameters and files.parameters.absolute()
         return cls(replace(files, program=files.program.absolute(), parameters=parameters), *_survey(files))
+
+    @property
+    def family(self) -> str:
+        """Names the compilations that may share weights."""
+        return disk_cache.key(self.digest, disk_cache.source_fingerprint())[:32]
 
     def keep(self) -> None:
         """Makes sure that it can be read later, whatever becomes of the files."""
@@ -69,7 +75,7 @@ def _survey(files: ModelFiles) -> tuple[str, int]:
     """The digest of the files, and their size in bytes."""
     try:
         paths = files.paths
-        return disk_cache.digest_of_files(paths), sum(path.stat().st_size for path in paths)
+        return digests.of_files(paths), sum(path.stat().st_size for path in paths)
     except OSError as error:
         raise ModelFileError(f"{error.filename} cannot be read: {error.strerror}") from error
 
@@ -85,6 +91,7 @@ class GraphSource:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.weight_bytes = weight_bytes(graph)
+        self.family = os.urandom(16).hex()
 
     def __del__(self) -> None:
         graph = weakref.ref(self.graph)

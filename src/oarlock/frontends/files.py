@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from typing import Literal
 
 from oarlock.errors import ModelFileError
-from oarlock.frontends import external
+from oarlock.frontends import external, skeleton
 
 Format = Literal["legacy", "pir", "onnx"]
 
@@ -75,18 +76,29 @@ def locate(path: str | os.PathLike[str], parameters: str | os.PathLike[str] | No
         raise ModelFileError(f"{path} cannot be read: {error}") from error
 
 
-def read_bytes(path: Path) -> bytes:
-    """The contents of a model file, unless it is one of the things that downloads leave instead."""
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
+    """A model file, unless it is one of the things that downloads leave instead."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            if not (head := file.peek(_HEAD_BYTES)[:_HEAD_BYTES]):
+                raise ModelFileError(f"{path} is empty", hint="download or export it again")
+            _require_contents(path, head)
+            yield file
     except OSError as error:
         raise ModelFileError(f"{path} cannot be read: {error.strerror}") from error
     except MemoryError:
         raise ModelFileError(f"{path} does not fit in this process's memory") from None
-    if not data:
-        raise ModelFileError(f"{path} is empty", hint="download or export it again")
-    _require_contents(path, data[:_HEAD_BYTES])
-    return data
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read()
+
+
+def read_skeleton(model: Path) -> bytes:
+    with opened(model) as file:
+        return skeleton.read(file)
 
 
 def external_file(location: str, model: Path) -> Path:
@@ -208,6 +220,6 @@ def _named_in(program: bytes, folder: Path, prefix: str = "") -> Iterator[Path]:
 
 
 def _external_data(model: Path) -> Iterator[Path]:
-    for location in external.locations_in(read_bytes(model)):
+    for location in external.locations_in(read_skeleton(model)):
         with suppress(ModelFileError):  # reading the model refuses it, if the model needs it
             yield external.file_at(location, model)

@@ -1,7 +1,8 @@
 """Programs and graphs as bytes: a JSON table of objects, then the arrays, each aligned so that it can stay.
 
 Nothing is pickled. An entry of the table is [kind, *parts], where a part is a plain JSON value or [index]
-of an earlier entry, and the only classes that can be made are Oarlock's own dataclasses.
+of an earlier entry, and the only classes that can be made are Oarlock's own dataclasses. An array may
+also lie in a separate file, which the entry names by number.
 """
 
 from __future__ import annotations
@@ -9,9 +10,10 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import json
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,31 +21,36 @@ from oarlock.importing import importing
 from oarlock.ir import Array, Expr, Graph, Input, Node, Symbol, Value, as_dtype, regions, sizes
 from oarlock.program import HostCall, aligned
 
+#: For an array that lies in a separate file: the number of that file, and the offset in it.
+Locator: TypeAlias = Callable[[Array], tuple[int, int] | None]
+
 _LENGTH_BYTES = 8
 _BINARIES = {kind.function: kind for kind in (sizes.FloorDiv, sizes.Min, sizes.Max, sizes.Sum)}
 
 
-def pack(root: Any) -> list[Any]:
+def pack(root: Any, locate: Locator = lambda array: None) -> list[Any]:
     """Buffers of bytes to be written one after the other. Arrays are not copied."""
-    writer = _Writer()
+    writer = _Writer(locate)
     writer.add((root,))
     table = json.dumps(writer.entries, separators=(",", ":")).encode()
     table = table.ljust(aligned(_LENGTH_BYTES + len(table)) - _LENGTH_BYTES)
     return [len(table).to_bytes(_LENGTH_BYTES), table, *writer.buffers]
 
 
-def unpack(contents: Array) -> Any:
-    """What was packed into these bytes. Its arrays are read-only views of them."""
+def unpack(contents: Array, files: Sequence[Array] = ()) -> Any:
+    """What was packed into these bytes. Its arrays are read-only views of them, or of `files`."""
     end = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES].tobytes())
+    memories = [*files, contents[end:]]
     objects: list[Any] = []
     for kind, *parts in json.loads(contents[_LENGTH_BYTES:end].tobytes()):
         parts = [objects[part[0]] if type(part) is list else part for part in parts]
-        objects.append(_array(contents[end:], *parts) if kind == "array" else _make(kind, parts))
+        objects.append(_array(memories[parts[0]], *parts[1:]) if kind == "array" else _make(kind, parts))
     return objects[-1][0]
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, locate: Locator) -> None:
+        self._locate = locate
         self.entries: list[list[Any]] = []
         self.buffers: list[Any] = []
         self._size_bytes = 0
@@ -83,7 +90,12 @@ class _Writer:
             case np.generic():
                 return ["scalar", np.array(thing)]
             case np.ndarray():
-                return ["array", self._append(thing), thing.dtype, *thing.shape]
+                return [
+                    "array",
+                    *(self._locate(thing) or (-1, self._append(thing))),
+                    thing.dtype,
+                    *thing.shape,
+                ]
             case Value():
                 return ["value", thing.node, thing.node.outputs.index(thing)]
             case Node():

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from oarlock.errors import ModelFileError
 from oarlock.frontends import Lengths
-from oarlock.frontends.files import read_bytes
+from oarlock.frontends.files import read_skeleton
 from oarlock.frontends.mapping import located
 from oarlock.frontends.onnx.functions import supported_ops
 from oarlock.frontends.onnx.importer import Importer
@@ -29,7 +29,7 @@ def read(
     """
     path = Path(path)
     try:
-        model = onnx.load_model_from_string(read_bytes(path))
+        model = onnx.load_model_from_string(read_skeleton(path))
     except DecodeError as error:
         raise ModelFileError(
             f"{path} is cut off, damaged or not an ONNX model ({error})", hint="download or export it again"

@@ -9,7 +9,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends import tensor_data
 from oarlock.frontends.files import external_file
+from oarlock.frontends.skeleton import LEFT_IN_FILE
 from oarlock.ir import Array, DType, as_dtype
 
 _MOST_SPARSE_ELEMENTS = 1 << 28
@@ -32,8 +34,15 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: Path | None) -
         return _densified(tensor, model)
     dtype = dtype_of(tensor.data_type)
     try:
-        is_external = tensor.data_location == TensorProto.EXTERNAL
-        return _external(tensor, dtype, model) if is_external else numpy_helper.to_array(tensor)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return _external(tensor, dtype, model)
+        places = [entry.value for entry in tensor.external_data if entry.key == LEFT_IN_FILE]
+        if places and model and not tensor.raw_data:
+            offset, length = map(int, places[-1].split(","))
+            return tensor_data.read(model, offset, length).view(dtype).reshape(tensor.dims)
+        return numpy_helper.to_array(tensor)
+    except EOFError:
+        raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: its file is cut off") from None
     except (ValueError, OSError) as error:
         raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
 
@@ -53,7 +62,7 @@ def _external(tensor: TensorProto, dtype: DType, model: Path | None) -> Array:
             f"the tensor {tensor.name!r} cannot be read: {file} is cut off before byte {offset + size_bytes}",
             hint="download it again; the model and its data must come from the same export",
         )
-    return np.fromfile(file, dtype, count, offset=offset).reshape(tensor.dims)
+    return tensor_data.read(file, offset, size_bytes).view(dtype).reshape(tensor.dims)
 
 
 def _densified(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
 from collections.abc import Collection, Sequence
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from oarlock.errors import ModelFileError
-from oarlock.frontends.files import read_bytes
+from oarlock.frontends import tensor_data
+from oarlock.frontends.files import opened
 from oarlock.frontends.paddle.program import Variable, dtype_of
 from oarlock.frontends.paddle.schema import TensorDesc
 
@@ -44,11 +47,13 @@ def read_parameters(
 
 def _read_file(path: Path, variables: Sequence[Variable], written: Collection[str]) -> dict[str, np.ndarray]:
     """A file is records back to back with no names, so the program says which is which."""
-    records = _Records(path)
-    weights = {variable.name: records.next(variable, variable.name in written) for variable in variables}
-    if records.rest:
+    with opened(path) as file:
+        records = _Records(path, file)
+        weights = {variable.name: records.next(variable, variable.name in written) for variable in variables}
+        bytes_left = records.bytes_left
+    if bytes_left:
         raise ModelFileError(
-            f"{path} has {len(records.rest)} bytes left after the program's {len(variables)} parameters",
+            f"{path} has {bytes_left} bytes left after the program's {len(variables)} parameters",
             hint=_MISMATCH_HINT,
         )
     return weights
@@ -57,14 +62,18 @@ def _read_file(path: Path, variables: Sequence[Variable], written: Collection[st
 class _Records:
     """A record is: version 0, level-of-detail tables, version 0, a TensorDesc, the elements."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.rest = memoryview(read_bytes(path))
-        if self.rest[0] == 0x80:
+    def __init__(self, path: Path, file: BufferedReader) -> None:
+        self.path, self._file = path, file
+        self._size_bytes = os.fstat(file.fileno()).st_size
+        if file.peek(1).startswith(b"\x80"):
             raise ModelFileError(
                 f"{path} is a pickle, such as a training checkpoint, and not inference parameters",
                 hint="export the model with paddle.jit.save",
             )
+
+    @property
+    def bytes_left(self) -> int:
+        return self._size_bytes - self._file.tell()
 
     def next(self, variable: Variable, any_shape: bool) -> np.ndarray:
         try:
@@ -81,7 +90,7 @@ class _Records:
                     f"{variable.name} as {variable.dtype}{list(variable.shape)}",
                     hint=_MISMATCH_HINT,
                 )
-            elements = self._take(math.prod(shape) * dtype.itemsize)
+            elements = self._elements(math.prod(shape) * dtype.itemsize)
         except EOFError:
             raise ModelFileError(
                 f"{self.path} is cut off: it ends before the parameter {variable.name} does",
@@ -92,18 +101,18 @@ class _Records:
                 f"{self.path} is damaged, or no Paddle parameter file: "
                 f"the record of {variable.name} has a bad header"
             ) from error
-        return np.frombuffer(elements, dtype).reshape(shape).copy()  # records are not aligned
+        return elements.view(dtype).reshape(shape)
 
     def _header(self) -> tuple[np.dtype, tuple[int, ...]]:
         version, levels = self._unpack("<IQ")
         if version != 0 or levels > 8:
             raise DecodeError
         for _ in range(levels):
-            self._take(*self._unpack("<Q"))
+            self._skip(*self._unpack("<Q"))
         version, length = self._unpack("<II")
         if version != 0 or length > 1024:
             raise DecodeError
-        description = TensorDesc.FromString(bytes(self._take(length)))
+        description = TensorDesc.FromString(self._take(length))
         if min(description.dims, default=0) < 0:
             raise DecodeError
         return dtype_of(description.dtype), tuple(description.dims)
@@ -111,8 +120,16 @@ class _Records:
     def _unpack(self, layout: str) -> tuple[int, ...]:
         return struct.unpack(layout, self._take(struct.calcsize(layout)))
 
-    def _take(self, count: int) -> memoryview:
-        if count > len(self.rest):
+    def _take(self, count: int) -> bytes:
+        if len(taken := self._file.read(count)) < count:
             raise EOFError
-        taken, self.rest = self.rest[:count], self.rest[count:]
         return taken
+
+    def _elements(self, count: int) -> np.ndarray:
+        self._skip(count)
+        return tensor_data.read(self.path, self._file.tell() - count, count)
+
+    def _skip(self, count: int) -> None:
+        if count > self.bytes_left:
+            raise EOFError
+        self._file.seek(count, os.SEEK_CUR)

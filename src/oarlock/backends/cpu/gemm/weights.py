@@ -11,6 +11,7 @@ from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret, sizes
+from oarlock.program.constants import stored
 
 _LEAST_PAIRED_WEIGHTS = 2048
 _SAMPLE = 64
@@ -61,7 +62,8 @@ def best_tile(
 
 def pack(tile: Tile, b: Value, bias: Value | None = None) -> list[Value]:
     """b[..., depth, columns] as panels [..., panels, :], and then whatever else the tile needs."""
-    return [precomputed(operand) for operand in tile.pack_weights(precomputed(b), bias)]
+    operands = map(precomputed, tile.pack_weights(precomputed(b), bias))
+    return [ops.constant(stored(x.op.array)) if isinstance(x.op, Constant) else x for x in operands]
 
 
 def precomputed(x: Value) -> Value:

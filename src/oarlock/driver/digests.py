@@ -1,0 +1,67 @@
+"""Digests of a model's files. A large file is read again only if the system says that it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from oarlock.driver import disk_cache
+from oarlock.machine import limits
+
+_PART_BYTES = 16 << 20
+_BUFFER_BYTES = 1 << 18
+_MOST_THREADS = 8
+
+
+def of_files(paths: Iterable[Path]) -> str:
+    """Changes with the contents and the names of the files, but not with the folder that holds them."""
+    return disk_cache.key(*(part for path in paths for part in (path.name, _of_file(path))))
+
+
+def _of_file(path: Path) -> str:
+    status = path.stat()
+    stamp = disk_cache.stamp(status)
+    is_settled = time.time() - status.st_ctime > disk_cache.SETTLING_SECONDS
+    if not (stamp and is_settled and status.st_size > _PART_BYTES):
+        return _hash(path, status.st_size)
+    name = disk_cache.key(str(path), stamp)
+    if (known := disk_cache.load(name)) is not None:
+        return known.tobytes().decode()
+    digest = _hash(path, status.st_size)
+    if disk_cache.stamp(path.stat()) == stamp:
+        disk_cache.store(name, digest.encode())
+    return digest
+
+
+def _hash(path: Path, size_bytes: int) -> str:
+    """The digest of the parts' digests, which several threads work out."""
+    starts = range(0, size_bytes, _PART_BYTES)
+    parts: dict[int, str] = {}
+    pending = iter(starts)
+
+    def assist() -> None:
+        with suppress(OSError):
+            parts.update((start, _hash_part(path, start)) for start in pending)
+
+    helpers = []
+    for _ in range(min(len(starts), limits.usable_cores(), _MOST_THREADS) - 1):
+        with suppress(RuntimeError):  # the system has no more threads to give
+            (helper := threading.Thread(target=assist, daemon=True)).start()
+            helpers.append(helper)
+    assist()
+    for helper in helpers:
+        helper.join()
+    return disk_cache.key(*(parts.get(start) or _hash_part(path, start) for start in starts))
+
+
+def _hash_part(path: Path, start: int) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(_BUFFER_BYTES))
+    with path.open("rb") as file:
+        file.seek(start)
+        for _ in range(_PART_BYTES // _BUFFER_BYTES):
+            digest.update(buffer[: file.readinto(buffer)])
+    return digest.hexdigest()

@@ -1,0 +1,246 @@
+"""Files of packed weights, which processes map and so share.
+
+The compilations of one model are a family. Each writes a file of just those arrays that the family's
+files do not hold yet. A file is its arrays, then a JSON index of them, then the length of that index.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import sys
+import tempfile
+import time
+import weakref
+import zlib
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import IO, NamedTuple, Self
+
+import numpy as np
+
+from oarlock.driver import disk_cache
+from oarlock.frontends import tensor_data
+from oarlock.ir import Array
+from oarlock.program import aligned
+from oarlock.runtime.memory import HUGE_PAGE_BYTES
+
+_SMALLEST_BYTES = 4096  # smaller arrays stay with the program
+_SAMPLES = 256
+_RELEASE_BYTES = 8 * HUGE_PAGE_BYTES
+_LENGTH_BYTES = 8
+
+#: By name and inode. A file is mapped once in a process, for as long as any of its arrays is in use.
+_mapped: weakref.WeakValueDictionary[tuple[str, int], Array] = weakref.WeakValueDictionary()
+#: Likewise by name, for the files that are not in the cache.
+_temporary: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
+
+
+class WeightFile(NamedTuple):
+    name: str
+    memory: Array
+
+
+def load(name: str) -> WeightFile | None:
+    """A file of the cache, or None if it is missing or damaged. No page of the mapping is touched."""
+    with suppress(OSError, ValueError), disk_cache.opened(name) as file:
+        status = os.fstat(file.fileno())
+        stamp, seal = disk_cache.stamp(status), disk_cache.load(name + disk_cache.SEAL)
+        if not stamp or seal is None or seal.tobytes() != stamp.encode():
+            if not _is_intact(file, name, status.st_size):
+                return None
+            _seal(name, status)
+        return _share(name, file)
+    return None
+
+
+def _ending(size_bytes: int, checksum: int) -> str:
+    """Of a file's name."""
+    return f"-{size_bytes:x}-{checksum:08x}"
+
+
+def _is_intact(file: IO[bytes], name: str, size_bytes: int) -> bool:
+    if f"-{size_bytes:x}-" not in name:
+        return False
+    checksum = 0
+    for piece in iter(partial(file.read, HUGE_PAGE_BYTES), b""):
+        checksum = zlib.crc32(piece, checksum)
+    return name.endswith(_ending(size_bytes, checksum))
+
+
+def _seal(name: str, status: os.stat_result) -> None:
+    """Records that the file was intact in this state, which spares later loads from reading it."""
+    if (stamp := disk_cache.stamp(status)) and time.time() - status.st_mtime > disk_cache.SETTLING_SECONDS:
+        disk_cache.store(name + disk_cache.SEAL, stamp.encode())
+
+
+def _share(name: str, file: IO[bytes]) -> WeightFile:
+    key = name, os.fstat(file.fileno()).st_ino
+    if (memory := _mapped.get(key)) is None:
+        memory = _mapped[key] = _map(file)
+    return WeightFile(name, memory)
+
+
+def _map(file: IO[bytes]) -> Array:
+    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)  # for what has to come from the disk
+    return np.ndarray(len(pages), np.uint8, pages)
+
+
+def _index_of(memory: Array) -> list[tuple[str, int]]:
+    length = int.from_bytes(memory[-_LENGTH_BYTES:].tobytes())
+    return list(json.loads(memory[-_LENGTH_BYTES - length : -_LENGTH_BYTES].tobytes()))
+
+
+def _label(contents: Array) -> str:
+    """Equal for equal bytes, and seldom otherwise."""
+    starts = np.arange(_SAMPLES) * (len(contents) // _SAMPLES)
+    return f"{len(contents)}:{zlib.crc32(contents[starts[:, None] + np.arange(16)].tobytes())}"
+
+
+def _equal(a: Array, b: Array) -> bool:
+    pieces = (slice(at, at + HUGE_PAGE_BYTES) for at in range(0, len(a), HUGE_PAGE_BYTES))
+    return all(a[piece].tobytes() == b[piece].tobytes() for piece in pieces)
+
+
+class _Draft:
+    """A file that grows, and can be read through memory meanwhile."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.memory: Array = np.empty(0, np.uint8)
+        self.index: list[tuple[str, int]] = []
+        self.size_bytes = self.checksum = 0
+
+    def append(self, contents: Array, label: str) -> int:
+        start = aligned(self.size_bytes)
+        if (end := aligned(start + len(contents), HUGE_PAGE_BYTES)) > len(self.memory):
+            self.file.truncate(2 * end)  # each mapping takes a file descriptor, so there must be few
+            self.memory = _map(self.file)
+        self._write(bytes(start - self.size_bytes))
+        self._write(contents.data)
+        self.index.append((label, start))
+        return start
+
+    def finish(self, family: str) -> str:
+        """Adds the index, and returns the file's name."""
+        index = json.dumps(self.index).encode()
+        end = aligned(self.size_bytes + len(index) + _LENGTH_BYTES, HUGE_PAGE_BYTES)
+        self._write((index + len(index).to_bytes(_LENGTH_BYTES)).rjust(end - self.size_bytes, b"\0"))
+        self.file.truncate(end)
+        return f"{family}-{disk_cache.key(index.decode())[:16]}{_ending(end, self.checksum)}"
+
+    def _write(self, contents: bytes | memoryview) -> None:
+        """The page cache takes a huge page only for a write that fills one."""
+        rest = memoryview(contents)
+        while rest:
+            room = HUGE_PAGE_BYTES - self.size_bytes % HUGE_PAGE_BYTES
+            if len(rest) < room == HUGE_PAGE_BYTES:
+                self.file.write(bytes(room))
+                self.file.seek(self.size_bytes)
+            written = self.file.write(rest[:room])
+            self.checksum = zlib.crc32(rest[:written], self.checksum)
+            self.size_bytes, rest = self.size_bytes + written, rest[written:]
+            if self.size_bytes % _RELEASE_BYTES == 0:
+                tensor_data.release_pages()
+
+
+class Writer:
+    """Stores the arrays of one compilation: in the cache if it may, or else in a temporary file.
+
+    With no `family`, or once a write has failed, it leaves new arrays where they are.
+    """
+
+    def __init__(self, family: str | None, may_cache: bool) -> None:
+        self._family, self._may_cache = family or "", may_cache
+        self._may_write = family is not None
+        self._cleanup = ExitStack()
+        self._draft: _Draft | None = None
+        self._relatives = self._find_relatives() if family else {}
+        #: A place is the name of a relative, or None for the draft, and an offset.
+        self._places: dict[str, list[tuple[str | None, int]]] = defaultdict(list)
+        for name, memory in self._relatives.items():
+            for label, offset in _index_of(memory):
+                self._places[label].append((name, offset))
+        self._handed_out: dict[int, tuple[Array, tuple[str | None, int]]] = {}  # by the array's id
+        self._used: dict[str | None, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def _find_relatives(self) -> dict[str, Array]:
+        found = {name: memory for name in list(_temporary) if (memory := _temporary.get(name)) is not None}
+        found |= filter(None, map(load, disk_cache.names(self._family))) if self._may_cache else {}
+        return {name: memory for name, memory in found.items() if name.startswith(self._family)}
+
+    def store(self, array: Array) -> Array:
+        """An equal array, which lies in a file if it can."""
+        if (place := self._put(array)) is None:
+            return array
+        mapped = np.ndarray(array.shape, array.dtype, self._memory(place[0]), place[1])
+        self._handed_out[id(mapped)] = mapped, place
+        return mapped
+
+    def locate(self, array: Array) -> tuple[int, int] | None:
+        """Stores it likewise, and returns its file's position among those of `finish`, and its offset."""
+        if (place := self._put(array)) is None:
+            return None
+        return self._used.setdefault(place[0], len(self._used)), place[1]
+
+    def finish(self) -> list[WeightFile]:
+        return [WeightFile(name, self._relatives[name]) if name else self._publish() for name in self._used]
+
+    def _memory(self, name: str | None) -> Array:
+        if name:
+            return self._relatives[name]
+        assert self._draft
+        return self._draft.memory
+
+    def _put(self, array: Array) -> tuple[str | None, int] | None:
+        if id(array) in self._handed_out:
+            return self._handed_out[id(array)][1]
+        if not self._family or array.nbytes < _SMALLEST_BYTES:
+            return None
+        contents = np.ravel(array).view(np.uint8)
+        places = self._places[label := _label(contents)]
+        for name, offset in places:
+            if _equal(contents, self._memory(name)[offset : offset + len(contents)]):
+                return name, offset
+        if self._may_write:
+            try:
+                self._draft = self._draft or _Draft(self._new_file())
+                places.append((None, self._draft.append(contents, label)))
+                return places[-1]
+            except OSError:
+                self._may_write = False
+        return None
+
+    def _new_file(self) -> IO[bytes]:
+        if self._may_cache:
+            with suppress(OSError):
+                return self._cleanup.enter_context(disk_cache.draft())
+        self._may_cache = False
+        return self._cleanup.enter_context(tempfile.TemporaryFile(buffering=0))
+
+    def _publish(self) -> WeightFile:
+        assert self._draft
+        file = self._draft.file
+        with suppress(OSError):
+            name = self._draft.finish(self._family)
+            if self._may_cache:
+                if twin := load(name):  # another process was quicker
+                    return twin
+                # An old date lets the seal tell of any later write, however soon that comes.
+                os.utime(file.name, (then := time.time() - 2 * disk_cache.SETTLING_SECONDS, then))
+                if disk_cache.publish(file, name):
+                    _seal(name, os.fstat(file.fileno()))
+                    return _share(name, file)
+            return WeightFile(name, _temporary.setdefault(name, _map(file)))
+        return WeightFile("", self._draft.memory)
