@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetInfo:
     #: Its back end, given the host's instruction set and a precision.
     backend: Callable[[Isa, str], Backend[Any]]
     precisions: tuple[str, ...]
@@ -37,6 +37,6 @@ def _cuda(isa: Isa, precision: str) -> Backend[Any]:
 
 
 TARGETS = {
-    "cpu": Target(_cpu, ("fp32", "bf16"), assembles_ahead=True),
-    "cuda": Target(_cuda, ("fp32",), assembles_ahead=False),
+    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True),
+    "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False),
 }
