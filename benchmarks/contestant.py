@@ -43,7 +43,7 @@ class Session:
 
     def outputs(self) -> list[np.ndarray]:
         """The outputs for input 0, which a stream now sees again after many other shapes."""
-        return self.run(self.workload.feeds(0))
+        return self.workload.comparable(self.run(self.workload.feeds(0)))
 
     def peak_mb(self) -> float:
         """The most resident memory so far. Unlike getrusage's figure, this leaves out the parent's."""

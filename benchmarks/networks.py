@@ -68,7 +68,7 @@ def build(name):
     return getattr(paddle.vision.models, name)(), (None, 3, None, None), (4, 3, 128, 128)
 
 
-def calibrate(network, batch):
+def calibrate(network, batch, forward=None):
     """Give batch norms the statistics of `batch`. With their initial ones the outputs all but vanish."""
     network.eval()
     for layer in network.sublayers():
@@ -77,7 +77,7 @@ def calibrate(network, batch):
             layer.train()
     with paddle.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "When training, we now always track")  # which is the purpose
-        network(paddle.to_tensor(batch))
+        (forward or network)(paddle.to_tensor(batch))
     network.eval()
 
 

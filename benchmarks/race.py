@@ -16,9 +16,10 @@ from benchmarks.engines import Settings
 from benchmarks.floor import least_gflop
 from benchmarks.results import FP32_LIMIT, Entry, Row
 from benchmarks.rows import ROWS
-from benchmarks.workload import Start, Training
+from benchmarks.workload import Start
 from oarlock.cli.diagnosis import worst_error
 
+JUDGES = ("onnxruntime", "torch", "paddle")  # the first that can run a row says what its outputs are
 TURN_SECONDS = 0.15
 STREAM_CALLS_A_TURN = 8
 
@@ -63,10 +64,10 @@ def race(
 ) -> Row:
     workload = ROWS[name]
     settings = replace(settings, threads=workload.threads or settings.threads)
-    judge = "torch" if isinstance(workload, Training) else "onnxruntime"
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         files = workload.files(settings, scratch)
+        judge = next(engine for engine in JUDGES if engine in files)
 
         def enter(engine: str) -> Contestant:
             return stack.enter_context(closing(Contestant(name, engine, files[engine], settings)))

@@ -185,6 +185,17 @@ OPS = {
     ),
 }
 
+
+def scene(call):
+    return noise(image=(1, 3, 320, 320))(call) | {"scale_factor": np.ones((1, 2), np.float32)}
+
+
+def by_position(outputs):
+    """Detections as rows of (class, score, box). Paddle's ONNX export has them in another order."""
+    table, counts = outputs
+    return [table[np.lexsort([table[:, 2:].sum(1), table[:, 0]])], counts]
+
+
 LOOPS = {
     "lstm": recurrent("Bidirectional LSTM", "LSTM", (80, 6, 288), 96, 2, goal=1.5),
     "gru": recurrent("GRU", "GRU", (300, 1, 64), 128, 1, goal=1.5),
@@ -192,6 +203,12 @@ LOOPS = {
     "suppression": suppression("Suppression", 80, 8400, 2400, most=300, goal=1.5),
     "loop": loop("A loop that adds", "counting", 100_000, 4, goal=1.0),
     "loop-growing": loop("A loop whose state grows", "growing", 2000, 256, goal=1.0),
+    "picodet": Workload(
+        "PicoDet-S with suppression", "1x3x320x320", scene, "picodet", goal=1.5, comparable=by_position
+    ),
+    "slanet": Workload(
+        "SLANet with decoding", "1x3x488x488", noise(x=(1, 3, 488, 488)), "slanet", goal=1.5, static=False
+    ),
 }
 
 # Models and sizes that were picked after the kernels had been tuned.

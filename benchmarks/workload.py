@@ -36,6 +36,8 @@ class Workload:
     """How many other processes keep a core busy meanwhile."""
     solo: bool = False
     """Whether there is nothing to compare, so that only Oarlock runs."""
+    comparable: Callable[[list], list] = list
+    """The outputs in a form that does not depend on the engine."""
 
     @property
     def has_floor(self) -> bool:

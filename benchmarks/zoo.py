@@ -21,6 +21,18 @@ ROOT = Path(os.environ.get("OARLOCK_ZOO_DIR") or user_cache_path("oarlock-zoo"))
 REPOSITORY = Path(__file__).parents[1]
 
 _EXPORTER = ("torch==2.13.0", "transformers==4.57.6", "optimum-onnx==0.1.0", "onnxruntime", "timm")
+_TOOLKITS = ("paddledet==2.6.0", "paddlex==3.8.0")
+_TOOLKITS_NEED = (
+    "paddlepaddle==3.0.0",
+    "setuptools",
+    "pyyaml",
+    "six",
+    "filelock",
+    "prettytable",
+    "colorlog",
+    "packaging",
+    "requests",
+)
 _EXPORT = """
 import sys, torch
 try:
@@ -87,12 +99,22 @@ def _exported(network: str, *, pir: bool) -> Path:
     return _cached(f"{network}-{'pir' if pir else 'paddle'}", export)
 
 
+def _from_toolkit(network: str) -> Path:
+    """A network of `benchmarks.toolkits`, which takes an older Paddle to save."""
+
+    def export(folder: Path) -> None:
+        python = _environment("toolkits", _TOOLKITS_NEED, ("--no-deps", *_TOOLKITS))
+        command = [python, "-m", "benchmarks.toolkits", network, folder / "inference"]
+        subprocess.run(command, check=True, cwd=REPOSITORY, env=os.environ | {"FLAGS_enable_pir_api": "0"})
+
+    return _cached(f"{network}-paddle", export)
+
+
 def _converted(network: str) -> Path:
     def convert(folder: Path) -> None:
-        source = _exported(network, pir=False)
         _python(
             "paddle2onnx.command",
-            f"--model_dir={source}",
+            f"--model_dir={path(network, 'paddle')}",
             "--model_filename=inference.pdmodel",
             "--params_filename=inference.pdiparams",
             f"--save_file={folder / 'model.onnx'}",
@@ -102,21 +124,24 @@ def _converted(network: str) -> Path:
     return _cached(f"{network}-onnx", convert) / "model.onnx"
 
 
-def _exporter() -> Path:
-    """The Python of an environment with Optimum, whose requirements conflict with the project's."""
+def _environment(name: str, *installs: tuple[str, ...]) -> Path:
+    """The Python of an environment for packages whose requirements conflict with the project's."""
 
     def install(folder: Path) -> None:
         venv.create(folder, symlinks=os.name == "posix")
-        _python("pip", "--python", folder, "install", "--quiet", "--no-compile", *_EXPORTER)
+        for arguments in installs:
+            _python("pip", "--python", folder, "install", "--quiet", "--no-compile", *arguments)
 
-    return _cached("exporter", install) / ("bin/python" if os.name == "posix" else "Scripts/python.exe")
+    return _cached(name, install) / ("bin/python" if os.name == "posix" else "Scripts/python.exe")
 
 
 def _transformer(repository: str, task: str, file: str = "model.onnx") -> dict[str, Callable[[], Path]]:
     """One file of what Optimum exports from a Hugging Face repository."""
 
     def export(folder: Path) -> None:
-        subprocess.run([_exporter(), "-c", _EXPORT, repository, folder, task], check=True)
+        subprocess.run(
+            [_environment("exporter", _EXPORTER), "-c", _EXPORT, repository, folder, task], check=True
+        )
 
     return {"onnx": lambda: _cached(f"{repository.replace('/', '-')}-onnx", export) / file}
 
@@ -159,8 +184,10 @@ SOURCES = {
     "kokoro": {"onnx": partial(_on_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")},
 }
 
-#: Gigabytes, with the exporter: these are built only when they are asked for by name.
+#: Gigabytes, with their exporters: these are built only when they are asked for by name.
 LARGE = {
+    "picodet": {"paddle": partial(_from_toolkit, "picodet"), "onnx": partial(_converted, "picodet")},
+    "slanet": {"paddle": partial(_from_toolkit, "slanet")},
     "bert": _transformer("google-bert/bert-base-uncased", "feature-extraction"),
     "xlm-r": _transformer("FacebookAI/xlm-roberta-base", "feature-extraction"),
     "smollm2": _transformer("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
