@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from oarlock.driver import pipeline
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would try to reach the network
 
 settings.register_profile(
@@ -27,3 +29,16 @@ def pytest_configure(config):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The fixed lengths of every compilation from now on."""
+    seen, build = [], pipeline.build
+
+    def spy(source, options, values, lengths, progress=None):
+        seen.append(lengths)
+        return build(source, options, values, lengths, progress)
+
+    monkeypatch.setattr(pipeline, "build", spy)
+    return seen

@@ -42,8 +42,8 @@ class InputError(OarlockError):
 class NeedsValues(Unsupported):
     """A graph's structure depends on the contents of these inputs: read it again with them as constants."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        super().__init__(f"the graph's structure depends on the values of {', '.join(names)}")
+    def __init__(self, names: tuple[str, ...], where: str = "") -> None:
+        super().__init__(f"the graph's structure depends on the values of {', '.join(names)}", where=where)
         self.names = names
         # What the file declares, which the importer fills in: the `TensorType` of each name, in order.
         self.inputs: dict[str, Any] = {}

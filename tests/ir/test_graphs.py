@@ -13,6 +13,8 @@ from oarlock.ir.verifier import BrokenGraph
 
 n, m = Symbol("n"), Symbol("m")
 
+add = ops.Elementwise("add")  # the bare op, which takes two free sizes to be equal
+
 
 def vector(name, size, dtype="float32"):
     return ops.parameter(name, dtype, [size])
@@ -50,13 +52,13 @@ def test_a_mismatch_of_numbers_is_refused_at_once_and_says_where():
 
 def test_what_cannot_be_proved_is_a_guard_and_what_can_is_not():
     a, b = vector("a", n), vector("b", m)
-    assert [str(guard) for guard in Graph([a, b], [a + b]).guards] == ["n == m"]
+    assert [str(guard) for guard in Graph([a, b], [add(a, b)]).guards] == ["n == m"]
     assert Graph([a], [a + a]).guards == ()
 
 
 def test_substitution_runs_the_shape_rules_again():
     a, b = vector("a", n), vector("b", m)
-    graph = Graph([a, b], [a + b])
+    graph = Graph([a, b], [add(a, b)])
     assert graph.substitute({n: 1, m: 5}).outputs[0].shape == (5,)
     with pytest.raises(GraphError, match="2 is not 5"):
         graph.substitute({n: 2, m: 5})
@@ -64,7 +66,7 @@ def test_substitution_runs_the_shape_rules_again():
 
 def test_a_guard_outlives_the_node_that_made_it():
     a, b = vector("a", n), vector("b", m)
-    graph = Graph([a, b], [a + b]).rebuild(lambda old, new: new.inputs[:1] or None)
+    graph = Graph([a, b], [add(a, b)]).rebuild(lambda old, new: new.inputs[:1] or None)
     assert names(graph) == ["input", "input"]
     with pytest.raises(GraphError, match="2 is not 5"):
         graph.substitute({n: 2, m: 5})
@@ -92,7 +94,7 @@ def test_a_size_keeps_its_binder_alive_and_ahead_of_it():
 
 def test_the_printed_form():
     x, y = ops.parameter("x", "float32", [n, 8]), ops.parameter("y", "float32", [m, 8])
-    z = ops.reduce_sum((x + y) * 0.5 + np.ones(8, np.float32), 1, keepdims=True)
+    z = ops.reduce_sum(add(x, y) * 0.5 + np.ones(8, np.float32), 1, keepdims=True)
     assert str(Graph([x, y], [z], name="demo")).splitlines() == [
         "graph 'demo'(%0 'x': f32[n, 8], %1 'y': f32[m, 8]) {",
         "  guard n == m",

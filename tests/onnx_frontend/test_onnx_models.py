@@ -42,3 +42,38 @@ def test_model_is_read_correctly(name):
 def test_model_runs_compiled(name):
     path, feeds = zoo.path(name, "onnx"), FEEDS[name]()
     assert_close(*oarlock.load(path).run(feeds), path, feeds)
+
+
+def assert_all_close(model, path, feeds):
+    for result, expected in zip(model.run(feeds), onnx_runtime(path, feeds), strict=True):
+        assert result.shape == expected.shape
+        assert np.linalg.norm(result - expected) <= 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_detr_runs_ten_picture_sizes_with_one_compilation(builds, rng):
+    model = oarlock.load(path := zoo.path("detr"))
+    for h, w in [(1, 1), (20, 90), (90, 20), *rng.integers(33, 200, (7, 2))]:
+        feeds = dict(
+            pixel_values=rng.normal(size=(1, 3, h, w)).astype("f"), pixel_mask=np.ones((1, 64, 64), int)
+        )
+        assert_all_close(model, path, {port.name: feeds[port.name] for port in model.inputs})
+    assert builds == [{}]
+
+
+@pytest.mark.slow
+def test_both_branches_of_whispers_decoder_are_ready_after_load(builds, rng):
+    model = oarlock.load(path := zoo.path("whisper-decoder"))
+    for tokens, past in [(4, 0), (1, 4), (1, 5)]:
+        feeds = dict(
+            input_ids=IDS[:1, :tokens],
+            encoder_hidden_states=rng.normal(size=(1, 1500, 384)).astype("f"),
+            use_cache_branch=np.array([past > 0]),
+            cache_position=np.arange(past, past + tokens),
+        )
+        for name in (port.name for port in model.inputs if port.name.startswith("past")):
+            feeds[name] = rng.normal(size=(1, 6, 1500 if past and "encoder" in name else past, 64)).astype(
+                "f"
+            )
+        assert_all_close(model, path, {port.name: feeds[port.name] for port in model.inputs})
+    assert builds == [{}]

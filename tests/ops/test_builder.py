@@ -336,8 +336,7 @@ def test_a_size_that_broadcasts_at_run_time_is_never_taken_for_the_results(metho
     graph = build_graph(lambda b, x, y: getattr(b, method)(x + y, 0), [f32(0, 0), f32(0, 0)], [[0], [0]])
     model, line = oarlock.compile(graph), f32(1, 2, 6)
     assert np.array_equal(model(line, f32(0)), model(line, f32(0, 0, 0)))
-    with pytest.raises(oarlock.OarlockError, match="declare the axis with size 1"):
-        model(f32(0), line)
+    assert np.array_equal(model(f32(0), line), model(line, f32(0)))
 
 
 def test_the_callers_arrays_are_copied():

@@ -1,6 +1,5 @@
 """`vjp` on whole graphs, and the checks that the other tests rely on."""
 
-import itertools
 import runpy
 from pathlib import Path
 
@@ -75,13 +74,12 @@ def test_one_gradient_graph_serves_every_size():
         model(Case(shapes).arrays()[0], np.ones((1, 4, 2, 2), "float32"))
 
 
-def test_a_size_that_broadcasts_only_at_run_time_is_refused_not_wrong():
+def test_a_size_that_broadcasts_only_at_run_time_sums_its_gradient():
     graph = build_graph(lambda b, x, y: b.reduce_sum(x + y), [f32(1, 2), f32(1, 2)], [[0], [0]])
     assert oarlock.compile(graph)(f32(1), f32(1, 2, 3)) == 9
     backward = oarlock.compile(oarlock.vjp(graph, "x0"))
-    for arrays in itertools.permutations([f32(1), f32(1, 2, 3)]):
-        with pytest.raises(oarlock.OarlockError, match="with size 1"):
-            backward(*arrays, 1.0)
+    assert_close(backward(f32(1), f32(1, 2, 3), 1.0)[1], f32(3))
+    assert_close(backward(f32(1, 2, 3), f32(1), 1.0)[1], f32(1, 1, 1))
 
 
 class Cube(Op):

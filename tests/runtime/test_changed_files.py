@@ -13,9 +13,14 @@ from oarlock.errors import ModelFileError
 
 
 def save(folder, weight, count):
-    """a + b + weight, where a length of 1 that broadcasts needs a variant."""
+    """a + b + weight, where a length of 1 that broadcasts after a product needs a variant."""
     text = """<ir_version: 8, opset_import: ["" : 18]>
-        m (float[N] a, float[M] b) => (float[K] y) { c = Add(a, b) d = ReduceMax(w) y = Add(c, d) }"""
+        m (float[N] a, float[M] b) => (float[K] y) {
+            zero = Constant<value_ints = [0]>() nine = Constant<value_ints = [9]>()
+            one = Constant<value_floats = [1.0]>()
+            a1 = Unsqueeze(a, zero) a2 = MatMul(one, a1) a3 = Slice(a2, zero, nine)
+            b1 = Unsqueeze(b, zero) b2 = MatMul(one, b1) b3 = Slice(b2, zero, nine)
+            c = Add(a3, b3) d = ReduceMax(w) y = Add(c, d) }"""
     model = onnx.parser.parse_model(text)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(count, weight, "f"), "w"))
     folder.mkdir(exist_ok=True)

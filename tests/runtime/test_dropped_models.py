@@ -41,7 +41,7 @@ def held(monkeypatch):
 
 
 def added(a, b):
-    return a + b * 1.375
+    return ops.Elementwise("add")(a, b * 1.375)  # the bare op takes the lengths to be equal
 
 
 def branching(a, b):

@@ -109,7 +109,7 @@ def test_a_variant_of_a_deep_graph_is_in_proportion_too():
         def network(x, y):
             for _ in range(layers):
                 x = -ops.slice_axes(x, [0], [1], [-1])
-            return x + y
+            return ops.Elementwise("add")(x, y)  # the bare op takes the lengths to be equal
 
         model = oarlock.compile(graph_of(network, x=[None], y=[None]))
         result, calls = counted(model, np.ones(2 * layers + 1, "f"), np.ones(5, "f"))

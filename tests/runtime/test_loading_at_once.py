@@ -11,6 +11,7 @@ import pytest
 
 import oarlock
 from benchmarks import zoo
+from oarlock import ops
 from oarlock.driver import pipeline
 from oarlock.errors import InputError, Unsupported
 from oarlock.runtime import once
@@ -86,7 +87,7 @@ def test_a_graph_is_compiled_once(compilations):
 
 
 def test_a_variant_for_a_shape_is_compiled_once(compilations):
-    model = oarlock.compile(graph_of(lambda a, b: a + b, a=[None], b=[None]))
+    model = oarlock.compile(graph_of(lambda a, b: ops.Elementwise("add")(a, b), a=[None], b=[None]))
     compilations.gather()
     assert at_once(lambda i: model([1, 2], [i]).tolist()) == [[1 + i, 2 + i] for i in range(THREADS)]
     assert compilations == [{"a": (None,), "b": (1,)}]

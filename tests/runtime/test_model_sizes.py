@@ -13,19 +13,6 @@ from oarlock.errors import InputError
 from tests.runtime.models import counting_loop, graph_of, network_graph, picture
 
 
-@pytest.fixture
-def builds(monkeypatch):
-    """The fixed lengths of every compilation from now on."""
-    seen, build = [], pipeline.build
-
-    def spy(source, options, values, lengths, progress=None):
-        seen.append(lengths)
-        return build(source, options, values, lengths, progress)
-
-    monkeypatch.setattr(pipeline, "build", spy)
-    return seen
-
-
 def test_a_new_shape_compiles_nothing(builds):
     graph = network_graph()
     model = oarlock.compile(graph)
@@ -34,25 +21,37 @@ def test_a_new_shape_compiles_nothing(builds):
     assert builds == [{}]
 
 
-def test_a_size_of_one_broadcasts_in_a_variant_that_serves_every_length(builds):
-    model = oarlock.compile(graph_of(lambda a, b: a + b, a=[None], b=[None]))
-    for n in (4, 5, 6):
+def test_a_size_of_one_broadcasts_and_so_does_its_gradient(builds):
+    graph = graph_of(lambda a, b: a * b, a=[None], b=[None])
+    model, gradient = oarlock.compile(graph), oarlock.compile(oarlock.vjp(graph, wrt=["b"]))
+    for n in (4, 1, 19):
         a = np.arange(n, dtype="f")
-        np.testing.assert_array_equal(model(a, a), a + a)
-        np.testing.assert_array_equal(model(a, a[1:2]), a + 1)
-    assert builds == [{}, {"a": (None,), "b": (1,)}]
+        np.testing.assert_array_equal(model(a, a), a * a)
+        np.testing.assert_array_equal(model([2], a), 2 * a)
+        np.testing.assert_array_equal(gradient(a, [2], a)[-1], [a @ a])
+    assert builds == [{}, {}]
+
+
+def test_a_level_of_a_pyramid_broadcasts(builds):
+    def pyramid(x):
+        fine = ops.conv(x, ops.constant(np.ones((2, 2, 1), "f")))
+        return ops.mean(fine + ops.repeat(ops.slice_axis(x, 2, None, None, 2), [1, 1, 2]))
+
+    model = oarlock.compile(graph_of(pyramid, x=[None, 2, None]))
+    assert [model(np.ones((3, 2, length), "f")) for length in (4, 1)] == [3, 3]
+    assert builds == [{}]
 
 
 def test_sizes_that_cannot_fit_are_refused_without_compiling_and_remembered(builds, monkeypatch):
     model = oarlock.compile(graph_of(lambda a, b: a + b, a=["n", None], b=["n", None]))
     monkeypatch.delattr(pipeline, "lower")
     for _ in range(2):
-        with pytest.raises(InputError, match=r"cannot take a .*: add\(f32\[1, 2\], f32\[1, 3\]\).*broadcast"):
+        with pytest.raises(InputError, match=r"cannot take a .*f32\[1, 2\].*broadcast to \[1, 3\]"):
             model(np.ones((1, 2), "f"), np.ones((1, 3), "f"))
     assert builds == [{}, {"a": (None, 2), "b": (None, 3)}, {"a": (1, 2), "b": (1, 3)}]
 
 
-def test_a_file_is_read_again_so_that_later_ops_see_the_broadcast_size(tmp_path):
+def test_later_ops_see_the_broadcast_size(tmp_path):
     text = """<ir_version: 8, opset_import: ["" : 18]>
         mean (float[N] a, float[M] b) => (float[1] y) { sum = Add(a, b) y = ReduceMean(sum) }"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "mean.onnx")

@@ -5,6 +5,7 @@ Those are inputs whose contents decide the graph's structure, such as axes, and 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ from oarlock.driver.sources import Source
 from oarlock.errors import GraphError, InputError, NeedsValues
 from oarlock.frontends import Lengths
 from oarlock.ir import Array
+from oarlock.ir.graph import RANK_OF
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.once import once
@@ -30,6 +32,8 @@ Axis: TypeAlias = tuple[str, int]  # of an input, by name
 
 _MOST_VARIANTS = 8  # each has its own copy of the weights
 _MOST_REFUSALS = 256
+
+_log = logging.getLogger("oarlock")
 
 
 class Refused(InputError):
@@ -43,12 +47,14 @@ class Variants:
         self.source = source
         self._options = options
         self.general: Variant | None = None
-        self._valued: set[str] = set()  # the inputs whose contents the graph's structure depends on
+        #: The inputs whose contents the graph's structure depends on, each with the op that needs them.
+        self._valued: dict[str, str] = {}
         edges: Iterable[Iterable[tuple[str, Any]]]
         try:
             compiled = pipeline.build(source, options, {}, {}, progress)
         except NeedsValues as need:
-            self._valued, self.metadata, self.state = set(need.names), dict(need.metadata), need.state
+            self._valued = dict.fromkeys(need.names, need.where)
+            self.metadata, self.state = dict(need.metadata), need.state
             edges = need.inputs.items(), need.outputs.items()
         else:
             self.general, self.metadata, self.state = (
@@ -58,7 +64,10 @@ class Variants:
             )
             program = compiled.program
             edges = zip(compiled.input_names, program.inputs), zip(compiled.output_names, program.outputs)
-        self.inputs, self.outputs = (tuple(Port.of(name, x.shape, x.dtype) for name, x in e) for e in edges)
+        self.inputs, self.outputs = (
+            tuple(Port.of(name, x.shape, x.dtype) for name, x in edge if not name.startswith(RANK_OF))
+            for edge in edges
+        )
         self._names = [port.name for port in self.inputs]
         if not self.general or self.general.has_guards:
             source.keep()
@@ -71,25 +80,30 @@ class Variants:
     def accept(self, port: Port, given: Any) -> Any:
         return accept(port, given, self._options)
 
-    def variant(self, arrays: Sequence[Array], lengths: Lengths | None = None) -> Variant:
-        """The variant for the contents of these inputs, with `lengths` in place of symbols."""
+    def variant(self, arrays: Sequence[Array], lengths: Lengths | None = None, cause: str = "") -> Variant:
+        """The variant for the contents of these inputs, with `lengths` in place of symbols for `cause`."""
         lengths = lengths or {}
         while True:
             values = {name: np.asarray(x) for name, x in zip(self._names, arrays) if name in self._valued}
             key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
             try:
-                return self._variants.get(key) or once((self, key), partial(self._make, key, values, lengths))
+                return self._variants.get(key) or once(
+                    (self, key), partial(self._make, key, values, lengths, cause)
+                )
             except NeedsValues as need:
                 if values.keys() >= set(need.names):
                     raise
-                self._valued.update(need.names)
+                self._valued.update(dict.fromkeys(need.names, need.where))
 
-    def _make(self, key: Any, values: Mapping[str, Array], lengths: Lengths) -> Variant:
+    def _make(self, key: Any, values: Mapping[str, Array], lengths: Lengths, cause: str) -> Variant:
         if variant := self._variants.get(key):  # another thread has just finished it
             return variant
         if not (refusal := self._refusals.get(key)):
             try:
                 compiled = pipeline.build(self.source, self._options, values, lengths)
+                causes = [f"{self._valued[name]} needs {name} = {x.tolist()}" for name, x in values.items()]
+                causes += [f"{cause} for the lengths {dict(lengths)}"] * bool(lengths)
+                _log.warning("a run had to wait for a variant of the model: %s", "; ".join(causes))
                 return self._variants.remember(key, prepare(compiled, self._options))
             except GraphError as error:
                 refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
@@ -112,7 +126,7 @@ class Variants:
             if timings:
                 timings.clear()
             try:
-                variant = self.variant(arrays, lengths)
+                variant = self.variant(arrays, lengths, f"{failure.where}: {failure.message}")
                 return variant.run(arrays, timings)
             except GuardFailed as error:
                 cause, axes = error.copy(), _axes_to_fix(variant, error, shapes)

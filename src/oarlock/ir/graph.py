@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import TypeAlias
 
@@ -16,6 +17,12 @@ from oarlock.ir.sizes import Size, Symbol, substitute, symbols_of
 
 #: (a node of the old graph, its copy on the new operands) -> what replaces it, or None for the copy.
 Visitor: TypeAlias = Callable[[Node, Node], Sequence[Value] | None]
+
+#: Begins the name of an output that holds the rank of the output whose position follows. That one has leading
+#: axes of length 1 up to the highest rank that it can have.
+RANK_OF = "<rank of output> "
+#: Whether the nodes being made replace those of a graph.
+is_rewriting: ContextVar[bool] = ContextVar("is_rewriting", default=False)
 
 
 class Graph:
@@ -103,8 +110,12 @@ class Graph:
             node = old if op is old.op and operands == old.inputs else Node(op, operands, old.where)
             results = None
             if visit:
-                with located(old.where):
-                    results = visit(old, node)
+                token = is_rewriting.set(True)
+                try:
+                    with located(old.where):
+                        results = visit(old, node)
+                finally:
+                    is_rewriting.reset(token)
             results = results or node.outputs
             new.update(zip(old.outputs, results, strict=True))
             binder = results[0].node if results[0].op.binds == op.binds else node
@@ -156,6 +167,16 @@ class Graph:
 def regions(op: Op) -> dict[str, Graph]:
     """The op's attributes that are graphs."""
     return {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
+
+
+def with_own_ranks(names: Sequence[str], outputs: Sequence[Array]) -> list[Array]:
+    """A graph's outputs as its caller sees them: without the axes and outputs that `RANK_OF` adds."""
+    kept = [y for name, y in zip(names, outputs, strict=True) if not name.startswith(RANK_OF)]
+    for name, rank in zip(names, outputs, strict=True):
+        if name.startswith(RANK_OF):
+            y = kept[position := int(name.removeprefix(RANK_OF))]
+            kept[position] = y.reshape(y.shape[y.ndim - int(rank) :])
+    return kept
 
 
 def ancestors(values: Iterable[Value]) -> tuple[Node, ...]:

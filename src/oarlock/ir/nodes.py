@@ -25,6 +25,8 @@ class Op:
 
     #: Whether it computes with its operands (half precision is widened first) or only moves them.
     arithmetic: ClassVar[bool] = True
+    #: Whether it is a convolution or a matrix product.
+    dense: ClassVar[bool] = False
     #: Whether it runs in Python between native segments: only for data-dependent sizes and control flow.
     on_host: ClassVar[bool] = False
 

@@ -151,6 +151,8 @@ class Symbol(Atom):
 
     #: For a size that comes from data, the node that first gave it a value. Any mention keeps that alive.
     binder: Node | None = None
+    #: Whether it is the length of an axis of a file's input: the file can be read again for one value.
+    is_declared = False
     #: What `substitute` last put in place of this symbol and older ones, and the atoms that it worked out.
     substituted: tuple[dict[Atom, Any], dict[Atom, Any]] | None = None
 
@@ -170,6 +172,12 @@ class Symbol(Atom):
     def unbounded(cls, name: str) -> Symbol:
         """Any int64, such as one read from a tensor."""
         return cls(name, -(2**63), 2**63)
+
+    @classmethod
+    def declared(cls, name: str) -> Symbol:
+        symbol = cls(name)
+        symbol.is_declared = True
+        return symbol
 
     def __repr__(self) -> str:
         return self.name
@@ -350,7 +358,7 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    if is_nonnegative(b - a):
+    if is_nonnegative(b - a) or (isinstance(a, Atom) and terms_of(b) == {(a, a): 1}):
         return a
     if is_nonnegative(a - b):
         return b
@@ -378,6 +386,10 @@ def clamp(size: Size, low: Size, high: Size) -> Size:
 def one_if_positive(size: Size) -> Size:
     """1 or 0: a condition as a factor."""
     return clamp(size, 0, 1)
+
+
+def one_if_equal(a: Size, b: Size) -> Size:
+    return 1 - clamp(maximum(a - b, b - a), 0, 1)
 
 
 def truncating_div(a: Size, b: Size) -> Size:

@@ -8,6 +8,7 @@ Whatever a family's file defines without a leading underscore is available as `o
 from oarlock.ops.activations import *
 from oarlock.ops.adjoints import *
 from oarlock.ops.axes import *
+from oarlock.ops.broadcasting import *
 from oarlock.ops.combiners import *
 from oarlock.ops.control import *
 from oarlock.ops.convolution import *

@@ -24,6 +24,7 @@ from oarlock.ops.windows import Windowed, window_attributes
 class Convolution(Windowed):
     """The operands are x[batch, *spatial, inputs], w[*kernel, inputs / groups, outputs] and bias[outputs]."""
 
+    dense = True
     groups: int
 
     def check_operands(self, x: TensorType, w: TensorType, bias: TensorType) -> None:

@@ -33,6 +33,7 @@ from oarlock.ir import (
     require_equal,
     value_range,
 )
+from oarlock.ops.broadcasting import broadcastable
 from oarlock.ops.sources import constant, size_tensor
 
 #: A value, or a number, size or array that takes the dtype of the value that it is combined with.
@@ -79,7 +80,7 @@ class Function:
         FUNCTIONS[self.name] = self
 
     def __call__(self, *operands: Operand) -> Value:
-        return Elementwise(self.name)(*as_values(*operands))
+        return Elementwise(self.name)(*broadcastable(*as_values(*operands)))
 
 
 FUNCTIONS: dict[str, Function] = {}
@@ -195,7 +196,7 @@ def as_values(*operands: Operand) -> list[Value]:
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    return Where()(condition, *as_values(a, b))
+    return Where()(*broadcastable(condition, *as_values(a, b)))
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:

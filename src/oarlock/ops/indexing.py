@@ -11,6 +11,7 @@ from oarlock.ir import (
     Array,
     Op,
     Shape,
+    Size,
     Symbol,
     TensorType,
     Value,
@@ -23,7 +24,7 @@ from oarlock.ops.axes import fixed, normalize_axis, replaced
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
 from oarlock.ops.elementwise import broadcast_shapes, cast, equal, where
 from oarlock.ops.reshaping import broadcast_to, expand_dims, flatten, full, full_like, positions, reshape
-from oarlock.ops.slicing import narrow, unstack
+from oarlock.ops.slicing import narrow, slice_axis, slice_range, unstack
 from oarlock.ops.sources import iota
 
 Update: TypeAlias = Combiner | Literal["assign"]
@@ -142,6 +143,21 @@ def take(x: Value, indices: Value, axis: int = 0) -> Value:
     axis = normalize_axis(axis, x.rank)
     flat = reshape(indices, replaced((1,) * x.rank, axis, indices.type.count))
     return reshape(Gather((axis,))(x, flat), replaced(x.shape, axis, *indices.shape))
+
+
+def strided_slice(x: Value, axis: int, start: Size, stop: Size | None, step: Size) -> Value:
+    """`slice_axis`, with a step that need not be a number. One of 0 gives nothing."""
+    if isinstance(step, int):
+        return slice_axis(x, axis, start, stop, step)
+    n = x.shape[normalize_axis(axis, x.rank)]
+    first: Size = 0
+    count: Size = 0
+    for sign in 1, -1:
+        end, distance = slice_range(n, start, stop, sign)
+        holds = sizes.one_if_positive(sign * step)
+        first += holds * end
+        count += holds * sizes.ceil_div(distance, sizes.clamp(sign * step, 1, sizes.LARGEST_SIZE))
+    return take(x, iota(count) * step + first, axis)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:

@@ -27,7 +27,7 @@ class Pool(Windowed):
     def infer(self, x: TensorType) -> TensorType:
         self.check_window(x.rank, self.kernel)
         require_combinable(self.combine, x.dtype)
-        return x.with_shape([x.shape[0], *self.positions(x.shape[1:-1], self.kernel), x.shape[-1]])
+        return x.with_shape([x.shape[0], *self.positions(x.shape[1:-1], self.kernel, least=0), x.shape[-1]])
 
     def reference(self, x: Array) -> Any:
         padded = self.padded(x, identity_of(self.combine, x.dtype))

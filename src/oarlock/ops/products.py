@@ -3,12 +3,15 @@
 from typing import Any
 
 from oarlock.ir import BOOL, Array, Op, TensorType, Value, require, require_equal
+from oarlock.ops.broadcasting import broadcastable
 from oarlock.ops.elementwise import Operand, as_values, broadcast_shapes
 from oarlock.ops.reshaping import expand_dims, flatten, squeeze, swap_axes
 
 
 class MatMul(Op):
     """a[..., m, k] @ b[..., k, n], with the leading axes broadcast."""
+
+    dense = True
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         require(a.dtype == b.dtype != BOOL, "the operands must be numbers of one dtype")
@@ -34,5 +37,6 @@ def transposed_if(condition: bool, x: Value) -> Value:
 def matmul(left: Operand, right: Operand) -> Value:
     """NumPy's matmul: a vector counts as a row on the left and as a column on the right."""
     a, b = as_values(left, right)
-    y = MatMul()(expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b)
+    rows, columns = expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b
+    y = MatMul()(*broadcastable(rows, columns, matrices=True))
     return squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

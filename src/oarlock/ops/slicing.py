@@ -20,6 +20,7 @@ from oarlock.ir import (
     sizes,
 )
 from oarlock.ops.axes import as_shape, fixed, normalize_axes, normalize_axis, numbers, replaced
+from oarlock.ops.broadcasting import expand
 from oarlock.ops.elementwise import as_values, where
 from oarlock.ops.reshaping import IndexMap, broadcast_to, expand_dims, flatten, full, reshape, squeeze
 
@@ -188,7 +189,7 @@ def slice_assign(
     """A copy of x after x[start:stop:step] = update."""
     op = _python_slice(x.shape, axes, starts, stops, steps)
     written = op.embed(full(op.shape, True, BOOL), x.shape)
-    return where(written, op.embed(broadcast_to(update, op.shape), x.shape), x)
+    return where(written, op.embed(expand(update, op.shape), x.shape), x)
 
 
 def flip(x: Value, axes: int | Iterable[int]) -> Value:

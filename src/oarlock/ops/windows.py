@@ -38,12 +38,16 @@ class Windowed(Op):
     def extents(self, kernel: Shape) -> Shape:
         return tuple(dilation * (k - 1) + 1 for k, dilation in zip(kernel, self.dilations, strict=True))
 
-    def positions(self, spatial: Shape, kernel: Shape) -> Shape:
-        """In a shape rule: how often the window fits on each axis."""
+    def positions(self, spatial: Shape, kernel: Shape, least: int = 1) -> Shape:
+        """In a shape rule: how often the window fits on each axis, which must be at `least` 0 or 1."""
         counts = []
         axes = zip(spatial, self.extents(kernel), self.strides, self.pads, strict=True)
         for n, extent, stride, (before, after) in axes:
-            require_at_least(n + before + after, extent, "the padded input is smaller than the window")
+            require_at_least(
+                n + before + after,
+                extent + (least - 1) * stride,
+                "the padded input is smaller than the window",
+            )
             counts.append((n + before + after - extent) // stride + 1)
         return tuple(counts)
 
@@ -63,7 +67,7 @@ class Windowed(Op):
         """Each tap, with the view of `padded` that it sees at all output positions."""
         for tap in itertools.product(*map(range, kernel)):
             axes = zip(tap, padded.shape[1:-1], kernel, self.strides, self.dilations, strict=True)
-            yield tap, padded[:, *(slice(t * d, n - (k - 1 - t) * d, s) for t, n, k, s, d in axes)]
+            yield tap, padded[:, *(slice(t * d, max(n - (k - 1 - t) * d, 0), s) for t, n, k, s, d in axes)]
 
 
 class Unfold(IndexMap):

@@ -19,7 +19,7 @@ from oarlock.passes.savings import elements
 
 Layout: TypeAlias = tuple[int, ...]
 
-_PER_AXIS = ops.Broadcast | ops.Slice | ops.Repeat | ops.Pad
+_PER_AXIS = ops.Broadcast | ops.Expand | ops.Slice | ops.Repeat | ops.Pad
 _ALONG_AXIS = ops.Concat | ops.Softmax | ops.Scan | ops.ArgSort
 _ALONG_AXES = ops.Reduce | ops.Standardize | ops.Gather
 Flexible: TypeAlias = Pointwise | _PER_AXIS | _ALONG_AXIS | _ALONG_AXES | ops.Reshape

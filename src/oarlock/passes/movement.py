@@ -15,7 +15,7 @@ def moves_only_ones(x: Value, axes: tuple[int, ...]) -> bool:
 
 @rule(P.op(P.x, *P.others))
 def drop_idle_move(
-    op: Reshape | Broadcast | Transpose | Slice | Repeat | Pad | Concat | ops.Expect,
+    op: Reshape | Broadcast | Transpose | Slice | Repeat | Pad | Concat | ops.Expand | ops.Expect,
     x: Value,
     context: Context,
 ) -> Outcome:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 
 from oarlock.ir import Array
+from oarlock.ir.graph import RANK_OF, with_own_ranks
 from oarlock.program import Compiled, HostCall
 from oarlock.runtime.bounded import Bounded
 from oarlock.runtime.executor import Device, Executor, Sizes
@@ -23,6 +24,7 @@ class Variant:
         self._device = device
         self._executor = Executor(compiled.program, self._device)
         self._declared = [view.shape for view in compiled.program.inputs]
+        self._has_ranks = any(name.startswith(RANK_OF) for name in compiled.output_names)
         self._sizes: Bounded[Shapes, Sizes] = Bounded(_MOST_SHAPES)
 
     @property
@@ -40,4 +42,5 @@ class Variant:
                 shapes, bind_sizes(self.compiled.input_names, self._declared, shapes)
             )
         device = self._device
-        return device.deliver(self._executor.run([*map(device.borrow, arrays)], sizes, timings), arrays)
+        outputs = device.deliver(self._executor.run([*map(device.borrow, arrays)], sizes, timings), arrays)
+        return with_own_ranks(self.compiled.output_names, outputs) if self._has_ranks else outputs

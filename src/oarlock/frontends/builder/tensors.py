@@ -25,7 +25,7 @@ class ShapeMethods:
             axes = ops.normalize_axes(listed(broadcast_axes), len(out_shape))
             require(len(axes) == x.rank, f"broadcast_axes={broadcast_axes} must place every axis of {x.type}")
             x = ops.expand_dims(x, [axis for axis in range(len(out_shape)) if axis not in axes])
-        return ops.broadcast_to(x, out_shape)
+        return ops.expand(x, out_shape)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """A 0 copies x's size on that axis, and one size may be -1."""

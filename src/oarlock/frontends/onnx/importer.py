@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +14,16 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from oarlock import ops
-from oarlock.errors import ModelFileError, NeedsValues, Unsupported
-from oarlock.frontends import Lengths
+from oarlock.errors import GraphError, ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.onnx import functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.ratios import Assumptions, assumptions
-from oarlock.frontends.onnx.registry import small_inputs
+from oarlock.frontends.onnx.registry import inputs_read_as_sizes, small_inputs
 from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
 from oarlock.frontends.onnx.tensors import array_of
-from oarlock.ir import Array, Graph, Value, sizes
+from oarlock.ir import Array, Graph, Value, is_integer, sizes
 
 _SMALL_COUNTS = range(65)
 
@@ -59,23 +60,20 @@ class Importer:
         place = self.path.name if self.path else proto.name
         scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
-        token = small_inputs.set({name: x for name, x in inputs.items() if x.type.count in _SMALL_COUNTS})
         assumed = Assumptions(sizes.symbols_of(n for x in inputs.values() for n in x.shape))
-        other_token = assumptions.set(assumed)
+        context = contextvars.copy_context()
+        context.run(small_inputs.set, {name: x for name, x in inputs.items() if _is_small(x)})
+        context.run(assumptions.set, assumed)
         try:
-            outputs = self._graph(proto, scope)
+            names, outputs = zip(*context.run(self._outputs, scope))
         except NeedsValues as need:
             need.inputs = {name: x.type for name, x in inputs.items()}
             need.outputs = {info.name: declared_type(info) for info in proto.output}
             need.metadata = metadata
             raise
-        finally:
-            small_inputs.reset(token)
-            assumptions.reset(other_token)
-        for info, output in zip(proto.output, outputs, strict=True):
+        for name, output in zip(names, outputs, strict=True):
             if not isinstance(output, Value):
-                raise Unsupported(f"the output {info.name!r} is not a tensor")
-        names = [info.name for info in proto.output]
+                raise Unsupported(f"the output {name!r} is not a tensor")
         return merge_namesakes(
             Graph(
                 list(inputs.values()),
@@ -87,7 +85,18 @@ class Importer:
             )
         )
 
-    def _graph(self, graph: GraphProto, outer: Scope, *operands: Value) -> list[Value]:
+    def _outputs(self, scope: Scope) -> list[tuple[str, Any]]:
+        """If an op cannot do with symbols, as for a filter's taps, the sizes passed in become numbers."""
+        inputs_read_as_sizes.set(read := set[str]())
+        try:
+            outputs = self._graph(self.model.graph, scope)
+            return ranks.as_outputs([(info.name, y) for info, y in zip(self.model.graph.output, outputs)])
+        except (GraphError, Unsupported) as error:
+            if isinstance(error, NeedsValues) or not read:
+                raise
+            raise NeedsValues(tuple(sorted(read)), error.where) from None
+
+    def _graph(self, graph: GraphProto, outer: Scope, *operands: Any) -> list[Any]:
         names = {name: ops.constant(array_of(t, self.path)) for name, t in _initializers(graph).items()}
         if operands:
             names.update(zip((info.name for info in graph.input), operands, strict=True))
@@ -101,15 +110,15 @@ class Importer:
             where = f"{scope.place}, node {position}, {node.op_type}"
             where += f" {node.name!r}" if node.name else ""
             with located(where):
-                results = self._node(node, replace(scope, place=where))
+                step = partial(self._node, node, replace(scope, place=where))
+                results = ranks.apply(step, [scope[name] for name in node.input])
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")
                 if any(isinstance(y, Value) and y.rank > MOST_AXES for y in results):
                     raise Unsupported(f"its result has more than {MOST_AXES} axes")
             scope.values.update(zip(node.output, results, strict=False))
 
-    def _node(self, node: NodeProto, scope: Scope) -> Sequence[Any]:
-        operands = [scope[name] for name in node.input]
+    def _node(self, node: NodeProto, scope: Scope, *operands: Any) -> Sequence[Any]:
         attributes = {
             a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute
         }
@@ -154,6 +163,11 @@ class Importer:
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode() for text in value]
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _is_small(x: Value) -> bool:
+    """A vector of integers whose length is open may be a list of axes or of sizes."""
+    return x.type.count in _SMALL_COUNTS or (x.rank == 1 and is_integer(x.dtype) and not x.type.is_static)
 
 
 def _initializers(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:

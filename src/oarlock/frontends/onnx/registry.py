@@ -12,6 +12,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.frontends.lists import TensorList
 from oarlock.frontends.mapping import MOST_PARTS, Registry, contents_of
 from oarlock.frontends.onnx.tensors import dtype_of
 from oarlock.ir import Array, DType, Input, Shape, Size, Value
@@ -20,11 +21,13 @@ T = TypeVar("T")
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 #: A graph attribute: applying it to values translates its nodes.
-Subgraph: TypeAlias = Callable[..., list[Value]]
+Subgraph: TypeAlias = Callable[..., list[Any]]
 
 
 #: The inputs of the model being read that are so small that there can be a graph for each of their values.
 small_inputs: ContextVar[Mapping[str, Value]] = ContextVar("small_inputs")
+#: Those of them whose elements have been given symbols.
+inputs_read_as_sizes: ContextVar[set[str]] = ContextVar("inputs_read_as_sizes")
 
 
 def contents(argument: Any) -> Array:
@@ -41,24 +44,16 @@ def contents(argument: Any) -> Array:
     raise Unsupported(f"an operand ({argument.type}) that must be constant is worked out at run time")
 
 
-def is_specialisable(x: Value) -> bool:
-    return isinstance(x.op, Input) and small_inputs.get().get(x.op.label) is x
-
-
 def shape(argument: Any) -> Shape:
-    """Sizes: numbers where possible, else expressions, else symbols that are read at run time.
-
-    One size that the caller passes in, such as a position, tends to change with every call. A whole list,
-    such as a shape, tends not to, and is worth a graph of its own.
-    """
-    if isinstance(argument, Value) and argument.type.count not in range(MOST_PARTS + 1):
-        raise Unsupported(
-            f"a list of sizes must have a fixed length of at most {MOST_PARTS}, unlike {argument.type}"
-        )
-    if not isinstance(argument, Value) or (is_specialisable(argument) and argument.type.count != 1):
+    """Sizes: numbers where possible, else expressions, else symbols that are read at run time."""
+    if not isinstance(argument, Value) or not argument.type.is_static:  # their number decides a rank
         return ints(argument)
+    if argument.type.count not in range(MOST_PARTS + 1):
+        raise Unsupported(f"a list of sizes can be at most {MOST_PARTS} long, unlike {argument.type}")
     if argument.rank == 1 and isinstance(argument.op, ops.Concat):  # so that known parts stay known
         return tuple(size for part in argument.node.inputs for size in shape(part))
+    if isinstance(argument.op, Input) and argument.op.label in small_inputs.get():
+        inputs_read_as_sizes.get().add(argument.op.label)
     return ops.sizes_of(argument)
 
 
@@ -76,9 +71,15 @@ def floats(argument: Any) -> Floats:
 
 
 def tensor(argument: Any) -> Value:
-    if isinstance(argument, list) and any(isinstance(item, Value) for item in argument):
+    if isinstance(argument, TensorList):
         raise ModelFileError("a sequence stands where a tensor should")
     return argument if isinstance(argument, Value) else ops.constant(argument)
+
+
+def sequence(argument: Any) -> TensorList:
+    if not isinstance(argument, TensorList):
+        raise ModelFileError("a tensor stands where a sequence should")
+    return argument
 
 
 def pairs(flat: Sequence[Size]) -> tuple[tuple[Size, Size], ...]:
@@ -97,6 +98,7 @@ registry = Registry(
     "ONNX",
     {
         Value: tensor,
+        TensorList: sequence,
         Shape: shape,
         Size: size,
         Ints: ints,

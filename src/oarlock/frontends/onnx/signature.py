@@ -37,7 +37,7 @@ def _axes(name: str, shape: onnx.TensorShapeProto) -> Iterator[Size]:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             yield dim.dim_value
         else:
-            yield Symbol(dim.dim_param if dim.dim_param.isidentifier() else f"{name}_{axis}")
+            yield Symbol.declared(dim.dim_param if dim.dim_param.isidentifier() else f"{name}_{axis}")
 
 
 def merge_namesakes(graph: Graph) -> Graph:

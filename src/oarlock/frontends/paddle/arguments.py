@@ -13,8 +13,8 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
+from oarlock.frontends.lists import TensorList
 from oarlock.frontends.mapping import MOST_PARTS, Converters, contents_of
-from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.program import dtype_of
 from oarlock.ir import I32, I64, DType, Shape, Size, Value, is_float, is_integer, require
 
@@ -23,6 +23,7 @@ Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 Elements: TypeAlias = Sequence[float]  # as the file has them, so that no int64 is rounded
 Scalar: TypeAlias = float | Value
+Scalars: TypeAlias = tuple[Scalar, ...]
 
 
 _SIZES = "_sizes"  # where a value remembers the symbols that stand for its elements
@@ -41,7 +42,7 @@ def _one(items: Any) -> Any:
 
 def _tensors(given: Any) -> Tensors:
     tensors = _flat(given)
-    if any(isinstance(item, TensorArray) for item in tensors):
+    if any(isinstance(item, TensorList) for item in tensors):
         raise Unsupported("this op cannot take a tensor array")
     require(all(isinstance(item, Value) for item in tensors), "a tensor is expected where a number is given")
     return tensors
@@ -86,13 +87,24 @@ def _scalar(given: Any) -> Any:
     return ops.reshape(item, ()) if contents is None or contents.dtype == object else contents.item()
 
 
+def _scalars(given: Any) -> Scalars:
+    def elements(x: Any) -> list[Any]:
+        if not isinstance(x, Value):
+            return [x]
+        if x.rank == 1 and isinstance(x.op, ops.Concat):  # so that known parts stay known
+            return [element for part in x.node.inputs for element in elements(part)]
+        return ops.unstack(ops.reshape(x, [x.type.count]))
+
+    return tuple(_scalar(element) for x in _flat(given) for element in elements(x))
+
+
 def _dtype(given: Any) -> DType | None:
     return None if isinstance(given, int) and given < 0 else dtype_of(given)
 
 
-def _array(given: Any) -> TensorArray:
+def _array(given: Any) -> TensorList:
     array = _one(_flat(given))
-    if not isinstance(array, TensorArray):
+    if not isinstance(array, TensorList):
         raise GraphError("a tensor array is expected where a tensor is given")
     return array
 
@@ -100,8 +112,8 @@ def _array(given: Any) -> TensorArray:
 CONVERTERS: Converters = {
     Value: lambda given: _one(_tensors(given)),
     Tensors: _tensors,
-    TensorArray: _array,
-    Value | TensorArray: lambda given: _one(_flat(given)),
+    TensorList: _array,
+    Value | TensorList: lambda given: _one(_flat(given)),
     int: lambda given: int(_one(_numbers(given))),
     float: lambda given: float(_one(_numbers(given))),
     Ints: lambda given: tuple(map(int, _numbers(given))),
@@ -109,6 +121,7 @@ CONVERTERS: Converters = {
     Size: lambda given: _one(_sizes(given)),
     Shape: _sizes,
     Scalar: _scalar,
+    Scalars: _scalars,
     DType: _dtype,
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
-from oarlock.frontends import Lengths
+from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.paddle import assertions, control, variables
 from oarlock.frontends.paddle.layouts import Layouts
@@ -42,7 +42,10 @@ def to_graph(
     # Which sizes of the state are free is settled without `lengths`, so that all variants agree on it.
     while True:
         graph = trace(state, {} if state else lengths or {})
-        inputs, outputs = graph.inputs[len(program.inputs) :], graph.outputs[len(program.outputs) :]
+        inputs, outputs = (
+            graph.inputs[len(program.inputs) :],
+            graph.outputs[len(graph.outputs) - len(state) :],
+        )
         if (widened := list(map(_widened, state, inputs, outputs))) == state:
             return trace(state, lengths) if state and lengths else graph
         state = widened
@@ -72,9 +75,10 @@ def _trace(
         error.outputs = {name: _input(y).type for name, y in zip(names, (*program.declared_outputs, *state))}
         raise
     with located(program.name):
-        outputs = [_fetch(scope, variable) for variable in fetched]
-        for position, variable in enumerate(state, len(program.outputs)):
-            outputs[position] = _as_state(outputs[position], inputs[variable.name], variable.name)
+        results = ranks.as_outputs([(name, _fetch(scope, variable)) for name, variable in program.outputs])
+        outputs = [y for _, y in results]
+        outputs += [_as_state(ranks.settled(_fetch(scope, x.name)), inputs[x.name], x.name) for x in state]
+        names[: len(program.outputs)] = [name for name, _ in results]
         outputs = assertions.checked(outputs, {name: scope[name] for name in asserted})
         graph = Graph(list(inputs.values()), outputs, names, name=program.name, state=initial)
         fixed = _sizes_that_weights_fix(graph)
@@ -102,14 +106,14 @@ def _widened(variable: Variable, before: Value, after: Value) -> Variable:
 def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
     fixed = {axis: n for axis, n in enumerate(lengths) if n is not None}
     shape = [
-        n if n >= 0 else fixed.get(axis, Symbol(f"{variable.name}.{axis}"))
+        n if n >= 0 else fixed.get(axis, Symbol.declared(f"{variable.name}.{axis}"))
         for axis, n in enumerate(variable.shape)
     ]
     return ops.parameter(variable.name, variable.dtype, shape)
 
 
-def _fetch(scope: Scope, name: str) -> Value:
-    if not isinstance(content := _read(scope, name), Value):
+def _fetch(scope: Scope, name: str) -> Any:
+    if not isinstance(ranks.settled(content := _read(scope, name)), Value):
         raise Unsupported(f"the output {name} is not a tensor", hint="stack or concatenate it in the model")
     return content
 
@@ -136,6 +140,14 @@ def _read(scope: Scope, name: str) -> Any:
     return content
 
 
+def _condition(scope: Scope, name: str) -> Any:
+    return ranks.settled(_read(scope, name))
+
+
+def _as_vector(x: Any) -> list[Any]:
+    return [ops.reshape(x, [1]) if isinstance(x, Value) and not x.rank else x]
+
+
 def _describe(name: str, content: Any) -> str:
     return f"{name}: {content.type}" if isinstance(content, Value) else name
 
@@ -158,30 +170,45 @@ class _Importer:
         return f"{self.name}, op {self.numbers[id(op)]}, {op.type}({operands})"
 
     def mapped(self, op: Operation, scope: Scope) -> None:
-        slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
-        for slot, result in self.layouts.apply(op, slots).items():
+        written: dict[str, None] = {}
+
+        def step(*operands: Any) -> list[Any]:
+            given = dict(zip(op.reads, operands))
+            slots = {slot: [given[name] for name in names] for slot, names in op.inputs.items() if names}
+            assigned = dict(self.assignments(op, self.layouts.apply(op, slots)))
+            written.update(dict.fromkeys(assigned))
+            return list(assigned.values())
+
+        results = ranks.apply(step, [_read(scope, name) for name in op.reads])
+        scope.update(zip(written, results))
+
+    def assignments(self, op: Operation, results: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Each variable that the op writes, with its share of what the output slots hold."""
+        for slot, result in results.items():
             names = op.outputs.get(slot, ())
+            if not self.vectors.isdisjoint(names):
+                (result,) = ranks.apply(_as_vector, [result])
             if isinstance(result, Value):
                 require(result.rank <= MOST_AXES, f"its result has the absurd rank {result.rank}")
-                if not result.rank and not self.vectors.isdisjoint(names):
-                    result = ops.reshape(result, [1])
             is_spread = isinstance(result, list) and not slot.isdigit() and names
-            scope.update(zip(names, result, strict=True) if is_spread else dict.fromkeys(names, result))
+            yield from zip(names, result, strict=True) if is_spread else ((name, result) for name in names)
 
     def combine(self, op: Operation, scope: Scope) -> None:
-        scope[op.writes[0]] = [_read(scope, name) for name in op.reads]
+        (scope[op.writes[0]],) = ranks.apply(
+            lambda *parts: [list(parts)], [_read(scope, x) for x in op.reads]
+        )
 
     def split(self, op: Operation, scope: Scope) -> None:
-        scope.update(zip(op.writes, _read(scope, op.reads[0]), strict=True))
+        scope.update(zip(op.writes, ranks.apply(list, [_read(scope, op.reads[0])]), strict=True))
 
     def pick(self, op: Operation, scope: Scope) -> None:
-        scope[op.writes[0]] = _read(scope, op.reads[0])[op.attrs["index"]]
+        scope[op.writes[0]] = ranks.apply(list, [_read(scope, op.reads[0])])[op.attrs["index"]]
 
     def skip(self, op: Operation, scope: Scope) -> None:
         """For ops without an effect on any result."""
 
     def assert_(self, op: Operation, scope: Scope) -> None:
-        scope[assertions.variable_of(op)] &= ops.reduce_all(_read(scope, assertions.condition_of(op)))
+        scope[assertions.variable_of(op)] &= ops.reduce_all(_condition(scope, assertions.condition_of(op)))
 
     def escaping(self, op: Operation, scope: Scope) -> list[str]:
         """The outer variables that the op's blocks assign to, and that something may read afterwards."""
@@ -208,14 +235,14 @@ class _Importer:
             raise Unsupported("is_scalar_condition=False, which tests for empty tensors, is not supported")
         names, kept = op.writes if then.results else [], self.escaping(op, scope)
         branches = (partial(self.region, block, scope, {}, names, kept) for block in (then, otherwise))
-        scope.update(control.branch(_read(scope, condition), *branches))
+        scope.update(control.branch(_condition(scope, condition), *branches))
 
     def select_input(self, op: Operation, scope: Scope) -> None:
         def chosen(name: str) -> Callable[[], control.Variables]:
             return lambda: {op.writes[0]: scope.get(name)}
 
         otherwise, then = map(chosen, op.inputs["X"])
-        scope.update(control.branch(_read(scope, op.inputs["Mask"][0]), then, otherwise))
+        scope.update(control.branch(_condition(scope, op.inputs["Mask"][0]), then, otherwise))
 
     def while_(self, op: Operation, scope: Scope) -> None:
         """PIR's block takes the loop's variables and yields the condition first; a legacy one assigns."""
@@ -228,14 +255,16 @@ class _Importer:
 
         def body(before: control.Variables) -> tuple[Value, control.Variables]:
             after = dict(self.region(block, scope, before, names, [condition, *kept]))
-            again = after.pop(condition)
+            again = ranks.settled(after.pop(condition))
             if not isinstance(again, Value):
                 raise ModelFileError("the loop's condition is not a tensor")
             return again, {name: after[name] for name in before}
 
         start = {name: scope.get(name) for name in kept}
         start.update(zip(block.arguments, (_read(scope, name) for name in operands), strict=True))
-        final = control.loop(_read(scope, condition), body, {n: start[n] for n in start if n not in unused})
+        final = control.loop(
+            _condition(scope, condition), body, {n: start[n] for n in start if n not in unused}
+        )
         scope.update({results.get(name, name): content for name, content in final.items()})
         if not block.results:
             scope[condition] = ops.full_like(scope[condition], False)

@@ -30,6 +30,10 @@ def pool(
 ) -> Value:
     require(pooling_type in ("max", "avg"), f"pooling_type={pooling_type!r} is neither max nor avg")
     average, channels_last = pooling_type == "avg", is_channels_last(data_format)
+    if not adaptive and not any(paddings) and sizes.symbols_of(ksize):
+        for k, n in zip(ksize, spatial_shape(x, data_format), strict=True):
+            x = ops.expect_equal(x, k, n, "a window whose size is not fixed must cover the input")
+        global_pooling = True
     if global_pooling or adaptive:
         counts = (1,) * (x.rank - 2) if global_pooling or set(ksize) == {1} else ksize
         y = ops.adaptive_pool(x, counts, average=average, channels_last=channels_last)

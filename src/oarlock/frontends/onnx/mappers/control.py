@@ -1,62 +1,76 @@
 """If, Loop and Scan."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 from oarlock import ops
-from oarlock.errors import GraphError, Unsupported
-from oarlock.frontends.onnx.registry import Ints, Subgraph, contents, is_specialisable, maps
-from oarlock.ir import I64, Size, Value
+from oarlock.errors import GraphError
+from oarlock.frontends import lists, ranks
+from oarlock.frontends.onnx.registry import Ints, Subgraph, maps, tensor
+from oarlock.ir import BOOL, I64, Size, Value, sizes
 
 
-def _tensors(values: Sequence[Value]) -> Sequence[Value]:
-    if not all(isinstance(value, Value) for value in values):
-        raise Unsupported("only tensors can pass through a loop or a branch that is chosen at run time")
-    return values
+class _Unlike(Exception):
+    """The branches of an If cannot share the types of their results."""
 
 
 @maps("If")
-def if_(cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    """If the branches cannot share a type and the condition compares sizes, it is assumed, under a guard."""
-    if ops.known(cond) is not None or is_specialisable(cond):
-        return tuple(then_branch() if contents(cond).item() else else_branch())
+def if_(cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
+    """The branches may differ in their ranks, and one may not fit the ranks of what it reads."""
+    branches = {1: then_branch, 0: else_branch}
+    if (decided := ops.known(cond)) is not None and decided.dtype == BOOL:
+        return tuple(branches[int(decided.item())]())
+    traced: dict[int, Sequence[Any]] = {}
+
+    def trace_both() -> Sequence[Any]:
+        traced.update(ranks.attempts(branches, GraphError))
+        if len(traced) < 2 or not all(map(_are_alike, traced[1], traced[0])):
+            raise _Unlike
+        return traced[1]
+
     try:
-        return tuple(ops.if_else(cond, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
-    except (Unsupported, GraphError) as error:
-        if not (comparison := _compared_sizes(cond)):
-            raise
-        a, b, holds_if_equal = comparison
-        message = f"an If can only take the branch for equal sizes ({error.message})"
-    return tuple(
-        ops.expect_equal(y, a, b, message) for y in (then_branch if holds_if_equal else else_branch)()
-    )
+        return tuple(lists.if_else(cond, trace_both, lambda: traced[0]))
+    except _Unlike:
+        selector, likelier = _selector(cond)
+    drafts = {case: partial(traced.__getitem__, case) for case in (likelier, 1 - likelier) if case in traced}
+    return tuple(ranks.choose(selector, branches, drafts))
 
 
-def _compared_sizes(cond: Value) -> tuple[Size, Size, bool] | None:
-    """The sizes that a condition compares, as PyTorch's export of `squeeze` does with 1."""
-    holds_if_equal = True
-    while isinstance(cond.op, ops.Reshape | ops.Cast) or cond.op == ops.Elementwise("bitwise_not"):
-        holds_if_equal ^= isinstance(cond.op, ops.Elementwise)
-        (cond,) = cond.node.inputs
-    if cond.op != ops.Elementwise("equal") or any(ops.known(x) is None for x in cond.node.inputs):
-        return None
-    (a,), (b,) = map(ops.sizes_of, cond.node.inputs)
-    return a, b, holds_if_equal
+def _are_alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a.rank == b.rank
+    return not isinstance(a, ranks.Cases) and not isinstance(b, ranks.Cases)
+
+
+def _selector(cond: Value) -> tuple[Size, int]:
+    """A condition as 1 or 0, and the likelier of those. PyTorch's `squeeze` compares a size with 1."""
+    core, if_equal = cond, 1
+    while isinstance(core.op, ops.Reshape | ops.Cast) or core.op == ops.Elementwise("bitwise_not"):
+        if_equal ^= isinstance(core.op, ops.Elementwise)
+        (core,) = core.node.inputs
+    if core.op != ops.Elementwise("equal") or any(ops.known(x) is None for x in core.node.inputs):
+        (truth,) = ops.sizes_of(ops.cast(ops.cast(cond, BOOL), I64))
+        return truth, 1
+    (a,), (b,) = map(ops.sizes_of, core.node.inputs)
+    is_equal = sizes.one_if_equal(a, b)
+    return is_equal if if_equal else 1 - is_equal, if_equal
 
 
 @maps("Loop")
 def loop(
-    M: Value | None = None, cond: Value | None = None, *v_initial: Value, body: Subgraph
-) -> tuple[Value, ...]:
+    M: Value | None = None, cond: Value | None = None, *v_initial: Any, body: Subgraph
+) -> tuple[Any, ...]:
     def go_on(i: Value, wanted: Value) -> Value:
         wanted = ops.reshape(wanted, ())
         return wanted & (i < ops.reshape(M, ())) if M else wanted
 
-    def step(i: Value, *state: Value) -> list[Value]:
-        wanted, *results = _tensors(body(i, true, *state))
+    def step(i: Value, *state: Any) -> list[Any]:
+        wanted, *results = map(ranks.settled, body(i, true, *state))
         return [go_on(i + 1, wanted), i + 1, *results]
 
     start, true = ops.constant(0, I64), ops.constant(True)
-    return tuple(ops.loop(go_on(start, cond or true), step, [start, *_tensors(v_initial)])[1:])
+    return tuple(lists.loop(go_on(start, cond or true), step, [start, *v_initial])[1:])
 
 
 @maps("Scan", since=9)
@@ -69,10 +83,12 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> tuple[Value, ...]:
+    def step(*given: Value) -> list[Value]:
+        return [tensor(ranks.settled(y)) for y in body(*given)]
 
-    state = _tensors(operands)[:-num_scan_inputs]
+    state = [tensor(x) for x in operands[:-num_scan_inputs]]
     inputs = _scanned(operands[len(state) :], scan_input_axes, scan_input_directions)
-    results = ops.fold(body, state, [ops.flip(ops.move_axis(x, axis, 0), flips) for x, axis, flips in inputs])
+    results = ops.fold(step, state, [ops.flip(ops.move_axis(x, axis, 0), flips) for x, axis, flips in inputs])
     outputs = _scanned(results[len(state) :], scan_output_axes, scan_output_directions)
     return *results[: len(state)], *(ops.move_axis(ops.flip(y, flips), 0, axis) for y, axis, flips in outputs)
 

@@ -3,9 +3,10 @@
 from typing import Any
 
 from oarlock import ops
+from oarlock.frontends import ranks
 from oarlock.frontends.mapping import MOST_PARTS
 from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
-from oarlock.ir import Expr, Shape, Size, Symbol, Value, require, sizes
+from oarlock.ir import Shape, Size, Symbol, Value, require, sizes
 
 
 @maps("Identity")
@@ -35,15 +36,8 @@ def flatten(input: Value, *, axis: int = 1) -> Value:
 
 
 @maps("Squeeze")
-def squeeze(data: Value, axes: Ints = ()) -> Value:
-    """Without `axes`, an axis whose size is not fixed stays, and must not turn out to be 1."""
-    if axes:
-        return ops.squeeze(data, axes)
-    for size in data.shape:
-        if isinstance(size, Expr):
-            message = "Squeeze without axes cannot drop an axis whose size is not fixed"
-            data = ops.expect_at_least(data, sizes.maximum(size - 1, 1 - size), 1, message)
-    return ops.reshape(data, [size for size in data.shape if size != 1])
+def squeeze(data: Value, axes: Ints = ()) -> Value | ranks.Cases:
+    return ops.squeeze(data, axes) if axes else ranks.squeeze(data, ())
 
 
 @maps("Unsqueeze")
@@ -64,6 +58,7 @@ def concat(*inputs: Value, axis: int) -> Value:
 @maps("Expand")
 def expand(input: Value, shape: Shape) -> Value:
     """The input and the shape broadcast against each other."""
+    input, _ = ops.broadcastable(input, ops.full(shape, 0, input.dtype))
     rank = max(input.rank, len(shape))
     have, want = ((1,) * (rank - len(listed)) + listed for listed in (input.shape, shape))
     target = [b if a == 1 or (isinstance(b, int) and b != 1) else a for a, b in zip(have, want)]
@@ -79,7 +74,7 @@ def tile(input: Value, repeats: Shape) -> Value:
 
 @maps("Slice")
 def slice_(
-    data: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+    data: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Shape | None = None
 ) -> Value:
     """Python's rules, but for two things when it goes backwards.
 
@@ -88,10 +83,15 @@ def slice_(
     listed = ops.normalize_axes(range(len(starts)) if axes is None else axes, data.rank)
     firsts, stops = list(starts), list[Size | None](ends)
     for i, (axis, step) in enumerate(zip(listed, steps or (), strict=False)):
-        if step < 0:
+        if not sizes.is_nonnegative(step):
             firsts[i] = -1 if starts[i] == -1 else sizes.maximum(starts[i], -data.shape[axis])
             stops[i] = None if ends[i] in (2**31 - 1, 2**63 - 1) else ends[i]
-    return ops.slice_axes(data, listed, firsts, stops, steps)
+    if not sizes.symbols_of(steps or ()):
+        return ops.slice_axes(data, listed, firsts, stops, ops.numbers(steps or ()))
+    for axis, first, stop, step in zip(listed, firsts, stops, steps or (), strict=True):
+        data = ops.expect_equal(data, sizes.one_if_equal(step, 0), 0, "a slice's step cannot be 0")
+        data = ops.strided_slice(data, axis, first, stop, step)
+    return data
 
 
 def chunks(n: Size, length: Size, count: int) -> list[Size]:

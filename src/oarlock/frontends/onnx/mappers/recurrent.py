@@ -57,6 +57,7 @@ def _recur(
     B = B or ops.full([len(directions), 2 * R.shape[1]], 0, wide)
     zeros = ops.full([len(directions), x.shape[1], R.shape[2]], 0, wide)
     states = [zeros if not s else ops.swap_axes(s, 0, 1) if layout else s for s in (initial_h, *other_states)]
+    states = [ops.broadcast_to(s, zeros.shape) for s in states]  # their batch must be the input's
     names, parameters = iter(activations or defaults * 2), [iter(activation_alpha), iter(activation_beta)]
     runs = []
     for d, reverse in enumerate(directions):

@@ -1,13 +1,14 @@
 """Resize and Upsample. Lengths and positions are rounded at the same steps as in ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from oarlock import ops
-from oarlock.errors import ModelFileError, NeedsValues, Unsupported
+from oarlock.errors import ModelFileError
 from oarlock.frontends.onnx.ratios import constant_ratios, ratios_of
-from oarlock.frontends.onnx.registry import Floats, Ints, choose, floats, maps
+from oarlock.frontends.onnx.registry import Ints, choose, maps
 from oarlock.ir import F32, F64, I64, Shape, Size, Value, require, sizes
 from oarlock.ops import to_float32
 
@@ -28,13 +29,16 @@ class _Axis:
     n: Size
     length: Size
     scale: Value
-    start: float = 0
-    end: float = 1
+    crop: Sequence[Value] = ()  # the start and the end, as fractions of the axis
 
     @property
     def whole_scale(self) -> int | None:
         scale = ops.known(self.scale)
         return int(scale) if scale is not None and scale % 1 == 0 else None
+
+    @property
+    def is_unchanged(self) -> bool:
+        return self.whole_scale == 1 and all(ops.known(x) == end for end, x in enumerate(self.crop))
 
     def asymmetric(self, i: Value) -> Value:
         return to_float32(i / self.scale)
@@ -59,7 +63,7 @@ class _Axis:
         return to_float32(to_float32(i * (self.n - 1)) / sizes.maximum(self.length - 1, 1))
 
     def tf_crop_and_resize(self, i: Value) -> Value:
-        start, end = ops.constant(self.start, F64), ops.constant(self.end, F64)
+        start, end = self.crop or (ops.constant(0, F64), ops.constant(1, F64))
         steps = self.align_corners(to_float32(i * to_float32(end - start)))
         several, lone = to_float32(start * (self.n - 1)) + steps, to_float32(start + end) * (self.n - 1) / 2
         return to_float32(ops.where(ops.size_tensor(self.length) > 1, several, lone))
@@ -108,10 +112,9 @@ def resize(
     listed = ops.normalize_axes(range(X.rank) if axes is None else axes, X.rank)
     old = [X.shape[axis] for axis in listed]
     targets = _sized(old, sizes, keep_aspect_ratio_policy) if sizes else _scaled(old, scales)
-    crops = floats(roi) if roi and place is _Axis.tf_crop_and_resize else ()
-    if crops:
-        targets = _cropped(targets, crops)
-    changed = {axis: a for axis, a in zip(listed, targets) if (a.whole_scale, a.start, a.end) != (1, 0, 1)}
+    if crops := bool(roi and roi.type.count and place is _Axis.tf_crop_and_resize):
+        targets = _cropped(targets, roi)
+    changed = {axis: a for axis, a in zip(listed, targets) if not a.is_unchanged}
     how = ops.Interpolation(
         filter,
         cubic_a=cubic_coeff_a,
@@ -124,7 +127,7 @@ def resize(
     def stretch(a: _Axis) -> ops.Stretch:
         return ops.Stretch(a.length, lambda i: rounded(place(a, i)), a.scale)
 
-    y = ops.resize(X, {axis: stretch(a) for axis, a in changed.items()}, how)
+    y = _resized(X, {axis: stretch(a) for axis, a in changed.items()}, how)
     for axis, a in changed.items() if crops else ():
         position = place(a, ops.cast(ops.positions(y.shape, axis), F64))
         outside = ops.cast(ops.constant(extrapolation_value), y.dtype)
@@ -144,7 +147,29 @@ def upsample(X: Value, scales: Value, *, mode: str = "nearest") -> Value:
 
         return ops.Stretch(a.length, nearest if how.filter == "nearest" else a.asymmetric, a.scale)
 
-    return ops.resize(X, dict(enumerate(map(stretch, _scaled(X.shape, scales)))), how)
+    return _resized(X, dict(enumerate(map(stretch, _scaled(X.shape, scales)))), how)
+
+
+def _resized(x: Value, stretches: Mapping[int, ops.Stretch], how: ops.Interpolation) -> Value:
+    """Where data gives even the batch and the channels their lengths, a branch skips them if they stay."""
+    outer = {a: s for a, s in stretches.items() if a < min(2, x.rank - 2) and _is_from_data(s.length)}
+    if not outer or not how.copies:
+        return ops.resize(x, stretches, how)
+    stay = (
+        ops.equal(s.scale, 1) & ops.equal(ops.size_tensor(s.length), x.shape[a]) for a, s in outer.items()
+    )
+    inner = {axis: stretch for axis, stretch in stretches.items() if axis not in outer}
+    shape = [stretches[axis].length if axis in stretches else n for axis, n in enumerate(x.shape)]
+    (y,) = ops.if_else(
+        reduce(operator.and_, stay),
+        lambda: [ops.reshape(ops.resize(x, inner, how), shape)],
+        lambda: [ops.resize(x, stretches, how)],
+    )
+    return y
+
+
+def _is_from_data(size: Size) -> bool:
+    return any(symbol.binder for symbol in sizes.symbols_of([size]))
 
 
 def _sized(old: Sequence[Size], lengths: Shape, policy: str) -> list[_Axis]:
@@ -183,16 +208,16 @@ def _scalars(scales: Value) -> list[Value]:
     """Each scale as a float64, and a constant if it can be. Exporters often divide two sizes to get one."""
     if scales.rank == 1 and isinstance(scales.op, ops.Concat):
         return [scale for part in scales.node.inputs for scale in _scalars(part)]
-    try:
-        numbers: Sequence[float | None] = constant_ratios(scales) or floats(scales)
-    except NeedsValues:
-        raise
-    except Unsupported:
-        numbers = [None] * ops.fixed(scales.type.count, "the number of scales")
+    numbers: Sequence[float | None] = constant_ratios(scales) or [None] * ops.fixed(
+        scales.type.count, "the number of scales"
+    )
+    if (contents := ops.known(scales)) is not None:
+        numbers = contents.ravel().tolist()
     at_run_time = ops.unstack(ops.cast(ops.reshape(scales, [len(numbers)]), F64))
     return [x if number is None else ops.constant(number, F64) for x, number in zip(at_run_time, numbers)]
 
 
-def _cropped(axes: Sequence[_Axis], roi: Floats) -> list[_Axis]:
-    require(len(roi) == 2 * len(axes), f"roi needs a start and an end for each of {len(axes)} axes")
-    return [_Axis(a.n, a.length, a.scale, *crop) for a, crop in zip(axes, zip(roi, roi[len(axes) :]))]
+def _cropped(axes: Sequence[_Axis], roi: Value | None) -> list[_Axis]:
+    ends = _scalars(roi) if roi else []
+    require(len(ends) == 2 * len(axes), f"roi needs a start and an end for each of {len(axes)} axes")
+    return [_Axis(a.n, a.length, a.scale, crop) for a, crop in zip(axes, zip(ends, ends[len(axes) :]))]

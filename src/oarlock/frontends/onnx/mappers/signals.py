@@ -55,13 +55,14 @@ def dft_17(input: Value, dft_length: Value | None = None, *, axis: int = 1, **at
 @maps("STFT")
 def stft(
     signal: Value,
-    frame_step: int,
+    frame_step: Size,
     window: Value | None = None,
-    frame_length: int | None = None,
+    frame_length: Size | None = None,
     *,
     onesided: bool = True,
 ) -> Value:
     signal = ops.expand_dims(signal, -1) if signal.rank == 2 else signal
+    signal = ops.expect_at_least(signal, frame_step, 1, "the frames must advance")
     n = frame_length or (window.shape[0] if window else signal.shape[1])
     starts = ops.iota((signal.shape[1] - n) // frame_step + 1) * frame_step
     frames = ops.take(signal, ops.expand_dims(starts, 1) + ops.iota(n), 1)

@@ -8,6 +8,7 @@ from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
 from oarlock.ir import I64, Shape, Size, Value, sizes
+from oarlock.ops.conventions.convolution import with_overhang
 
 _IS_SAME = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
 
@@ -45,21 +46,14 @@ class Window:
         """`pool` of x, with pads after it for the windows that overhang.
 
         ONNX Runtime counts windows by a division that rounds towards zero. So one that is too large by less
-        than a stride still has a place, and with less than two strides the result is empty. On a free axis,
-        such a length fails the op's guard and comes back here as a number, unless it depends on data.
+        than a stride still has a place, and with less than two strides the result is empty.
         """
         spatial, placed = x.shape[2:], self.over(x.shape[2:])
         if ceil_mode and not self.is_same:
             placed["pads"] = ops.ceil_pads(spatial, self.kernel_shape, keep_empty=False, **placed)
-        pads, empty = list(placed["pads"]), []
-        for axis, (room, stride) in enumerate(zip(self.room(spatial), self.strides, strict=True)):
-            if isinstance(room, int) and -2 * stride < room < 0:
-                pads[axis] = self.pads[axis][0], self.pads[axis][1] - room
-                empty += [axis + 2] * (room <= -stride)
-            elif not ceil_mode and any(symbol.binder for symbol in sizes.symbols_of([room])):
-                pads[axis] = pads[axis][0], pads[axis][1] + sizes.clamp(-room, 0, stride - 1)
-        y = pool(x, self.kernel_shape, **placed | dict(pads=pads), **options)
-        return ops.slice_axes(y, empty, [0] * len(empty), [0] * len(empty))
+        elif not self.is_same:
+            placed["pads"] = with_overhang(self.pads, spatial, self.extents, self.strides)
+        return pool(x, self.kernel_shape, **placed, **options)
 
 
 @maps("Conv", ignores={"kernel_shape"})

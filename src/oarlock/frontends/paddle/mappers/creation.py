@@ -151,9 +151,12 @@ def gaussian(*, shape: Shape, mean: float = 0, std: float = 1, seed: int = 0, dt
 
 @maps("uniform_random", "uniform(shape, min, max)", shape=_SHAPE_TENSORS)
 def uniform(
-    *, shape: Shape, min: float = -1, max: float = 1, seed: int = 0, diag_num: int = 0, dtype: DType = F32
+    *, shape: Shape, min: Scalar = -1, max: Scalar = 1, seed: int = 0, diag_num: int = 0, dtype: DType = F32
 ) -> Value:
     require(not diag_num, f"diag_num={diag_num} is not supported")
+    if isinstance(min, Value) or isinstance(max, Value):
+        low, high = as_tensor(min, dtype), as_tensor(max, dtype)
+        return low + ops.random_uniform(shape, dtype, seed or None) * (high - low)
     return ops.random_uniform(shape, dtype, seed or None, min, max)
 
 

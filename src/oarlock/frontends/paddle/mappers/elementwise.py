@@ -171,10 +171,10 @@ def masked_fill(x: Value, mask: Value, value: Value) -> Value:
 
 @maps("isclose", "isclose(Input, Other, rtol, atol)", rtol="Rtol", atol="Atol")
 def isclose(
-    Input: Value, Other: Value, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    Input: Value, Other: Value, *, rtol: Scalar = 1e-5, atol: Scalar = 1e-8, equal_nan: bool = False
 ) -> Value:
     """The bound is worked out in float64. Beside an infinite `Other` it is infinite, so all is close."""
-    bound = ops.cast(abs(ops.cast(Other, F64)) * rtol + atol, Input.dtype)
+    bound = ops.cast(abs(ops.cast(Other, F64)) * as_tensor(rtol, F64) + as_tensor(atol, F64), Input.dtype)
     distance = abs(Input - Other)
     close = ops.equal(Input, Other) | (distance <= bound) | equal(distance, bound)
     return close | (ops.is_nan(Input) & ops.is_nan(Other)) if equal_nan else close

@@ -1,8 +1,8 @@
 """Ops that read or write part of a tensor: slices, gathers and scatters."""
 
 from oarlock import ops
+from oarlock.frontends.lists import TensorList
 from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors, is_from_data
-from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import BOOL, I64, Shape, Size, Value, require
@@ -34,15 +34,15 @@ def _stops(axes: Ints, starts: Shape, ends: Shape, dropped: Ints) -> list[Size |
     strides=_STRIDES,
 )
 def slice_(
-    Input: Value | TensorArray,
+    Input: Value | TensorList,
     *,
     axes: Ints,
     starts: Shape,
     ends: Shape,
-    strides: Ints = (),
+    strides: Shape = (),
     decrease_axis: Ints = (),
-) -> Value | TensorArray:
-    if isinstance(Input, TensorArray):
+) -> Value | TensorList:
+    if isinstance(Input, TensorList):
         return Input.read(starts[0]) if decrease_axis else Input.sliced(starts[0], ends[0])
     x = Input
     for axis, start, end, step in zip(axes, starts, ends, strides or (1,) * len(axes), strict=True):
@@ -50,7 +50,7 @@ def slice_(
         if axis in decrease_axis or (end - start == step == 1 and is_from_data(start)):
             x = ops.narrow(x, axis, ops.wrapped_index(start, x.shape[axis]), 1)
         else:
-            x = ops.slice_axis(x, axis, start, end, step)
+            x = ops.strided_slice(x, axis, start, end, step)
     return ops.squeeze(x, decrease_axis)
 
 
@@ -85,7 +85,7 @@ def set_value(
         seen += [1] * none_axes.count(axis) + [size] * (axis not in decrease_axes)
     seen += [1] * sum(axis >= len(target) for axis in none_axes)
     padded = (*(1,) * (value.rank - len(seen)), *seen)
-    update = ops.reshape(ops.broadcast_to(value, padded), target)
+    update = ops.reshape(ops.expand(value, padded), target)
     return ops.slice_assign(Input, update, axes, starts, stops, steps)
 
 
@@ -139,7 +139,7 @@ def nonzero(Condition: Value) -> Value:
 @maps("masked_select", "masked_select(X, Mask)", out="Y")
 def masked_select(X: Value, Mask: Value) -> Value:
     shape = ops.where(Mask, X, X).shape
-    x, mask = (ops.reshape(ops.broadcast_to(v, shape), [-1]) for v in (X, Mask))
+    x, mask = (ops.reshape(ops.expand(v, shape), [-1]) for v in (X, Mask))
     return ops.compress(x, mask, 0)
 
 
@@ -191,6 +191,6 @@ def index_put(x: Value, indices: Tensors, value: Value, *, accumulate: bool = Fa
         for column in (ops.unstack(ops.nonzero(index), 0) if index.dtype == BOOL else [ops.cast(index, I64)])
     ]
     shape = sum(columns[1:], columns[0]).shape
-    index = ops.stack([ops.broadcast_to(column, shape) for column in columns], -1)
-    updates = ops.broadcast_to(value, [*shape, *x.shape[len(columns) :]])
+    index = ops.stack([ops.expand(column, shape) for column in columns], -1)
+    updates = ops.expand(value, [*shape, *x.shape[len(columns) :]])
     return ops.scatter_nd(x, index, updates, "add" if accumulate else "assign")

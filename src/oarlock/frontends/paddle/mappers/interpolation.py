@@ -3,7 +3,7 @@
 from functools import partial
 
 from oarlock import ops
-from oarlock.frontends.paddle.arguments import Floats
+from oarlock.frontends.paddle.arguments import Scalar, Scalars, as_tensor
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import F64, I64, Shape, Size, Value, require, sizes
 from oarlock.ops.conventions.data_formats import is_channels_last
@@ -17,21 +17,22 @@ _FILTERS: dict[str, ops.Filter] = {
 }
 
 
-def _scaled_length(n: Size, scale: float) -> Size:
+def _scaled_length(n: Size, scale: Scalar) -> Size:
     """floor(n * scale) in float64: a formula if that product is exact, or else read at run time."""
-    require(2**-31 < scale < 2**31, f"the scale {scale} is out of range")
-    up, down = scale.as_integer_ratio()
-    if up < 2**31:
-        return n * up // down
-    (length,) = ops.sizes_of(ops.cast(ops.constant(scale, F64) * n, I64))
+    if not isinstance(scale, Value):
+        require(2**-31 < scale < 2**31, f"the scale {scale} is out of range")
+        up, down = float(scale).as_integer_ratio()
+        if up < 2**31:
+            return n * up // down
+    (length,) = ops.sizes_of(ops.cast(as_tensor(scale, F64) * n, I64))
     return sizes.maximum(length, 0)
 
 
 def _stretch(
-    n: Size, length: Size, scale: float | None, rank: int, filter: ops.Filter, corners: bool, centres: bool
+    n: Size, length: Size, scale: Scalar | None, rank: int, filter: ops.Filter, corners: bool, centres: bool
 ) -> ops.Stretch:
     """Paddle steps through the input by a float32. Its kernels differ in what else they round."""
-    step = ops.constant(1 / scale, F64) if scale else ops.quotient(n, length)
+    step = 1 / as_tensor(scale, F64) if scale else ops.quotient(n, length)
     if corners:
         step = ops.quotient(n - 1, length - 1)
     elif centres and rank == 2 and (scale or length != n):  # a lone sample takes no step
@@ -54,7 +55,7 @@ def interpolate(
     *,
     OutSize: Shape = (),
     SizeTensor: Shape = (),
-    scale: Floats = (),
+    scale: Scalars = (),
     out_d: int = 0,
     out_h: int = 0,
     out_w: int = 0,
@@ -65,7 +66,7 @@ def interpolate(
     """A scale places the samples even where OutSize sets their number; SizeTensor overrides both."""
     axes = range(1, X.rank - 1) if is_channels_last(data_layout) else range(2, X.rank)
     factors = scale * len(axes) if len(scale) == 1 else scale
-    scales = factors if not SizeTensor and all(s > 0 for s in factors) else ()
+    scales = factors if not SizeTensor and all(isinstance(s, Value) or s > 0 for s in factors) else ()
     lengths = (
         SizeTensor
         or OutSize

@@ -41,6 +41,7 @@ def rnn(
     require(len(WeightList) == 4 * cells, f"{cells} cells need {4 * cells} weights, not {len(WeightList)}")
     require(is_test or not dropout_prob or num_layers == 1, "is_test=False asks for random dropout")
     x, finals = Input, []
+    states = [ops.broadcast_to(s, ops.replaced(s.shape, 1, x.shape[1])) for s in PreState]  # of one batch
     for first in range(0, cells, directions):
         outputs = []
         for cell in range(first, first + directions):
@@ -48,7 +49,7 @@ def rnn(
                 WeightList[2 * group + i] for group in (cell, cells + cell) for i in (0, 1)
             )
             layer = ops.Recurrence(w_ih, w_hh, b_ih, b_hh, reverse=cell > first, lengths=SequenceLength)
-            y, *final = _CELLS[mode](x, layer, *(ops.squeeze(ops.narrow(s, 0, cell, 1), 0) for s in PreState))
+            y, *final = _CELLS[mode](x, layer, *(ops.squeeze(ops.narrow(s, 0, cell, 1), 0) for s in states))
             outputs.append(y)
             finals.append(final)
         x = ops.concat(outputs, -1)

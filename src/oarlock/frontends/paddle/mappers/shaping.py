@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Sequence
 
 from oarlock import ops
+from oarlock.frontends import ranks
+from oarlock.frontends.lists import TensorList
 from oarlock.frontends.mapping import MOST_PARTS
 from oarlock.frontends.paddle.arguments import Ints, Tensors, as_tensor, is_from_data
-from oarlock.frontends.paddle.arrays import TensorArray
 from oarlock.frontends.paddle.mappers.elementwise import promoted
 from oarlock.frontends.paddle.mappers.sampling import owners
 from oarlock.frontends.paddle.registry import maps
@@ -18,15 +19,13 @@ from oarlock.ir import Shape, Size, Value, require, sizes
     "assign assign_array share_data_ memcpy memcpy_d2h memcpy_h2d print(X); assign_out_(X, output)",
     ignores="output",
 )
-def assign(X: Value | TensorArray) -> Value | TensorArray:
+def assign(X: Value | TensorList) -> Value | TensorList:
     return X
 
 
 def _is(size: Size, number: int) -> Size:
     """1 where a size that was read from data equals `number`. One that comes from a shape never counts."""
-    if not is_from_data(size):
-        return int(size == number)
-    return 1 - sizes.minimum(sizes.maximum(size - number, number - size), 1)
+    return sizes.one_if_equal(size, number) if is_from_data(size) else int(size == number)
 
 
 def _with_inferred(lengths: Sequence[Size], rest: Size) -> list[Size]:
@@ -61,15 +60,9 @@ def flatten_to_matrix(X: Value, *, axis: int = 1) -> Value:
 
 
 @maps("squeeze squeeze2", "squeeze(X, axes)")
-def squeeze(X: Value, *, axes: Ints = ()) -> Value:
-    """Paddle skips an axis that is not 1. A rank is fixed here, so a dynamic axis must do as it is told."""
-    if axes and X.rank:
-        named = {ops.normalize_axis(axis, X.rank) for axis in axes}
-        return ops.squeeze(X, [a for a in named if X.shape[a] == 1 or not isinstance(X.shape[a], int)])
-    for size in X.shape:
-        if not isinstance(size, int):
-            X = ops.expect_at_least(X, size, 2, "a squeeze without axes would drop a dynamic axis")
-    return ops.reshape(X, [size for size in X.shape if size != 1])
+def squeeze(X: Value, *, axes: Ints = ()) -> Value | ranks.Cases:
+    """Paddle skips an axis that is not 1."""
+    return ranks.squeeze(X, {ops.normalize_axis(axis, X.rank) for axis in axes if X.rank})
 
 
 @maps("unsqueeze unsqueeze2", "unsqueeze(X, axes)", axes="AxesTensorList AxesTensor")
@@ -131,7 +124,7 @@ def expand(X: Value, *, shape: Shape) -> Value:
     """A -1 keeps the input's size."""
     old = (*(1,) * (len(shape) - X.rank), *X.shape)
     require(len(old) == len(shape), f"{X.type} cannot be expanded to {list(shape)}")
-    return ops.broadcast_to(X, [size + _is(size, -1) * (kept + 1) for size, kept in zip(shape, old)])
+    return ops.expand(X, [size + _is(size, -1) * (kept + 1) for size, kept in zip(shape, old)])
 
 
 @maps("expand_as_v2", "expand_as(X, Y)")
@@ -142,13 +135,13 @@ def expand_as(X: Value, Y: Value | None = None, *, target_shape: Ints = ()) -> V
 @maps("broadcast_tensors", "broadcast_tensors(X)")
 def broadcast_tensors(X: Tensors) -> Tensors:
     first, *others = (ops.full(x.shape, 0, "int32") for x in X)
-    return [ops.broadcast_to(x, sum(others, first).shape) for x in X]
+    return [ops.expand(x, sum(others, first).shape) for x in X]
 
 
 @maps("", "shape_broadcast(X, Y)")
 def broadcast_shape(X: Shape, Y: Shape) -> Value:
     pairs = itertools.zip_longest(X[::-1], Y[::-1], fillvalue=1)
-    return ops.size_tensor([sizes.maximum(a, b) * sizes.minimum(a * b, 1) for a, b in pairs][::-1])
+    return ops.size_tensor([ops.broadcast_size(a, b) for a, b in pairs][::-1])
 
 
 @maps(
@@ -172,7 +165,7 @@ def repeat_interleave(
 ) -> Value:
     if RepeatsTensor is None:
         return ops.repeat(X, ops.replaced((1,) * X.rank, ops.normalize_axis(dim, X.rank), Repeats))
-    counts = ops.broadcast_to(RepeatsTensor, [X.shape[dim]])
+    counts = ops.expand(RepeatsTensor, [X.shape[dim]])
     return ops.take(X, owners(counts, *ops.sizes_of(ops.reduce_sum(counts))), dim)
 
 
