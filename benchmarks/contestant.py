@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import sys
 import time
 import warnings
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import Settings
+from benchmarks.engines import Settings, peak_mb
 from benchmarks.rows import ROWS
 
 
@@ -46,8 +45,7 @@ class Session:
         return self.workload.comparable(self.run(self.workload.feeds(0)))
 
     def peak_mb(self) -> float:
-        """The most resident memory so far. Unlike getrusage's figure, this leaves out the parent's."""
-        return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+        return getattr(self.run, "peak_mb", None) or peak_mb()
 
 
 def _wait_until_idle(nap_seconds: float = 0.005, naps: int = 100) -> None:

@@ -1,6 +1,7 @@
 """Each engine, set up to do its best. An engine is imported only in the process that races it."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,11 @@ class Settings:
     def limit_isa(self) -> None:
         if self.isa:
             os.environ.update(OARLOCK_ISA=self.isa, ONEDNN_MAX_CPU_ISA=self.isa.upper())
+
+
+def peak_mb() -> float:
+    """The most resident memory so far. Unlike getrusage's figure, this leaves out the parent's."""
+    return int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
 def load_oarlock(path: Path, settings: Settings, fixed: Feeds | None) -> Runner:

@@ -16,7 +16,6 @@ from benchmarks.engines import Settings
 from benchmarks.floor import least_gflop
 from benchmarks.results import FP32_LIMIT, Entry, Row
 from benchmarks.rows import ROWS
-from benchmarks.workload import Start
 from oarlock.cli.diagnosis import worst_error
 
 JUDGES = ("onnxruntime", "torch", "paddle")  # the first that can run a row says what its outputs are
@@ -85,9 +84,8 @@ def race(
         if judge not in engines:
             referee.answer()
         _take_turns(field, workload, turns)
-        if not isinstance(workload, Start):
-            for engine, peak_mb in field.call("peak_mb").items():
-                field.entries[engine].peak_mb = peak_mb
+        for engine, peak_mb in field.call("peak_mb").items():
+            field.entries[engine].peak_mb = peak_mb
 
         outputs = field.call("outputs")
         reference = outputs.get(judge) or referee.call("outputs")

@@ -39,14 +39,31 @@ def line_reader(title, model, batch, width, goal=None):
     return Workload(title, _times((batch, 3, 48, width)), feeds, model, goal=goal)
 
 
-def encoder(title, model, batch, length, goal=None):
+def encoder(title, model, batch, length, goal=None, has_types=True):
     def feeds(call):
         tokens = np.random.default_rng(0).integers(1000, 30000, (batch, length))
-        return dict(
-            input_ids=tokens, attention_mask=np.ones_like(tokens), token_type_ids=np.zeros_like(tokens)
-        )
+        types = {"token_type_ids": np.zeros_like(tokens)} if has_types else {}
+        return dict(input_ids=tokens, attention_mask=np.ones_like(tokens), **types)
 
     return Workload(title, _times((batch, length)), feeds, model, goal=goal)
+
+
+def first_token(call):
+    """For SmolLM2, after one position of zeros."""
+    past = (f"past_key_values.{layer}.{part}" for layer in range(30) for part in ("key", "value"))
+    tokens = dict(
+        input_ids=np.int64([[1000]]), attention_mask=np.int64([[1, 1]]), position_ids=np.int64([[1]])
+    )
+    return tokens | dict.fromkeys(past, np.zeros((1, 3, 1, 64), np.float32))
+
+
+def starts(name, row):
+    """With an empty cache the goal is twice the time of a peer, which compiles little."""
+    start = Start(f"Start to first result, {row.title}", row.size, row.feeds, row.model, static=row.static)
+    return {
+        f"{name}-cold": replace(start, title=f"{start.title}, cache empty", cold=True, goal=0.5),
+        f"{name}-warm": replace(start, title=f"{start.title}, cache warm"),
+    }
 
 
 def single_op(title, shape, op, *arguments, goal=None, **attributes):
@@ -247,10 +264,11 @@ GROUPS = {
         "backward-large": convolution_step("conv2d forward + backward, large", (16, 128, 56, 56)),
     },
     "start": {
-        "start-cold": Start(
-            "Start to first det result, cache empty", _DET.size, _DET.feeds, "v4-det", cold=True
-        ),
-        "start-warm": Start("Start to first det result, cache warm", _DET.size, _DET.feeds, "v4-det"),
+        **starts("start", _DET),
+        **starts("start-resnet50", MODELS["resnet50"]),
+        **starts("start-bert", encoder("BERT-base", "bert", 1, 16)),
+        **starts("start-smollm2", Workload("SmolLM2-135M", "1x1", first_token, "smollm2", static=False)),
+        **starts("start-xlm-r", encoder("XLM-R", "xlm-r", 1, 16, has_types=False)),
     },
     "crowded": {
         "det-alone": replace(_DET, title="v4 det, alone"),

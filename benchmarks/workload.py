@@ -94,7 +94,7 @@ class Start(Workload):
     """From the start of a new process to its first result."""
 
     cold: bool = False
-    """Whether Oarlock's code cache is empty each time."""
+    """Whether Oarlock's cache is empty each time."""
 
     def load(self, engine: str, path: Path, settings: Settings) -> Runner:
         # The first, untimed run leaves bytecode for every engine, as installing it with pip would.
@@ -104,12 +104,13 @@ class Start(Workload):
             with tempfile.TemporaryDirectory() as empty:
                 process = subprocess.run(
                     [sys.executable, "-m", "benchmarks.first_result"],
-                    input=pickle.dumps((engine, path, settings, feeds)),
+                    input=pickle.dumps((engine, path, settings, feeds, self.static)),
                     stdout=subprocess.PIPE,
                     env=environment | ({"OARLOCK_CACHE_DIR": empty} if self.cold else {}),
                     cwd=zoo.REPOSITORY,
                     check=True,
                 )
-            return pickle.loads(process.stdout)
+            outputs, run.peak_mb = pickle.loads(process.stdout)
+            return outputs
 
         return run
