@@ -298,7 +298,8 @@ def _newest(*sizes: Size) -> Atom:
 
 
 def from_terms(terms: Terms) -> Size:
-    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if 0 in terms.values():
+        terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     if len(terms) > 1:
         return Expr(terms)
     monomial, coefficient = next(iter(terms.items()), ((), 0))

@@ -110,6 +110,7 @@ class Val:
 Operand: TypeAlias = Val | Scalar
 Index: TypeAlias = int | Val
 _OPERANDS = (Val, int, float, np.generic)
+_depth = operator.attrgetter("depth")
 
 
 def const(value: Scalar, dtype: DTypeLike, lanes: int = 1) -> Val:
@@ -128,8 +129,7 @@ def _constant(_: str, value: Scalar, dtype: DType, lanes: int) -> Val:
 
 def pure(instruction: str, dtype: DType, lanes: int, *operands: Val) -> Val:
     """The result of an instruction that cannot trap. Scalar integer work leaves loops."""
-    hoist = lanes == 1 and dtype.kind != "f"
-    depth = max([operand.depth for operand in operands], default=0) if hoist else None
+    depth = max(map(_depth, operands), default=0) if lanes == 1 and dtype.kind != "f" else None
     return Val(*current().pure(instruction, depth), dtype, lanes)
 
 
@@ -202,6 +202,11 @@ def as_val(x: Operand, dtype: DTypeLike | None = None, lanes: int | None = None)
 
 def unify(*operands: Operand) -> list[Val]:
     """The operands in their common dtype and lanes. Python scalars take the others' dtype."""
+    if len(operands) == 2 and isinstance(a := operands[0], Val):  # nearly all calls end here
+        if type(b := operands[1]) is int and a.dtype is i64:
+            return [a, _constant("", b, i64, a.lanes)]
+        if isinstance(b, Val) and a.dtype is b.dtype and a.lanes == b.lanes:
+            return [a, b]
     vals = [x for x in operands if isinstance(x, Val)] or [as_val(x) for x in operands]
     dtype, lanes = vals[0].dtype, vals[0].lanes
     for x in vals[1:]:

@@ -40,9 +40,9 @@ class Reduce(Op):
         return x.with_shape([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
 
     def reference(self, x: Array) -> Any:
-        wide = x.astype(np.float64) if is_float(x.dtype) else x  # NumPy sums across rows one at a time
+        wide = np.float64 if is_float(x.dtype) else x.dtype  # NumPy sums across rows one at a time
         initial = identity_of(self.combine, x.dtype)
-        return COMBINERS[self.combine].reduce(wide, self.axes, wide.dtype, keepdims=True, initial=initial)
+        return COMBINERS[self.combine].reduce(x, self.axes, wide, keepdims=True, initial=initial)
 
     def gradient(self, dy: Value, y: Value, x: Value) -> tuple[Value]:
         match self.combine:

@@ -74,11 +74,16 @@ class Pattern:
             return isinstance(op, ops.Elementwise) and op.function == self.name
         return isinstance(op, self.kind)
 
-    def may_match(self, node: Node) -> bool:
-        """A test that looks only at the kinds of `node` and of its operands, and so can be remembered."""
-        patterns, kinds = self.operands or (), [x.op for x in node.inputs]
-        orders = (kinds, kinds[::-1]) if self.name in COMMUTATIVE else (kinds,)
-        return self.admits(node.op) and any(all(map(Pattern.admits, patterns, order)) for order in orders)
+    def may_match(self, node: Node, depth: int = 2) -> bool:
+        """It looks only at the kinds of `node` and of two levels before it, so it can be remembered."""
+        if not self.admits(node.op):
+            return False
+        if not (depth and self.operands):
+            return True
+        orders = (node.inputs, node.inputs[::-1]) if self.name in COMMUTATIVE else (node.inputs,)
+        return any(
+            all(p.may_match(x.node, depth - 1) for p, x in zip(self.operands, order)) for order in orders
+        )
 
     def matches(self, value: Value, match: Match) -> list[Match]:
         """Every way to extend `match` so that this pattern stands for `value`."""

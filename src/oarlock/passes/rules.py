@@ -104,12 +104,16 @@ class RuleIndex:
         self._by_kinds: dict[object, list[Rule]] = {}
 
     def candidates(self, node: Node) -> list[Rule]:
-        kinds = _kind(node.op), *(_kind(x.op) for x in node.inputs)
+        kinds = _kind(node.op), *[_kinds(x.node) for x in node.inputs]
         if kinds not in self._by_kinds:
             self._by_kinds[kinds] = [
                 rule for rule in self.all if any(pattern.may_match(node) for pattern in rule.patterns)
             ]
         return self._by_kinds[kinds]
+
+
+def _kinds(node: Node) -> object:
+    return _kind(node.op), *[_kind(x.op) for x in node.inputs]
 
 
 def _kind(op: Op) -> object:
