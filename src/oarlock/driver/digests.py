@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from oarlock.driver import disk_cache
-from oarlock.machine import limits
+from oarlock.machine.parallel import in_parallel
 
 _PART_BYTES = 16 << 20
 _BUFFER_BYTES = 1 << 18
-_MOST_THREADS = 8
 
 
 def of_files(paths: Iterable[Path]) -> str:
@@ -38,24 +36,8 @@ def _of_file(path: Path) -> str:
 
 
 def _hash(path: Path, size_bytes: int) -> str:
-    """The digest of the parts' digests, which several threads work out."""
-    starts = range(0, size_bytes, _PART_BYTES)
-    parts: dict[int, str] = {}
-    pending = iter(starts)
-
-    def assist() -> None:
-        with suppress(OSError):
-            parts.update((start, _hash_part(path, start)) for start in pending)
-
-    helpers = []
-    for _ in range(min(len(starts), limits.usable_cores(), _MOST_THREADS) - 1):
-        with suppress(RuntimeError):  # the system has no more threads to give
-            (helper := threading.Thread(target=assist, daemon=True)).start()
-            helpers.append(helper)
-    assist()
-    for helper in helpers:
-        helper.join()
-    return disk_cache.key(*(parts.get(start) or _hash_part(path, start) for start in starts))
+    """The digest of the parts' digests."""
+    return disk_cache.key(*in_parallel(partial(_hash_part, path), range(0, size_bytes, _PART_BYTES)))
 
 
 def _hash_part(path: Path, start: int) -> str:

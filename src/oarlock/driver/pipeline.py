@@ -104,6 +104,7 @@ def _packed(make: Callable[[], Compiled], source: Source, may_cache: bool) -> tu
     family = source.family if source.weight_bytes >= _LEAST_MAPPED_BYTES else None
     try:
         with weight_files.Writer(family, may_cache) as writer, constants.stored_by(writer.store):
+            writer.expect(source.weight_bytes)
             buffers, files = archive.pack(make(), writer.locate), writer.finish()
     except NeedsValues as need:
         need.state = tuple(array.copy() for array in need.state)  # out of the source's mapping

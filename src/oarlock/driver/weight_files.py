@@ -6,16 +6,19 @@ files do not hold yet. A file is its arrays, then a JSON index of them, then the
 
 from __future__ import annotations
 
+import ctypes
 import json
 import mmap
 import os
 import sys
 import tempfile
+import threading
 import time
 import weakref
 import zlib
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import IO, NamedTuple, Self
 
@@ -29,6 +32,8 @@ from oarlock.runtime.memory import HUGE_PAGE_BYTES
 
 _SMALLEST_BYTES = 4096  # smaller arrays stay with the program
 _SAMPLES = 256
+_LEAST_PREPARED_BYTES = 32 << 20
+_MADV_POPULATE_READ = 22
 _RELEASE_BYTES = 8 * HUGE_PAGE_BYTES
 _LENGTH_BYTES = 8
 
@@ -116,11 +121,38 @@ class _Draft:
         self.index: list[tuple[str, int]] = []
         self.size_bytes = self.checksum = 0
 
-    def append(self, contents: Array, label: str) -> int:
-        start = aligned(self.size_bytes)
-        if (end := aligned(start + len(contents), HUGE_PAGE_BYTES)) > len(self.memory):
+    @contextmanager
+    def preparing(self, size_bytes: int) -> Iterator[None]:
+        """Has another core find the file's pages meanwhile, which takes longer than filling them."""
+        self._grow(size_bytes)
+        memory, is_over = self.memory, threading.Event()
+        advise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it releases the GIL
+
+        def prepare() -> None:
+            for start in range(0, size_bytes - _RELEASE_BYTES, _RELEASE_BYTES):
+                span = ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(_RELEASE_BYTES)
+                if (
+                    is_over.is_set()
+                    or advise(*span, _MADV_POPULATE_READ)
+                    or advise(*span, mmap.MADV_DONTNEED)
+                ):
+                    break
+
+        (helper := threading.Thread(target=prepare, daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            helper.join()
+
+    def _grow(self, size_bytes: int) -> None:
+        if (end := aligned(size_bytes, HUGE_PAGE_BYTES)) > len(self.memory):
             self.file.truncate(2 * end)  # each mapping takes a file descriptor, so there must be few
             self.memory = _map(self.file)
+
+    def append(self, contents: Array, label: str) -> int:
+        start = aligned(self.size_bytes)
+        self._grow(start + len(contents))
         self._write(bytes(start - self.size_bytes))
         self._write(contents.data)
         self.index.append((label, start))
@@ -174,6 +206,13 @@ class Writer:
 
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
+
+    def expect(self, size_bytes: int) -> None:
+        """Hears about how much will be stored."""
+        if sys.platform == "linux" and size_bytes >= _LEAST_PREPARED_BYTES and not self._relatives:
+            with suppress(OSError, RuntimeError):
+                self._draft = _Draft(self._new_file())
+                self._cleanup.enter_context(self._draft.preparing(size_bytes))
 
     def _find_relatives(self) -> dict[str, Array]:
         found = {name: memory for name in list(_temporary) if (memory := _temporary.get(name)) is not None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
+from functools import cache
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
@@ -15,6 +16,8 @@ from oarlock.ir.dtypes import Array, DType
 from oarlock.ir.guards import Guard, location, pending_guards
 from oarlock.ir.sizes import Expr, Shape, Size, Symbol, substitute
 from oarlock.ir.types import TensorType
+
+_SAMPLE = 2048
 
 _serials = itertools.count()
 
@@ -53,7 +56,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        return "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__).lstrip("_")
+        return _snake_case(type(self).__name__)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -93,6 +96,11 @@ class Op:
         """Apply an op that has one result. `Node(op, operands).outputs` serves any number."""
         (result,) = Node(self, operands).outputs
         return result
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return "".join(f"_{c.lower()}" if c.isupper() else c for c in name).lstrip("_")
 
 
 def _symbols_in(attribute: Any) -> Iterator[Symbol]:
@@ -242,3 +250,14 @@ class Constant(Op, eq=False):
 
     def reference(self) -> Array:
         return np.asarray(self.array)
+
+    @cached_property
+    def sample(self) -> Array:
+        """Evenly spaced elements of a large array, and all of a small one."""
+        return self.array.flat[:: self.array.size // _SAMPLE | 1]
+
+    def moved_to(self, copy: Array) -> Constant:
+        """The same constant in other memory, which sampling it will not touch."""
+        moved = Constant(copy)
+        vars(moved)["sample"] = self.sample
+        return moved

@@ -29,7 +29,6 @@ _STEEP = frozenset({"exp", "expm1", "softmax", "standardize"})
 _LARGE_FACTOR = 16.0
 _WILD_FACTOR = 2.0**20
 _LARGE_ADDEND = 256.0  # a pixel's range: more is there to cancel an offset, or to push digits out
-_SAMPLE = 2048
 _DEEP, _EARLY = 72, 4  # an early layer has this many after it, and so many times as many as before it
 
 
@@ -224,9 +223,8 @@ def _is_learned(layer: Node) -> bool:
 
 
 def _sample(c: Const) -> Array:
-    """Evenly spaced elements of a large constant, and all of a small one."""
-    array = array_of(c)
-    return array.flat[:: array.size // _SAMPLE | 1].astype(F64)
+    assert isinstance(c.op, Constant)
+    return c.op.sample.astype(F64)
 
 
 def _magnitude(x: Value) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from oarlock.ir import F32, F64, Array
+from oarlock.machine.parallel import in_parallel
 
 _SMALL = 1 / 16
 #: A column this much smaller than the largest is one that training has given up.
@@ -23,17 +24,18 @@ class Balance:
 
     def __init__(self, weights: Array) -> None:
         *_, depth, columns = weights.shape
-        sizes, squares = [], np.zeros(weights.shape[:-1])
-        with np.errstate(all="ignore"):
-            for some in column_blocks(weights, _SAMPLE_RUN):
+
+        def measure(some: slice) -> tuple[Array, Array]:
+            with np.errstate(all="ignore"):
                 block = np.array(weights[..., some])
-                sizes.append(_root_power_of_two(_sum_of_squares(block.mT) / depth)[..., None, :])
-                block *= _reciprocal(sizes[-1])
-                squares += _sum_of_squares(block)
-            column_sizes, row_sizes = (
-                np.concatenate(sizes, -1),
-                _root_power_of_two(squares / columns)[..., None],
-            )
+                sizes = _root_power_of_two(_sum_of_squares(block.mT) / depth)[..., None, :]
+                block *= _reciprocal(sizes)
+                return sizes, _sum_of_squares(block)
+
+        sizes, squares = zip(*in_parallel(measure, column_blocks(weights, _SAMPLE_RUN)), strict=True)
+        with np.errstate(all="ignore"):
+            column_sizes = np.concatenate(sizes, -1)
+            row_sizes = _root_power_of_two(np.sum(squares, 0) / columns)[..., None]
             #: b = weights * by_column * by_row, in that order.
             self.by_column, self.by_row = _reciprocal(column_sizes), _reciprocal(row_sizes)
             largest = row_sizes.max(-2, keepdims=True)  # no gain makes a term overflow

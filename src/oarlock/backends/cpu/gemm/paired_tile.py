@@ -28,6 +28,7 @@ from oarlock.ir import F32, Array, Constant, DType, Size, Value
 from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
 from oarlock.machine.core import Core
 from oarlock.machine.costs import guess
+from oarlock.machine.parallel import in_parallel
 
 _MOST_ROWS = 8  # more are no faster, and waste more at the end of a row of pixels
 #: Deeper products go in parts, so that a block of balanced rows stays in L2.
@@ -118,7 +119,8 @@ class PairedTile(Tile):
         by_step = np.where((order < self.depth)[:, None], by_row[..., terms, :], 0)
         panels = np.empty((*batch, -(-columns // self.width), len(order), self.width), F32)
         starts, used = np.empty((2, *batch, 1, columns))
-        for some in column_blocks(weights, self.width):
+
+        def fill(some: slice) -> None:
             b = np.ascontiguousarray(weights[..., terms, some])
             with np.errstate(all="ignore"):
                 b *= by_column[..., some]
@@ -129,6 +131,8 @@ class PairedTile(Tile):
                 b = np.pad(b, [*[(0, 0)] * (b.ndim - 1), (0, missing)])
             parts = b.reshape(*batch, len(order), -1, self.width).swapaxes(-3, -2)
             panels[..., some.start // self.width :, :, :][..., : parts.shape[-3], :, :] = parts
+
+        in_parallel(fill, column_blocks(weights, self.width))
         return panels.reshape(*panels.shape[:-2], -1), starts, used
 
     def balance(

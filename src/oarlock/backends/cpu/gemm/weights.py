@@ -63,7 +63,7 @@ def best_tile(
 def pack(tile: Tile, b: Value, bias: Value | None = None) -> list[Value]:
     """b[..., depth, columns] as panels [..., panels, :], and then whatever else the tile needs."""
     operands = map(precomputed, tile.pack_weights(precomputed(b), bias))
-    return [ops.constant(stored(x.op.array)) if isinstance(x.op, Constant) else x for x in operands]
+    return [x.op.moved_to(stored(x.op.array))() if isinstance(x.op, Constant) else x for x in operands]
 
 
 def precomputed(x: Value) -> Value:
