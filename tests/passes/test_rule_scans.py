@@ -457,6 +457,41 @@ def layouts(m, links, last):
     return m.layer(y, 2) if last else y
 
 
+@scans(
+    "hoist_products_out_of_loop",
+    trips=[2, 0, 1],
+    operand=["fixed", "derived", "state", "looked up", "growing"],
+    dtype=["float32", "float16"],
+)
+def invariant_products(m, trips, operand, dtype):
+    x, w, count = m.input(3, 4, dtype=dtype), m.weight(4, 4, dtype=dtype), m.feed(np.array(trips))
+    rows = m.feed(np.array([0, 2, 1 if trips else 7]))  # out of range only where no trip looks
+
+    def step(i, state, log):
+        a = {
+            "fixed": lambda: x,
+            "derived": lambda: ops.tanh(ops.flip(x, 0)) @ w,
+            "state": lambda: state,
+            "looked up": lambda: ops.take(x, rows),
+            "growing": lambda: ops.narrow(ops.broadcast_to(x, [log.shape[0], *x.shape]), 0, 0, 1),
+        }[operand]()
+        return [i + 1, ops.tanh(state + ops.reshape(a @ w, x.shape)), ops.concat([log, state])]
+
+    return ops.while_loop(lambda i, *_: i < count, step, [count * 0, x, x])[1]
+
+
+@scans("merge_equal_state", trips=[2, 0], starts_equal=EITHER, stays_equal=EITHER)
+def equal_state(m, trips, starts_equal, stays_equal):
+    x, y, count = m.input(3, 4), m.input(3, 4), m.feed(np.array(trips))
+
+    def step(a, i, b):
+        c = ops.tanh(a - 2 * b)
+        return [c, i + 1, c if stays_equal else a]
+
+    a, _, b = ops.while_loop(lambda a, i, b: i < count, step, [x, count * 0, x if starts_equal else y])
+    return ops.concat([a, b])
+
+
 def run_scan(name, **options):
     made, space, rules = SCANS[name]
     everywhere = dict(dynamic=EITHER, exposed=[None, None, None, 1, 2, 3])

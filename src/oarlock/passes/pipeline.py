@@ -12,6 +12,7 @@ from oarlock.passes import (
     identities,
     idioms,
     layout,
+    loops,
     movement,
     pruning,
     upsampling,
@@ -34,7 +35,7 @@ STAGES: dict[str, tuple[Rule, ...]] = {
     "simplify": (*_TIDY, *idioms.RULES, affine.divide_by_multiplying, affine.scale_after_product),
     "layout": (*_TIDY, layout.assign_layout),
     "fold": _FOLD,
-    "algebra": (*_FOLD, *algebra.RULES, *upsampling.RULES, pruning.drop_dead_channels),
+    "algebra": (*_FOLD, *algebra.RULES, *upsampling.RULES, pruning.drop_dead_channels, *loops.RULES),
 }
 RULES: dict[str, Rule] = {rule.name: rule for rules in STAGES.values() for rule in rules}
 
