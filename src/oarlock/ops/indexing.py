@@ -7,6 +7,7 @@ import numpy as np
 
 from oarlock.errors import InputError
 from oarlock.ir import (
+    BOOL,
     I64,
     Array,
     Op,
@@ -21,11 +22,12 @@ from oarlock.ir import (
     sizes,
 )
 from oarlock.ops.axes import fixed, normalize_axis, replaced
+from oarlock.ops.broadcasting import expand
 from oarlock.ops.combiners import COMBINERS, Combiner, identity_of, product_of_others, require_combinable
 from oarlock.ops.elementwise import broadcast_shapes, cast, equal, where
 from oarlock.ops.reshaping import broadcast_to, expand_dims, flatten, full, full_like, positions, reshape
-from oarlock.ops.slicing import narrow, slice_axis, slice_range, unstack
-from oarlock.ops.sources import iota
+from oarlock.ops.slicing import Bounds, narrow, python_slice, slice_axis, slice_range, unstack
+from oarlock.ops.sources import iota, size_tensor
 
 Update: TypeAlias = Combiner | Literal["assign"]
 
@@ -225,6 +227,24 @@ def scatter_nd(x: Value, indices: Value, updates: Value, combine: Update = "assi
     axes, coordinates, shape = _coordinates(x, indices, 0)
     flat = [*coordinates[0].shape[: len(axes)], *x.shape[len(axes) :]]
     return Scatter(axes, combine)(x, reshape(broadcast_to(updates, shape), flat), *coordinates)
+
+
+def slice_assign(
+    x: Value,
+    update: Value,
+    axes: Sequence[int],
+    starts: Bounds,
+    stops: Bounds,
+    steps: Sequence[int] | None = None,
+) -> Value:
+    """A copy of x after x[start:stop:step] = update."""
+    op = python_slice(x.shape, axes, starts, stops, steps)
+    update = expand(update, op.shape)
+    cut = [a for a in range(x.rank) if (op.starts[a], op.steps[a], op.shape[a]) != (0, 1, x.shape[a])]
+    if len(cut) == 1 and sizes.symbols_of(op.starts):  # a loop that fills a row on each trip works in place
+        (axis,) = cut
+        return scatter(x, size_tensor(op.starts[axis]) + op.steps[axis] * iota(op.shape[axis]), update, axis)
+    return where(op.embed(full(op.shape, True, BOOL), x.shape), op.embed(update, x.shape), x)
 
 
 def nonzero(x: Value) -> Value:

@@ -20,7 +20,6 @@ from oarlock.ir import (
     sizes,
 )
 from oarlock.ops.axes import as_shape, fixed, normalize_axes, normalize_axis, numbers, replaced
-from oarlock.ops.broadcasting import expand
 from oarlock.ops.elementwise import as_values, where
 from oarlock.ops.reshaping import IndexMap, broadcast_to, expand_dims, flatten, full, reshape, squeeze
 
@@ -151,7 +150,7 @@ def slice_range(n: Size, start: Size | None, stop: Size | None, step: int) -> tu
     return first, sizes.ceil_div(sizes.maximum(distance, 0), abs(step))
 
 
-def _python_slice(
+def python_slice(
     shape: Shape, axes: Sequence[int], starts: Bounds, stops: Bounds, steps: Sequence[int] | None
 ) -> Slice:
     steps = numbers(steps or [1] * len(axes))
@@ -170,26 +169,12 @@ def slice_axes(
     x: Value, axes: Sequence[int], starts: Bounds, stops: Bounds, steps: Sequence[int] | None = None
 ) -> Value:
     """x[start:stop:step] on each of `axes`, by Python's rules."""
-    op = _python_slice(x.shape, axes, starts, stops, steps)
+    op = python_slice(x.shape, axes, starts, stops, steps)
     return x if op == Slice((0,) * x.rank, (1,) * x.rank, x.shape) else op(x)
 
 
 def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step: int = 1) -> Value:
     return slice_axes(x, [axis], [start], [stop], [step])
-
-
-def slice_assign(
-    x: Value,
-    update: Value,
-    axes: Sequence[int],
-    starts: Bounds,
-    stops: Bounds,
-    steps: Sequence[int] | None = None,
-) -> Value:
-    """A copy of x after x[start:stop:step] = update."""
-    op = _python_slice(x.shape, axes, starts, stops, steps)
-    written = op.embed(full(op.shape, True, BOOL), x.shape)
-    return where(written, op.embed(expand(update, op.shape), x.shape), x)
 
 
 def flip(x: Value, axes: int | Iterable[int]) -> Value:
