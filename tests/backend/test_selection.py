@@ -1,4 +1,4 @@
-"""Suppression and NonZero give exactly what their references give."""
+"""Suppression, NonZero and sorting give exactly what their references give."""
 
 import math
 
@@ -121,3 +121,33 @@ def test_nonzero_of_any_operand(case):
     shape, operand = OPERANDS[case]
     x = np.asarray(np.random.default_rng(5).random(shape) < 0.9, np.float32)
     check(lambda x: ops.nonzero(operand(x)), [x])
+
+
+KEYS = {
+    "all equal": lambda rng, n: np.full(n, 7),
+    "close together": lambda rng, n: rng.integers(-3, 4, n),
+    "just over a digit apart": lambda rng, n: rng.integers(1000, 1257, n),
+    "all of int64": lambda rng, n: rng.choice([-(2**63), 2**63 - 1, *rng.integers(-(2**63), 2**63, 50)], n),
+    "all of uint64": lambda rng, n: rng.integers(0, 2**64, n, np.uint64),
+    "floats": lambda rng, n: rng.choice([math.nan, math.inf, -math.inf, 0, -0.0, *rng.normal(size=50)], n),
+}
+
+
+@pytest.mark.parametrize("keys", KEYS)
+def test_short_and_long_rows_sort_alike(keys):
+    def orders(x):
+        return [ops.argsort(x), ops.argsort(x, descending=True, count=100)]
+
+    rng = np.random.default_rng(6)
+    inputs = [[KEYS[keys](rng, n)] for n in (100, 127, 128, 3000)]
+    assert_same(graph_of(orders, inputs[0], symbolic=True), inputs)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [((40,), 0), ((30, 70), 0), ((5, 30, 6), 1)])
+def test_unique_slices_of_any_length(shape, axis, symbolic):
+    rng = np.random.default_rng(7)
+    x = (rng.random(shape) < 0.3 / math.prod(shape) * shape[axis] * 2).astype(np.int32)
+    results = check(lambda x: list(ops.unique(x, axis)), [x], symbolic=symbolic)
+    for result, expected in zip(results, np.unique(x, True, True, True, axis)[1:], strict=True):
+        np.testing.assert_array_equal(result, expected)

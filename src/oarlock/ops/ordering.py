@@ -4,20 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require, require_at_least
+from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require, require_at_least, sizes
 from oarlock.ops.axes import normalize_axis, numbers, replaced
 from oarlock.ops.combiners import Combiner
+from oarlock.ops.control import fold
 from oarlock.ops.elementwise import cast, equal, not_equal, where
-from oarlock.ops.indexing import nonzero, take, take_along_axis
+from oarlock.ops.indexing import nonzero, scatter, take, take_along_axis
 from oarlock.ops.maths import is_nan
 from oarlock.ops.reduction import reduce, reduce_any
 from oarlock.ops.reshaping import flatten, move_axis, positions, reshape
 from oarlock.ops.scans import cumsum
 from oarlock.ops.shapes import expect_at_least
-from oarlock.ops.slicing import concat, narrow, unstack
+from oarlock.ops.slicing import concat, narrow
 from oarlock.ops.sources import iota, size_tensor
-
-_LONGEST_KEY = 64  # `unique` sorts once for each element of a slice
 
 
 class ArgSort(Op):
@@ -60,19 +59,22 @@ def top_k(x: Value, k: Size, axis: int = -1, largest: bool = True) -> tuple[Valu
 
 def unique(x: Value, axis: int = 0) -> tuple[Value, Value, Value]:
     """For the distinct slices, ascending: where each first occurs, which each slice is, and the counts."""
-    n = x.shape[normalize_axis(axis, x.rank)]
-    rows = reshape(move_axis(x, axis, 0), [n, -1 if x.rank > 1 else 1])
-    require(
-        rows.shape[1] in range(_LONGEST_KEY + 1), f"slices of over {_LONGEST_KEY} elements are not compared"
-    )
-    order = position = iota(n)
-    for column in reversed(unstack(rows, 1)):  # the sort is stable, so the first column decides most
-        order = take(order, argsort(take(column, order)))
+    slices = move_axis(x, axis, 0)
+    n = slices.shape[0]
+    rows, position = reshape(slices, [n, sizes.product(slices.shape[1:])]), iota(n)
+
+    def sorted_by(order: Value, column: Value) -> list[Value]:
+        return [take(order, argsort(take(column, order)))]
+
+    if rows.shape[1] == 1:
+        order = argsort(flatten(rows))
+    else:  # the sort is stable, so the first column decides most
+        (order,) = fold(sorted_by, [position], [move_axis(rows, 1, 0)], reverse=True)
     differs = not_equal(take(rows, order), take(rows, take(order, position - 1)))
     is_first = reduce_any(differs, 1) | equal(position, 0)
     starts = flatten(nonzero(is_first))
     ends = narrow(concat([starts, size_tensor([n])]), 0, 1, starts.shape[0])
-    return take(order, starts), take(cumsum(cast(is_first, I64), 0) - 1, argsort(order)), ends - starts
+    return take(order, starts), scatter(position, order, cumsum(cast(is_first, I64), 0) - 1), ends - starts
 
 
 def _arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:

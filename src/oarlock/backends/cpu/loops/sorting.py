@@ -1,4 +1,4 @@
-"""A stable merge sort of each row, or of its least elements, on integer keys."""
+"""A stable sort of each row, or of its least elements, on integer keys."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from oarlock.program import Buffer, Launch
 
 _KEY_CYCLES = 128  # to take a key through all the merges of a long row
 _BLOCK = 16  # keys that are compared with the bar at once
+_DIGIT_BITS = 8
+_FEWEST_FOR_RADIX = 128  # keys; with fewer, a pass is mostly the work on its counts
 _LEAST_KEY, _GREATEST_KEY = -(2**63), 2**63 - 1
 
 
@@ -54,7 +56,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
                     pairs[2 * held.get()], pairs[2 * held.get() + 1] = key, i
                     held.set(held.get() + lang.cast(key <= worst_allowed.get(), I64))
                 with lang.when((held.get() >= 2 * wanted) | (end >= n)):
-                    in_order = _merge_sort(pairs, spare, held.get())
+                    in_order = _sort(pairs, spare, held.get(), k.size(room))
                     with lang.loop(wanted) as i:
                         pairs.store(2 * i, in_order.load(2 * i, 2))
                     held.set(wanted)
@@ -63,7 +65,7 @@ def argsort(site: Site, isa: Isa) -> Iterator[Launch]:
             with row.looping([rank]) as scope:
                 scope.values[position] = pairs[2 * scope.bindings[rank] + 1]
                 scope.store(store(y, ops.replaced(index, op.axis, rank), position))
-    yield k.launch(tiling.count, site.work("merge sort"), _KEY_CYCLES * volume(free) * room)
+    yield k.launch(tiling.count, site.work("sort"), _KEY_CYCLES * volume(free) * room)
 
 
 def _key(x: Val) -> Val:
@@ -76,8 +78,54 @@ def _key(x: Val) -> Val:
     return lang.where(magnitude > infinity, infinity + 1, lang.where(bits < 0, -magnitude, magnitude))
 
 
+def _sort(pairs: Ptr, spare: Ptr, n: Val, most: Index) -> Ptr:
+    """Sorts n (key, position) pairs, where n is at most `most`. Returns the buffer that they end in."""
+    if isinstance(most, int) and most < _FEWEST_FOR_RADIX:
+        return _merge_sort(pairs, spare, n)
+    in_order = lang.register(pairs)
+    with lang.when(n < _FEWEST_FOR_RADIX):
+        in_order.set(_merge_sort(pairs, spare, n))
+    with lang.otherwise():
+        in_order.set(_radix_sort(pairs, spare, n))
+    return in_order.get()
+
+
+def _radix_sort(pairs: Ptr, spare: Ptr, n: Index) -> Ptr:
+    """By the digits of each key's distance from the least, lowest first. Close keys take few passes."""
+    least, greatest = lang.register(_GREATEST_KEY), lang.register(_LEAST_KEY)
+    with lang.loop(n) as i:
+        least.set(lang.minimum(least.get(), pairs[2 * i]))
+        greatest.set(lang.maximum(greatest.get(), pairs[2 * i]))
+    base, origin = 1 << _DIGIT_BITS, least.get()
+    source, destination, shift = lang.register(pairs), lang.register(spare), lang.register(0, lang.u64)
+    places = lang.stack_array(I64, base)
+
+    def digits_left(key: Val) -> Val:
+        return lang.cast(lang.cast(key - origin, lang.u64) >> shift.get(), I64)
+
+    with lang.while_loop(lambda: digits_left(greatest.get()) != 0):
+        old, new = source.get(), destination.get()
+        with lang.loop(base) as digit:
+            places[digit] = 0
+        with lang.loop(n) as i:
+            places[digits_left(old[2 * i]) % base] += 1
+        before = lang.register(0)
+        with lang.loop(base) as digit:
+            count, places[digit] = places[digit], before.get()
+            before.set(before.get() + count)
+        with lang.loop(n) as i:
+            place = places + digits_left(old[2 * i]) % base
+            at = place[0]
+            new.store(2 * at, old.load(2 * i, 2))
+            place[0] = at + 1
+        source.set(new)
+        destination.set(old)
+        shift.set(shift.get() + _DIGIT_BITS)
+    return source.get()
+
+
 def _merge_sort(pairs: Ptr, spare: Ptr, n: Index) -> Ptr:
-    """Sorts n (key, position) pairs by merging runs of 1, 2, 4 ... Returns the buffer that they end in."""
+    """By merging runs of 1, 2, 4 ..."""
     source, destination, run = lang.register(pairs), lang.register(spare), lang.register(1)
     with lang.while_loop(lambda: run.get() < n):
         old, new, length = source.get(), destination.get(), run.get()
