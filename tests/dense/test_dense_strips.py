@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,7 +59,8 @@ def network(names, rng):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_runs_in_the_middle_of_a_chain(name, rng):
     function = network(["3x3", name, "depthwise"], rng)
-    algorithms = check(function, [small_integers(rng, (3, 37, 45, C))], dynamic=[0, 1, 2])
+    isa = replace(host_isa(), l2_bytes=1 << 20)  # a smaller cache cuts chains
+    algorithms = check(function, [small_integers(rng, (3, 37, 45, C))], dynamic=[0, 1, 2], isa=isa)
     assert "strips" in algorithms
     if host_isa().name == "avx512":  # with narrower vectors, repeating rows costs more and a chain may be cut
         assert "|" not in algorithms
