@@ -194,6 +194,37 @@ CASES = {
             more = SequenceInsert (s, x)  y = ConcatFromSequence <axis = 1> (more) }""",
         [(floats(3, 2), np.array(flag)) for flag in (True, False)],
     ),
+    "repeat_interleave as PyTorch exports it": (
+        f"""(float[N, 2] x, int64[M] counts) => (y) {{ {constants(one=[1], rows=[-1, 2])}  n = Shape (counts)
+            ones = ConstantOfShape <value = int64[1] {{1}}> (n)  none = SequenceEmpty ()
+            times = SplitToSequence (counts, ones)  parts = SplitToSequence (x, ones)
+            all = Loop (n, , none) <body = b (int64 i, bool go, old) => (bool on, new) {{
+                on = Identity (go)  k = SequenceAt (times, i)  row = SequenceAt (parts, i)
+                shape = Concat <axis = 0> (one, k, one)  tall = Unsqueeze (row, one)  e = Expand (tall, shape)
+                item = Reshape (e, rows)  new = SequenceInsert (old, item) }}>
+            y = ConcatFromSequence <axis = 0> (all) }}""",
+        [(floats(len(counts), 2), ints(*counts)) for counts in [(1, 0, 2), (3,), (0, 0)]],
+    ),
+    "a loop that reads the squeezed hits": (
+        f"""(float[N] x) => (y) {{ {FOUND} {constants(two=2)}  s = Squeeze (at)
+            y = Loop (two, , s) <body = b (int64 i, bool go, a) => (bool on, c) {{
+                on = Identity (go)  c = Add (a, s) }}> }}""",
+        HITS,
+    ),
+    "a length of 1 in an einsum": (
+        '(float[N] a, float[M] b) => (y) { y = Einsum <equation = "i,i->i"> (a, b) }',
+        PAIRS[:4],
+    ),
+    "suppression whose limit and least score are inputs": (
+        """(float[2, N, 4] boxes, float[2, 2, N] scores, int64[1] most, float[1] least) => (y)
+            <float[1] iou = {0.3}> { y = NonMaxSuppression (boxes, scores, most, iou, least) }""",
+        [(floats(2, 9, 4), floats(2, 2, 9), ints(k), np.float32([1 - k / 2])) for k in (0, 1, 2, 99)],
+    ),
+    "mel weights for a free length": (
+        """(float[N] x) => (y) <int64 bins = {4}, int64 rate = {8000}, float low = {0}, float high = {4000}>
+            { n = Size (x)  y = MelWeightMatrix (bins, n, rate, low, high) }""",
+        [(floats(16),), (floats(32),)],
+    ),
     "a map over a sequence": (
         """(float[R, C] x) => (y) { s = SplitToSequence (x)
             t = SequenceMap (s) <body = b (float[1, C] a) => (float[1, C] c) { c = Neg (a) }>

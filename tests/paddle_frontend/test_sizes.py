@@ -26,6 +26,11 @@ def collect(x, item, position, axis):
     return paddle.tensor.manipulation.tensor_array_to_tensor(array, axis)[0]
 
 
+def doubled_twice(x):
+    start = [paddle.zeros([1], "int64"), x * 1]
+    return paddle.static.nn.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y + y), start)[1]
+
+
 def to_longer_side(x):
     scale = 16 / paddle.shape(x)[2:].max().astype("float32")
     return F.interpolate(x, scale_factor=paddle.stack([scale, scale]), mode="bilinear")
@@ -41,6 +46,7 @@ CASES = {
     "a squeeze of the hits": (lambda x: paddle.nonzero(x > 0).squeeze(), HITS),
     "a squeeze of an axis that may not be 1": (lambda x: x.squeeze(2) * 2, PICTURES),
     "a stack of what was squeezed": (lambda x: paddle.stack([x.squeeze([2, 3])] * 2).flatten(), PICTURES),
+    "a loop on what was squeezed": (lambda x: doubled_twice(x.squeeze(2)), PICTURES),
     "one hit broadcasts": (lambda x: paddle.masked_select(x, x > 0) + x, HITS[:3]),
     "either length is 1": (lambda a, b: [a * b, a > b], PAIRS),
     "an expansion": (lambda a, b: a.expand(paddle.shape(b)), PAIRS[:2]),

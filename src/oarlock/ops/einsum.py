@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from oarlock.ir import Size, Value, require, sizes
+from oarlock.ops.broadcasting import broadcastable, expand
 from oarlock.ops.indexing import take_along_axis
 from oarlock.ops.reduction import reduce_sum
 from oarlock.ops.reshaping import positions, reshape, squeeze, transpose
@@ -77,9 +78,20 @@ def _simplified(x: Value, labels: list[str]) -> _Term:
     return _Term(squeeze(x, ones), [label for axis, label in enumerate(labels) if axis not in ones])
 
 
+def _broadcastable(a: _Term, b: _Term) -> tuple[_Term, _Term]:
+    """The terms, each expanded on the axes that may be 1 where the other's are not."""
+    labels = list(dict.fromkeys([*a.labels, *b.labels]))
+    spread = broadcastable(*(t.grouped(*([x] if x in t.labels else [] for x in labels)) for t in (a, b)))
+    first, second = (
+        _Term(expand(t.value, _Term(x, labels).lengths(t.labels)), t.labels) for t, x in zip((a, b), spread)
+    )
+    return first, second
+
+
 def _contract(a: _Term, b: _Term, needed: set[str]) -> _Term:
     """The product of two terms, summed over the labels that are not `needed` later."""
     a, b = a.summed_to({*needed, *b.labels}), b.summed_to({*needed, *a.labels})
+    a, b = _broadcastable(a, b)
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]
     rows = [label for label in a.labels if label not in b.labels]

@@ -58,7 +58,7 @@ def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
 def in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
     """The nodes' positions, each after those that it reads from. Some tools leave a graph unsorted."""
     makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [makers[name] for name in _reads(node) if name in makers] for i, node in enumerate(nodes)}
+    needs = {i: [makers[name] for name in reads(node) if name in makers] for i, node in enumerate(nodes)}
     if all(maker < i for i, needed in needs.items() for maker in needed):
         return needs
     try:
@@ -67,12 +67,12 @@ def in_order(nodes: Sequence[NodeProto]) -> Iterable[int]:
         raise ModelFileError(f"node {error.args[1][0]} depends on its own result") from None
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         own = {x.name for x in graph.input} | {t.name for t in graph.initializer}
         own.update(*(n.output for n in graph.node))
-        mentioned = [*(y.name for y in graph.output), *(name for n in graph.node for name in _reads(n))]
+        mentioned = [*(y.name for y in graph.output), *(name for n in graph.node for name in reads(n))]
         yield from (name for name in mentioned if name not in own)
 
 

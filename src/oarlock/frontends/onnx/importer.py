@@ -110,15 +110,28 @@ class Importer:
             where = f"{scope.place}, node {position}, {node.op_type}"
             where += f" {node.name!r}" if node.name else ""
             with located(where):
-                step = partial(self._node, node, replace(scope, place=where))
-                results = ranks.apply(step, [scope[name] for name in node.input])
+                results = self._in_each_case(node, replace(scope, place=where))
                 if any(node.output[len(results) :]):
                     raise Unsupported(f"it has {len(node.output)} outputs, and can only give {len(results)}")
                 if any(isinstance(y, Value) and y.rank > MOST_AXES for y in results):
                     raise Unsupported(f"its result has more than {MOST_AXES} axes")
             scope.values.update(zip(node.output, results, strict=False))
 
-    def _node(self, node: NodeProto, scope: Scope, *operands: Any) -> Sequence[Any]:
+    def _in_each_case(self, node: NodeProto, scope: Scope) -> Sequence[Any]:
+        """The node's results for each rank of what it and its subgraphs read."""
+        varying = {
+            name: x for name in functions.reads(node) if isinstance(x := scope.values.get(name), ranks.Cases)
+        }
+
+        def step(*operands: Any) -> Sequence[Any]:
+            return self._node(
+                node, replace(scope, values=scope.values.new_child(dict(zip(varying, operands))))
+            )
+
+        return ranks.apply(step, list(varying.values())) if varying else self._node(node, scope)
+
+    def _node(self, node: NodeProto, scope: Scope) -> Sequence[Any]:
+        operands = [scope[name] for name in node.input]
         attributes = {
             a.name: scope.arguments.get(a.ref_attr_name) if a.ref_attr_name else a for a in node.attribute
         }

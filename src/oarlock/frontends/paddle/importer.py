@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -140,10 +140,6 @@ def _read(scope: Scope, name: str) -> Any:
     return content
 
 
-def _condition(scope: Scope, name: str) -> Any:
-    return ranks.settled(_read(scope, name))
-
-
 def _as_vector(x: Any) -> list[Any]:
     return [ops.reshape(x, [1]) if isinstance(x, Value) and not x.rank else x]
 
@@ -163,52 +159,55 @@ class _Importer:
     def run(self, block: Block, scope: Scope) -> None:
         for op in block.ops:
             with located(self.where(op, scope)):
-                STRUCTURAL_OPS.get(op.type, _Importer.mapped)(self, op, scope)
+                self.in_each_case(op, scope)
+
+    def in_each_case(self, op: Operation, scope: Scope) -> None:
+        """Runs the op for each rank of what it and its blocks read."""
+        run = partial(STRUCTURAL_OPS.get(op.type, _Importer.mapped), self, op)
+        read = variables.reads(Block([op]))
+        if not (varying := {name: x for name in read if isinstance(x := scope.get(name), ranks.Cases)}):
+            run(scope)
+            return
+        before = dict(scope)  # it may be run again when later ops have assigned to its operands
+        written: dict[str, Any] = {}
+
+        def step(*operands: Any) -> list[Any]:
+            run(after := ChainMap({}, dict(zip(varying, operands)), before))
+            written.update(after.maps[0])
+            return list(after.maps[0].values())
+
+        results = ranks.apply(step, list(varying.values()))
+        scope.update(zip(written, results))
 
     def where(self, op: Operation, scope: Scope) -> str:
         operands = ", ".join(_describe(name, scope.get(name)) for name in op.reads[:6])
         return f"{self.name}, op {self.numbers[id(op)]}, {op.type}({operands})"
 
     def mapped(self, op: Operation, scope: Scope) -> None:
-        written: dict[str, None] = {}
-
-        def step(*operands: Any) -> list[Any]:
-            given = dict(zip(op.reads, operands))
-            slots = {slot: [given[name] for name in names] for slot, names in op.inputs.items() if names}
-            assigned = dict(self.assignments(op, self.layouts.apply(op, slots)))
-            written.update(dict.fromkeys(assigned))
-            return list(assigned.values())
-
-        results = ranks.apply(step, [_read(scope, name) for name in op.reads])
-        scope.update(zip(written, results))
-
-    def assignments(self, op: Operation, results: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Each variable that the op writes, with its share of what the output slots hold."""
-        for slot, result in results.items():
+        slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
+        for slot, result in self.layouts.apply(op, slots).items():
             names = op.outputs.get(slot, ())
             if not self.vectors.isdisjoint(names):
                 (result,) = ranks.apply(_as_vector, [result])
             if isinstance(result, Value):
                 require(result.rank <= MOST_AXES, f"its result has the absurd rank {result.rank}")
             is_spread = isinstance(result, list) and not slot.isdigit() and names
-            yield from zip(names, result, strict=True) if is_spread else ((name, result) for name in names)
+            scope.update(zip(names, result, strict=True) if is_spread else dict.fromkeys(names, result))
 
     def combine(self, op: Operation, scope: Scope) -> None:
-        (scope[op.writes[0]],) = ranks.apply(
-            lambda *parts: [list(parts)], [_read(scope, x) for x in op.reads]
-        )
+        scope[op.writes[0]] = [_read(scope, name) for name in op.reads]
 
     def split(self, op: Operation, scope: Scope) -> None:
-        scope.update(zip(op.writes, ranks.apply(list, [_read(scope, op.reads[0])]), strict=True))
+        scope.update(zip(op.writes, _read(scope, op.reads[0]), strict=True))
 
     def pick(self, op: Operation, scope: Scope) -> None:
-        scope[op.writes[0]] = ranks.apply(list, [_read(scope, op.reads[0])])[op.attrs["index"]]
+        scope[op.writes[0]] = _read(scope, op.reads[0])[op.attrs["index"]]
 
     def skip(self, op: Operation, scope: Scope) -> None:
         """For ops without an effect on any result."""
 
     def assert_(self, op: Operation, scope: Scope) -> None:
-        scope[assertions.variable_of(op)] &= ops.reduce_all(_condition(scope, assertions.condition_of(op)))
+        scope[assertions.variable_of(op)] &= ops.reduce_all(_read(scope, assertions.condition_of(op)))
 
     def escaping(self, op: Operation, scope: Scope) -> list[str]:
         """The outer variables that the op's blocks assign to, and that something may read afterwards."""
@@ -235,14 +234,14 @@ class _Importer:
             raise Unsupported("is_scalar_condition=False, which tests for empty tensors, is not supported")
         names, kept = op.writes if then.results else [], self.escaping(op, scope)
         branches = (partial(self.region, block, scope, {}, names, kept) for block in (then, otherwise))
-        scope.update(control.branch(_condition(scope, condition), *branches))
+        scope.update(control.branch(_read(scope, condition), *branches))
 
     def select_input(self, op: Operation, scope: Scope) -> None:
         def chosen(name: str) -> Callable[[], control.Variables]:
             return lambda: {op.writes[0]: scope.get(name)}
 
         otherwise, then = map(chosen, op.inputs["X"])
-        scope.update(control.branch(_condition(scope, op.inputs["Mask"][0]), then, otherwise))
+        scope.update(control.branch(_read(scope, op.inputs["Mask"][0]), then, otherwise))
 
     def while_(self, op: Operation, scope: Scope) -> None:
         """PIR's block takes the loop's variables and yields the condition first; a legacy one assigns."""
@@ -262,9 +261,7 @@ class _Importer:
 
         start = {name: scope.get(name) for name in kept}
         start.update(zip(block.arguments, (_read(scope, name) for name in operands), strict=True))
-        final = control.loop(
-            _condition(scope, condition), body, {n: start[n] for n in start if n not in unused}
-        )
+        final = control.loop(_read(scope, condition), body, {n: start[n] for n in start if n not in unused})
         scope.update({results.get(name, name): content for name, content in final.items()})
         if not block.results:
             scope[condition] = ops.full_like(scope[condition], False)

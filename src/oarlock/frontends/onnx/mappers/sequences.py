@@ -12,6 +12,8 @@ from oarlock.frontends.onnx.mappers.movement import chunks
 from oarlock.frontends.onnx.registry import Subgraph, maps, shape, size
 from oarlock.ir import I64, Size, Value, sizes
 
+_MUST_ADD_UP = "the parts must add up to the whole"
+
 
 @maps("SequenceConstruct")
 def sequence_construct(*inputs: Value) -> TensorList:
@@ -68,9 +70,14 @@ def split_to_sequence(
     input: Value, split: Value | None = None, *, axis: int = 0, keepdims: bool = True
 ) -> TensorList:
     n = input.shape[axis := ops.normalize_axis(axis, input.rank)]
+    if split and split.rank and isinstance(split.op, ops.Broadcast) and split.node.inputs[0].type.count == 1:
+        length = size(split.node.inputs[0])  # PyTorch asks for single rows by a vector of ones
+        input = ops.expect_equal(input, split.type.count * length, n, _MUST_ADD_UP)
+        if not split.type.is_static:
+            return TensorList(packed=Packed.cut_from(input, axis, ops.cast(split, I64), length))
     if split and split.rank:
         lengths = shape(split) if split.type.is_static else ops.sizes_of(ops.reduce_sum(split))
-        input = ops.expect_equal(input, sizes.total(lengths), n, "the parts must add up to the whole")
+        input = ops.expect_equal(input, sizes.total(lengths), n, _MUST_ADD_UP)
         if split.type.is_static:
             return TensorList(tuple(ops.split(input, axis, lengths)))
         input = ops.expect_at_least(input, size(ops.reduce_min(split)), 0, "a length cannot be negative")

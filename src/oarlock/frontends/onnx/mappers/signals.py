@@ -72,7 +72,7 @@ def stft(
 @maps("MelWeightMatrix")
 def mel_weight_matrix(
     num_mel_bins: int,
-    dft_length: int,
+    dft_length: Size,
     sample_rate: int,
     lower_edge_hertz: float,
     upper_edge_hertz: float,
@@ -80,13 +80,14 @@ def mel_weight_matrix(
     output_datatype: DType = F32,
 ) -> Value:
     """Triangles whose corners are evenly spaced in mels, and rounded down to frequency bins."""
-    require(0 < num_mel_bins * dft_length <= _MOST_MEL_WEIGHTS, "the matrix is empty or too large")
+    least = dft_length if isinstance(dft_length, int) else 1
+    require(0 < num_mel_bins * least <= _MOST_MEL_WEIGHTS, "the matrix is empty or too large")
     low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lower_edge_hertz, upper_edge_hertz))
     mels = np.linspace(low, high, num_mel_bins + 2, endpoint=False)
-    corners = (dft_length + 1) * 700 * (10 ** (mels / 2595) - 1) // sample_rate
-    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
-    k = np.arange(dft_length // 2 + 1)[:, None]
-    slope = np.where(
-        k < peak, (k - left) / np.maximum(peak - left, 1), (right - k) / np.maximum(right - peak, 1)
+    corners = ops.constant(10 ** (mels / 2595) - 1) * ((dft_length + 1) * 700) // sample_rate
+    left, peak, right = (ops.narrow(corners, 0, first, num_mel_bins) for first in range(3))
+    k = ops.cast(ops.expand_dims(ops.iota(dft_length // 2 + 1), 1), F64)
+    slope = ops.where(
+        k < peak, (k - left) / ops.maximum(peak - left, 1), (right - k) / ops.maximum(right - peak, 1)
     )
-    return ops.constant(np.where(k == peak, 1, np.maximum(slope, 0)), output_datatype)
+    return ops.cast(ops.where(ops.equal(k, peak), 1, ops.maximum(slope, 0)), output_datatype)
