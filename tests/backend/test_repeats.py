@@ -29,6 +29,13 @@ def test_each_of_two_similar_layers_gives_its_own_result(pair):
         np.testing.assert_array_equal(actual, expected)
 
 
+def test_layers_that_differ_in_a_free_size_keep_their_own():
+    graph = graph_of(lambda x, y: [ops.reduce_sum(z @ A, [0]) for z in (x, y)], x=[None, 32], y=[None, 32])
+    inputs = X, np.tile(X, (900, 1))
+    for actual, z in zip(oarlock.compile(graph)(*inputs), inputs, strict=True):
+        np.testing.assert_array_equal(actual, (z @ A).sum(0))
+
+
 def test_a_repeated_layer_is_written_once(monkeypatch):
     def kernels_written(count):
         graph = graph_of(lambda x: [x @ (A + i) for i in range(count)], x=[5, 32])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 from oarlock.machine import limits
@@ -13,6 +14,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_THREADS = 8  # more would wait for memory
+
+
+@cache
+def _threads() -> int:
+    """Reading the limits takes as long as a small call."""
+    return min(limits.usable_cores(), _MOST_THREADS)
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -31,7 +38,7 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
                 results[i] = function(items[i])
 
     helpers = []
-    for _ in range(min(len(items), limits.usable_cores(), _MOST_THREADS) - 1):
+    for _ in range(min(len(items), _threads()) - 1):
         with suppress(RuntimeError):  # the system has no more threads to give
             (helper := threading.Thread(target=work, daemon=True)).start()
             helpers.append(helper)

@@ -2,36 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from oarlock.backends.fusion.accesses import is_immediate
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Constant, Size, Value
+from oarlock.ir import Constant, Expr, Symbol, Value, sizes
 from oarlock.program import Buffer, Launch
+
+_DEEPEST_RENAMED = 2  # atoms within one another; renaming a deep size costs more than writing a kernel
+
+
+class _Written(NamedTuple):
+    buffers: list[Buffer]
+    symbols: list[Symbol]
+    launches: list[Launch]
 
 
 class Repeats:
+    """Sites may also differ in their symbols, as a decoder's layers do in the lengths of their caches."""
+
     def __init__(self) -> None:
-        self._written: dict[Hashable, tuple[list[Buffer], list[Launch]]] = {}
+        self._written: dict[Hashable, _Written] = {}
+        self._stand_ins: dict[Hashable, Symbol] = {}
 
     def launches(self, sites: Sequence[Site], write: Callable[[], Iterable[Launch]]) -> list[Launch]:
         """What `write` gives for these sites. It must depend on no more of them than their outline holds."""
         outline = _Outline(sites)
-        buffers = list(outline.buffers)
-        if not (earlier := self._written.get(outline.key)):
-            self._written[outline.key] = buffers, (launches := list(write()))
-            return launches
-        new, where = dict(zip(earlier[0], buffers, strict=True)), sites[0].work("").where
+        key, buffers, symbols = outline.key, list(outline.buffers), outline.symbols
+        if not (earlier := self._written.get(key)):
+            stand_ins = {symbol: self._stand_in(i, symbol) for i, symbol in enumerate(symbols)}
+            general = _renamed(key, stand_ins, {}) if symbols else key
+            if not (earlier := self._written.get(general)):
+                self._written[key] = self._written[general] = _Written(buffers, symbols, list(write()))
+                return self._written[key].launches
+        names = {old: new for old, new in zip(earlier.symbols, symbols, strict=True) if old is not new}
+        places, where = dict(zip(earlier.buffers, buffers, strict=True)), sites[0].work("").where
+        launches = (_renamed(launch, names, places) for launch in earlier.launches)
+        return [replace(launch, work=replace(launch.work, where=where)) for launch in launches]
 
-        def renewed(argument: Size | Buffer) -> Size | Buffer:
-            """A buffer that no site names is a temporary between its launches."""
-            return new.setdefault(argument, replace(argument)) if isinstance(argument, Buffer) else argument
+    def _stand_in(self, position: int, symbol: Symbol) -> Symbol:
+        low, limit = symbol.interval[0], symbol.limit
+        return self._stand_ins.setdefault((position, low, limit), Symbol(symbol.name, low, limit))
 
-        return [
-            replace(old, arguments=tuple(map(renewed, old.arguments)), work=replace(old.work, where=where))
-            for old in earlier[1]
-        ]
+
+def _renamed(thing: Any, names: Mapping[Symbol, Symbol], places: dict[Buffer, Buffer]) -> Any:
+    """With other symbols and buffers. A buffer that is not among `places` is a temporary, and gets a copy."""
+    if isinstance(thing, Expr):
+        return sizes.substitute(thing, names) if names else thing
+    if type(thing) is tuple:
+        return tuple([_renamed(part, names, places) for part in thing])
+    if isinstance(thing, Buffer):
+        if thing not in places:
+            places[thing] = replace(thing, count=_renamed(thing.count, names, places))
+        return places[thing]
+    if not hasattr(thing, "__dataclass_fields__") or not (names or isinstance(thing, Launch)):
+        return thing
+    return replace(thing, **{f.name: _renamed(getattr(thing, f.name), names, places) for f in fields(thing)})
 
 
 class _Outline:
@@ -45,6 +74,15 @@ class _Outline:
             tuple(map(_value, self._values)),
             *map(_buffer, self.buffers),
         )
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those of its values and buffers that may be renamed, oldest first."""
+        lengths = [*(n for x in self._values for n in x.shape), *(buffer.count for buffer in self.buffers)]
+        shapes = {n for n in lengths if isinstance(n, Expr)}
+        if any(atom.nesting > _DEEPEST_RENAMED for atom in sizes.atoms_of(*shapes)):
+            return []
+        return sorted(sizes.symbols_of(shapes), key=attrgetter("serial"))
 
     def _numbers(self, values: Iterable[Value | None]) -> tuple[int, ...]:
         return tuple([self._values.setdefault(x, len(self._values)) if x else -1 for x in values])
