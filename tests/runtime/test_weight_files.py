@@ -173,6 +173,14 @@ def test_weights_beyond_the_size_of_the_cache_are_reported(cache, file, monkeypa
     assert not large_files(cache)
 
 
+def test_weights_that_just_fit_are_kept(cache, file, monkeypatch):
+    monkeypatch.setenv("OARLOCK_CACHE_SIZE", "4.2MB")
+    monkeypatch.setattr(disk_cache, "_TRIMS", 1 << 30)
+    monkeypatch.setattr(weight_files, "_LEAST_PREPARED_BYTES", 1 << 20)
+    check(file)
+    assert stored_bytes(cache) == ONE_COPY
+
+
 def test_weights_in_use_outlast_newer_ones(cache, file, tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_CACHE_SIZE", "9MB")
     check(file)

@@ -9,6 +9,7 @@ import re
 import stat
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -38,6 +39,7 @@ SPARE = "spare-"
 SEAL = ".seal"
 
 _CHECKSUM_BYTES = 4
+_LONGEST_DRAFT_SECONDS = 600  # a younger draft may still be growing, and its size is mostly a hole
 _TRIMS = 256  # while a whole capacity is written
 _NOTABLE_BYTES = 1 << 20
 _ENTRIES = "*.oarlock*"  # with the half-written ones that a killed process left
@@ -199,7 +201,9 @@ def _trim(capacity: int, newest: str) -> None:
     with suppress(OSError):
         for path in folder().glob(_ENTRIES):
             with suppress(OSError):
-                statuses[path] = path.stat()
+                status = path.stat()
+                if path.suffix == ".oarlock" or time.time() - status.st_mtime > _LONGEST_DRAFT_SECONDS:
+                    statuses[path] = status
 
     def worth(path: Path) -> tuple[bool, bool, float]:
         latest = statuses.get(path.with_stem(path.stem + SEAL), statuses[path])

@@ -76,9 +76,9 @@ def _is_intact(file: IO[bytes], name: str, size_bytes: int) -> bool:
 
 
 def _seal(name: str, status: os.stat_result) -> None:
-    """Records that the file was intact in this state, which spares later loads from reading it."""
-    if (stamp := disk_cache.stamp(status)) and time.time() - status.st_mtime > disk_cache.SETTLING_SECONDS:
-        disk_cache.store(name + disk_cache.SEAL, stamp.encode())
+    """Records that the file is in use and, if its dates can vouch for that later, that it is intact."""
+    is_settled = time.time() - status.st_mtime > disk_cache.SETTLING_SECONDS
+    disk_cache.store(name + disk_cache.SEAL, ((is_settled and disk_cache.stamp(status)) or "").encode())
 
 
 def _share(name: str, file: IO[bytes]) -> WeightFile:
