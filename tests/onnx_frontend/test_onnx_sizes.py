@@ -215,10 +215,13 @@ CASES = {
         '(float[N] a, float[M] b) => (y) { y = Einsum <equation = "i,i->i"> (a, b) }',
         PAIRS[:4],
     ),
-    "suppression whose limit and least score are inputs": (
-        """(float[2, N, 4] boxes, float[2, 2, N] scores, int64[1] most, float[1] least) => (y)
-            <float[1] iou = {0.3}> { y = NonMaxSuppression (boxes, scores, most, iou, least) }""",
-        [(floats(2, 9, 4), floats(2, 2, 9), ints(k), np.float32([1 - k / 2])) for k in (0, 1, 2, 99)],
+    "suppression whose limit and thresholds are inputs": (
+        """(float[2, N, 4] boxes, float[2, 2, N] scores, int64[1] most, float[1] iou, float[1] least)
+            => (y) { y = NonMaxSuppression (boxes, scores, most, iou, least) }""",
+        [
+            (floats(2, 9, 4), floats(2, 2, 9), ints(k), np.float32([iou]), np.float32([least]))
+            for k, iou, least in [(0, 0.3, 1), (-1, 0.3, 0), (1, 1, 0.5), (2, 0, 0), (2**63 - 1, 0.1, -9)]
+        ],
     ),
     "mel weights for a free length": (
         """(float[N] x) => (y) <int64 bins = {4}, int64 rate = {8000}, float low = {0}, float high = {4000}>

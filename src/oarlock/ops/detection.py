@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.ir import F64, I64, Array, Op, Symbol, TensorType, is_float, require, require_equal
+from oarlock.ir import F64, I64, Array, Op, Size, Symbol, TensorType, is_float, require, require_equal
+from oarlock.ops.axes import numbers
 
 
 def _overlaps(a: Array, b: Array, offset: int) -> tuple[Array, Array]:
@@ -95,15 +96,30 @@ class Suppression(Op):
 
 
 class GreedySuppression(Suppression):
-    """Keeps each box that no better kept box overlaps by more than `iou_threshold`."""
+    """Keeps each box that no better kept box overlaps by more than `iou_threshold`.
+
+    A third operand, a scalar, takes the place of that threshold.
+    """
 
     iou_threshold: float = 0.5
-    kept_per_class: int = -1
+    kept_per_class: Size = -1
     eta: float = 1  # each kept box multiplies a threshold above 0.5 by this
     spares_empty: bool = True  # a box without area overlaps nothing; otherwise an overlap of 0 / 0 suppresses
 
+    def infer(
+        self, boxes: TensorType, scores: TensorType, *threshold: TensorType
+    ) -> tuple[TensorType, TensorType]:
+        require(all(is_float(x.dtype) and x.rank == 0 for x in threshold), "the threshold must be one float")
+        return super().infer(boxes, scores)
+
+    def reference(self, boxes: Array, scores: Array, *threshold: Array) -> tuple[Array, Array]:
+        if threshold:
+            return self.replace(iou_threshold=threshold[0].item()).reference(boxes, scores)
+        return super().reference(boxes, scores)
+
     def survivors(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
-        limit = min((n for n in (self.kept_per_class, self.kept_per_image) if n >= 0), default=len(boxes))
+        limits = numbers([self.kept_per_class, self.kept_per_image])
+        limit = min((n for n in limits if n >= 0), default=len(boxes))
         threshold, worst = boxes.dtype.type(self.iou_threshold), np.full(len(boxes), -np.inf, boxes.dtype)
         kept: list[int] = []
         waiting = np.arange(len(boxes))

@@ -31,9 +31,9 @@ def row_major(site: Site, view: View, isa: Isa) -> Generator[Launch, None, View]
     return copy
 
 
-def work_of(site: Site, algorithm: str, traffic_bytes: Size, flops: Size = 0) -> Work:
+def work_of(site: Site, algorithm: str, traffic_bytes: Size) -> Work:
     """The work of one launch of the site. It does not mention the result, whose size may not be known yet."""
-    return replace(site.work(algorithm, flops), result=None, traffic_bytes=traffic_bytes)
+    return replace(site.work(algorithm), result=None, traffic_bytes=traffic_bytes)
 
 
 def first_element(k: Kernel, view: View) -> Ptr:

@@ -15,6 +15,7 @@ from oarlock.lang import Index, Ptr, Val, loop, register
 from oarlock.program import Buffer, Step
 
 _CHUNK = 8192  # elements
+_INDEX_CYCLES = 4
 
 
 def nonzero(site: Site, isa: Isa) -> Iterator[Step]:
@@ -50,7 +51,7 @@ def nonzero(site: Site, isa: Isa) -> Iterator[Step]:
                 rest, i = lang.divide_index(rest, k.size(x.shape[axis])) if axis else (0, rest)
                 first_element(k, y)[axis * k.size(op.count) + column.get()] = i
             column.set(column.get() + 1)
-    yield k.launch(chunks, site.work("indices"))
+    yield k.launch(chunks, site.work("indices"), op.count * len(x.shape) * _INDEX_CYCLES)
 
 
 def _is_set(x: Val) -> Val:

@@ -77,9 +77,9 @@ class Rivals:
 class Greedy:
     """The rivals are the boxes that were kept."""
 
-    def __init__(self, op: ops.GreedySuppression, rivals: Rivals, kept: Val) -> None:
+    def __init__(self, op: ops.GreedySuppression, rivals: Rivals, kept: Val, threshold: Val | None) -> None:
         self.op, self.rivals = op, rivals
-        self.threshold = register(op.iou_threshold, rivals.memory.dtype)
+        self.threshold = register(op.iou_threshold if threshold is None else threshold, rivals.memory.dtype)
         if op.eta < 1:
             with lang.loop(kept):
                 self._tighten()
@@ -129,9 +129,9 @@ class Matrix:
             yield score * decay
 
 
-def rule_of(op: ops.Suppression, rivals: Rivals, kept: Val) -> Greedy | Matrix:
-    """How `op` goes on judging a class of which it has `kept` some boxes."""
+def rule_of(op: ops.Suppression, rivals: Rivals, kept: Val, threshold: Val | None) -> Greedy | Matrix:
+    """How `op` goes on judging a class of which it has `kept` some boxes. `threshold` is its operand."""
     if isinstance(op, ops.GreedySuppression):
-        return Greedy(op, rivals, kept)
+        return Greedy(op, rivals, kept, threshold)
     assert isinstance(op, ops.MatrixSuppression)
     return Matrix(op, rivals)

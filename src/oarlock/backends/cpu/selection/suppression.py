@@ -22,9 +22,9 @@ from oarlock.ir import I64, Size, compute_dtype, sizes
 from oarlock.lang import Index, Ptr, Val, loop, register, when
 from oarlock.program import Buffer, Launch, Step, View
 
-_TURN_PAIRS = 1 << 24  # of boxes: a few milliseconds
-_PAIR_FLOPS = 16
-_CANDIDATE_PAIRS = 128  # what it costs to find the next best candidate
+_TURN_CYCLES = 1 << 24  # a few milliseconds
+_GROUP_CYCLES = 12  # to compare a box with a vector of others
+_POP_CYCLES = 100  # to find the next best candidate
 
 
 class _Progress(IntEnum):
@@ -40,7 +40,7 @@ class _Progress(IntEnum):
 
 
 def suppression(site: Site, isa: Isa) -> Iterator[Step]:
-    op, (_, scores) = site.result.op, site.operands
+    op, (_, scores, *_) = site.result.op, site.operands
     assert isinstance(op, ops.Suppression)
     lists = _Lists(site, op, isa)
     if 0 in (*scores.shape, lists.most_kept):
@@ -52,8 +52,9 @@ def suppression(site: Site, isa: Isa) -> Iterator[Step]:
     yield lists.write(starts)
 
 
-def _limited(count: Size, *limits: int) -> Size:
-    return functools.reduce(sizes.minimum, [limit for limit in limits if limit >= 0], count)
+def _limited(count: Size, *limits: Size) -> Size:
+    """A negative number is no limit."""
+    return functools.reduce(sizes.minimum, [n for n in limits if not isinstance(n, int) or n >= 0], count)
 
 
 class _Lists:
@@ -61,7 +62,7 @@ class _Lists:
 
     def __init__(self, site: Site, op: ops.Suppression, isa: Isa) -> None:
         self.site, self.op, self.isa = site, op, isa
-        self.boxes, scores = site.operands
+        self.boxes, scores, *self.thresholds = site.operands
         self.images, self.classes, self.length = scores.shape
         self.count = self.images * self.classes
         self.most_judged = self.most_kept = _limited(self.length, op.candidates_per_class)
@@ -108,24 +109,21 @@ class _Lists:
             progress.store(0, lang.const(0, I64, _Progress.WORDS))
             progress[_Progress.CANDIDATES] = count.get()
             progress[_Progress.LEFT] = lang.minimum(count.get(), k.size(self.most_judged))
-        return k.launch(
-            self.count, work_of(self.site, "candidates", self.count * self.length * scores.dtype.itemsize)
-        )
+        work = work_of(self.site, "candidates", self.count * self.length * scores.dtype.itemsize)
+        return k.launch(self.count, work, self.count * _POP_CYCLES)
 
     def judge(self) -> Launch:
         """A long list takes several tasks, so that a run can stop between them. Each does the next turn."""
-        pairs_each = self.most_kept + _CANDIDATE_PAIRS
-        per_turn = sizes.ceil_div(_TURN_PAIRS, pairs_each)
+        each_cycles = _POP_CYCLES + sizes.ceil_div(self.most_kept, self.lanes) * _GROUP_CYCLES  # at worst
+        per_turn = sizes.ceil_div(_TURN_CYCLES, each_cycles)
         turns = sizes.ceil_div(self.most_judged, per_turn)
         with Kernel(self.isa) as k, loop(k.begin, k.end) as task:
             which = lang.divide_index(task, k.size(turns))[0]
             progress = self._part(k, self.progress, which)
             with when((progress + _Progress.LEFT).atomic_load() > 0), _in_turn(progress):
                 self._take_turn(k, which, progress, k.size(per_turn))
-        most_flops = self.count * self.most_judged * pairs_each * _PAIR_FLOPS
-        return k.launch(
-            self.count * turns, work_of(self.site, "overlaps", self.progress.size_bytes, most_flops)
-        )
+        work = work_of(self.site, "overlaps", self.progress.size_bytes)
+        return k.launch(self.count * turns, work, self.count * self.most_judged * each_cycles)
 
     def _take_turn(self, k: Kernel, which: Index, progress: Ptr, most: Index) -> None:
         op, left, judged = self.op, progress[_Progress.LEFT], progress[_Progress.JUDGED]
@@ -133,7 +131,8 @@ class _Lists:
         rank, kept = register(judged), register(progress[_Progress.KEPT])
         root, end = candidates.root(), judged + lang.minimum(left, most)
         rivals = Rivals(self._part(k, self.rivals, which), self.lanes)
-        rule = rule_of(op, rivals, kept.get())
+        threshold = next((lang.widened(first_element(k, view)[0]) for view in self.thresholds), None)
+        rule = rule_of(op, rivals, kept.get(), threshold)
         corners, strides = self._corners(k, which), [k.size(stride) for stride in self.boxes.strides[2:]]
         with lang.while_loop(lambda: (rank.get() < end) & (kept.get() < k.size(self.most_kept))):
             score, leaf = candidates.pop(root)
@@ -190,7 +189,7 @@ class _Lists:
                     row.set(row.get() + 1)
         traffic_bytes = self.progress.size_bytes + 2 * (rows.buffer.size_bytes + finals.buffer.size_bytes)
         work = work_of(self.site, "rows", traffic_bytes)
-        return k.launch(self.images, work)
+        return k.launch(self.images, work, self.op.count * _POP_CYCLES if self.op.kept_per_image >= 0 else 0)
 
     def _leave_out(self, k: Kernel, image: Index, wanted: Val) -> Ptr:
         """The scores of an image's survivors, with -inf in place of the `wanted` best."""

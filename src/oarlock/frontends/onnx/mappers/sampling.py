@@ -9,7 +9,7 @@ from oarlock import ops
 from oarlock.frontends.onnx.mappers.resize import FILTERS
 from oarlock.frontends.onnx.mappers.windows import Window
 from oarlock.frontends.onnx.registry import choose, maps
-from oarlock.ir import F32, Node, Shape, Size, Symbol, Value
+from oarlock.ir import F32, Node, Shape, Size, Symbol, Value, sizes
 
 
 @maps("GridSample", "com.microsoft.GridSample")
@@ -82,29 +82,21 @@ def non_max_suppression(
     boxes: Value,
     scores: Value,
     max_output_boxes_per_class: Size = 0,
-    iou_threshold: float = 0,
+    iou_threshold: Value | None = None,
     score_threshold: Value | None = None,
     *,
     center_point_box: bool = False,
 ) -> Value:
     a, b = ops.split(ops.expand_dims(boxes, 1), -1, [2, 2])
     corners = [a - b / 2, a + b / 2] if center_point_box else [ops.minimum(a, b), ops.maximum(a, b)]
-    least, most = -math.inf, max_output_boxes_per_class
+    least = -math.inf
     if score_threshold is None:  # then even a score of -inf is kept
         scores = ops.maximum(scores, float(np.finfo(F32).min))
-    elif (number := ops.known(score_threshold)) is None:
-        scores = ops.where(scores > ops.reshape(score_threshold, ()), scores, least)
-    else:
+    elif (number := ops.known(score_threshold)) is not None:
         least = number.item()
-    op = ops.GreedySuppression(
-        Symbol("boxes"),
-        least,
-        iou_threshold=iou_threshold,
-        kept_per_class=max(most, 0) if isinstance(most, int) else -1,
-    )
-    rows = Node(op, [ops.concat(corners, -1), scores]).outputs[0]
-    if isinstance(most, int):
-        return rows
-    i, groups = ops.iota(rows.shape[0]), ops.narrow(rows, 1, 0, 2)
-    earlier = ops.take(groups, ops.clip(i - most, 0, i))  # a class's first rows have another class's there
-    return ops.compress(rows, (i < most) | ops.reduce_any(ops.not_equal(earlier, groups), 1))
+    else:
+        scores = ops.where(scores > ops.reshape(score_threshold, []), scores, -math.inf)
+    most = sizes.maximum(max_output_boxes_per_class, 0)
+    op = ops.GreedySuppression(Symbol("boxes"), least, iou_threshold=0, kept_per_class=most)
+    overlap = [ops.reshape(iou_threshold, [])] if iou_threshold else []
+    return Node(op, [ops.concat(corners, -1), scores, *overlap]).outputs[0]
