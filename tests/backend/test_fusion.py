@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oarlock import ops
-from oarlock.program import Launch
+from oarlock.program import ReadSizes
 from tests.backend.harness import check, program_of, whole_numbers
 
 W = ops.constant(np.arange(32 * 32).reshape(32, 32) % 5 - 2, "float32")
@@ -74,7 +74,7 @@ def test_kernel_counts_and_results(case, rng, guard_pages):
 
 def test_nothing_is_written_into_a_buffer_before_its_size_is_known(rng, guard_pages):
     steps = program_of(joined_with_a_later_size, [(9, 32)]).steps
-    assert sum(not isinstance(step, Launch) for step in steps) == 1
+    assert sum(isinstance(step, ReadSizes) for step in steps) == 1
     check(joined_with_a_later_size, [whole_numbers(rng, (9, 32))])
 
 

@@ -2,17 +2,17 @@
 
 import pytest
 
-from oarlock.runtime.cuda import driver as drivers
+from oarlock.driver.cuda import nvidia
 from tests.cuda.simulator import SimulatedDriver
 
 
 @pytest.fixture
 def simulator(monkeypatch):
     simulated = SimulatedDriver(processors=2)
-    monkeypatch.setattr(drivers, "shared_driver", lambda: simulated)
+    monkeypatch.setattr(nvidia, "shared_driver", lambda: simulated)
     return simulated
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def driver(request):
-    return request.getfixturevalue("simulator") if request.param == "simulated" else drivers.shared_driver()
+    return request.getfixturevalue("simulator") if request.param == "simulated" else nvidia.shared_driver()

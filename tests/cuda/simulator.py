@@ -18,8 +18,9 @@ from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.backends.cuda.gpu import SHARED, VECTOR_BYTES, Gpu
-from oarlock.backends.loopnest.kernel import SYMBOL
 from oarlock.lang import i32, i64, loop, when
+from oarlock.linker import Library
+from oarlock.program import SYMBOL
 
 MOST_THREADS, MOST_SHARED_BYTES = 1024, 99 << 10
 STACK_BYTES, CONTEXT_BYTES = 64 << 10, 8 << 10
@@ -123,7 +124,7 @@ def run_block(entry, threads):
 
 
 def compiled(module, names, imports=None):
-    return llvm.Library(llvm.compile_object(module.text(), module.target), names, imports)
+    return Library(llvm.compile_object(module.text(), module.target), names, imports)
 
 
 @cache
@@ -201,7 +202,7 @@ class SimulatedDriver:
         assert shared_bytes <= MOST_SHARED_BYTES
         imports = {name: machinery()[name] for name in HELPERS}
         code = llvm.compile_object(with_alignment_checks(text), self.gpu)
-        return llvm.Library(code, [SYMBOL], imports), "swapcontext" in text
+        return Library(code, [SYMBOL], imports), "swapcontext" in text
 
     def launcher(self, call):
         def launch():

@@ -14,9 +14,9 @@ import pytest
 import oarlock
 from oarlock import inference, ops
 from oarlock.backends.cuda import backend
+from oarlock.driver.cuda.arrays import DeviceArray
 from oarlock.errors import InputError
 from oarlock.ir import Graph, Symbol, interpret, located
-from oarlock.runtime.cuda.arrays import DeviceArray
 from oarlock.testing import fuzz
 
 

@@ -79,12 +79,12 @@ DEVICES = {  # RapidOCR's settings, whether there is a GPU, the keywords of use_
 
 @pytest.mark.parametrize("case", DEVICES)
 def test_rapidocr_chooses_the_device(case, monkeypatch):
+    from oarlock.driver.cuda import nvidia
     from oarlock.integrations import rapidocr as plug
-    from oarlock.runtime.cuda import driver
 
     settings, has_gpu, keywords, target = DEVICES[case]
     monkeypatch.setattr(
-        driver, "shared_driver", Mock(side_effect=None if has_gpu else oarlock.OarlockError("none"))
+        nvidia, "shared_driver", Mock(side_effect=None if has_gpu else oarlock.OarlockError("none"))
     )
     monkeypatch.setattr(plug, "load", lambda path, threads, target="cpu": target)
     config = Mock(engine_type=Mock(value="onnxruntime"), engine_cfg=settings)

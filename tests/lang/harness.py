@@ -6,6 +6,7 @@ import numpy as np
 
 from oarlock import lang
 from oarlock.backends import llvm
+from oarlock.linker import Library
 
 
 def write(body, isa, *arguments):
@@ -22,7 +23,7 @@ def build(body, isa, *arguments):
 
 
 def link(text, isa):
-    library = llvm.Library(llvm.compile_object(text, isa), ["kernel"])
+    library = Library(llvm.compile_object(text, isa), ["kernel"])
 
     def call(*arguments):
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]

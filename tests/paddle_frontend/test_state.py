@@ -13,9 +13,9 @@ from paddle.static import nn
 import oarlock
 from oarlock import frontends, inference
 from oarlock.cli.graphs import read_graph
+from oarlock.driver.cuda.arrays import DeviceArray
+from oarlock.driver.cuda.device import Cuda
 from oarlock.errors import InputError, Unsupported
-from oarlock.runtime.cuda.arrays import DeviceArray
-from oarlock.runtime.cuda.device import Cuda
 from oarlock.runtime.state import State
 from tests.cli.support import oarlock as command
 from tests.cuda.conftest import driver, simulator  # noqa: F401 (fixtures)

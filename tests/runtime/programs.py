@@ -6,10 +6,9 @@ from oarlock import lang
 from oarlock.backends.cpu.isa import host_isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.driver.assembling import Assembler
+from oarlock.driver.cpu import on_cpu
 from oarlock.ir import I64, Symbol, TensorType
-from oarlock.program import Program, View, Work
-from oarlock.runtime.cpu import Cpu
-from oarlock.runtime.executor import Executor
+from oarlock.program import Compiled, Program, View, Work
 
 N = Symbol("n")
 
@@ -43,11 +42,10 @@ def mirrored(x, steps):
     return (x[::-1] if steps % 2 else x) + steps
 
 
-def runner(program, device=lambda objects: Cpu(objects, None)):
+def runner(program):
     """The program as a function of one vector."""
     with Assembler(host_isa()) as assembler:
         for step in program.steps:
             assembler.submit(step.code)
-        made = device(assembler.finish())
-    executor = Executor(program, made)
-    return lambda x, timings=None: executor.run([made.borrow(np.asarray(x))], {N: len(x)}, timings)[0]
+        variant = on_cpu(Compiled(program, assembler.finish(), ("x",), ("y",), {}, ()), None)
+    return lambda x, timings=None: variant.run([np.asarray(x)], timings)[0]

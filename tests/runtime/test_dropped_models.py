@@ -12,8 +12,8 @@ import pytest
 import oarlock
 from benchmarks import zoo
 from oarlock import ir, ops
-from oarlock.backends import llvm
-from oarlock.runtime import memory
+from oarlock.linker import Library
+from oarlock.runtime import frames, memory
 from tests.runtime import families
 from tests.runtime.models import UPSCALER, graph_of, in_new_process, resident_bytes
 
@@ -34,7 +34,9 @@ def held(monkeypatch):
         monkeypatch.setattr(kind, "__init__", initialise)
 
     watch(memory.Block, lambda block: block.memory)
-    watch(llvm.Library, lambda library: library)
+    watch(frames.RunFrame, lambda frame: frame)
+    watch(frames.Allocation, lambda allocation: allocation)
+    watch(Library, lambda library: library)
     gc.disable()
     yield lambda: sum(part() is not None for part in made)
     gc.enable()

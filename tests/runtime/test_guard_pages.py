@@ -1,8 +1,10 @@
 """The guarded mode catches a kernel that strays, and real models pass under it."""
 
+import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,18 +15,20 @@ from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.errors import InputError
 from oarlock.program import Program
-from oarlock.runtime.guarded import SIDES, GuardedCpu
+from oarlock.runtime.guarded import SIDES
 from tests.runtime.models import REPOSITORY, UPSCALER, graph_of, in_new_process, picture
 from tests.runtime.programs import launch, runner, vector
 
 
 def stray(side, shift):
-    from oarlock.runtime.guarded import GuardedCpu
+    import os
+
     from tests.runtime.programs import Program, launch, runner, vector
 
     x, y = vector(), vector()
     program = Program((x,), (y,), (launch(lambda k, i, x, y: y.store(i, x[i + shift]), x, y),), ())
-    runner(program, lambda objects: GuardedCpu(objects, side))(np.arange(5))
+    os.environ["OARLOCK_GUARD_PAGES"] = side
+    runner(program)(np.arange(5))
 
 
 @pytest.mark.parametrize(("side", "shift"), [("before", -1), ("after", 1)])
@@ -33,7 +37,8 @@ def test_reading_one_element_outside_is_fatal(side, shift):
 
 
 def guarded(*steps, x, y):
-    return runner(Program((x,), (y,), steps, ()), lambda objects: GuardedCpu(objects, "after"))
+    with mock.patch.dict(os.environ, OARLOCK_GUARD_PAGES="after"):
+        return runner(Program((x,), (y,), steps, ()))
 
 
 def test_writing_into_the_alignment_slack_is_caught():

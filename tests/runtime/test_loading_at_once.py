@@ -12,9 +12,8 @@ import pytest
 import oarlock
 from benchmarks import zoo
 from oarlock import ops
-from oarlock.driver import pipeline
+from oarlock.driver import once, pipeline
 from oarlock.errors import InputError, Unsupported
-from oarlock.runtime import once
 from tests.runtime import families
 from tests.runtime.models import graph_of, in_new_process
 

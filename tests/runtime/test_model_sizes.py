@@ -134,5 +134,5 @@ def test_a_structure_that_depends_on_values_is_compiled_once_for_each(tmp_path, 
 
 def test_a_profile_has_a_line_for_each_step():
     timings = oarlock.compile(graph_of(positives, x=[None])).profile({"x": np.ones(9, "f")}, runs=3)
-    assert "host" in {timing.work.algorithm for timing in timings}
+    assert {"count", "indices"} <= {timing.work.algorithm for timing in timings}
     assert all(operand.is_static for timing in timings for operand in timing.work.operands)

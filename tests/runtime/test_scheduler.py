@@ -25,7 +25,7 @@ def test_a_step_sees_all_of_the_one_before(cost):
         np.testing.assert_array_equal(run(np.arange(n)), mirrored(np.arange(n), 21))
 
 
-def test_a_program_may_be_longer_than_a_job():
+def test_a_program_may_be_longer_than_a_segment():
     x = np.arange(5)
     np.testing.assert_array_equal(runner(chain(MOST_STEPS + 1))(x), mirrored(x, MOST_STEPS + 1))
 
@@ -34,7 +34,7 @@ def crowd():
     from concurrent.futures import ThreadPoolExecutor
 
     from oarlock.machine import limits
-    from oarlock.runtime import pool
+    from oarlock.runtime import evaluator
     from tests.runtime.programs import Program, launch, runner, vector
 
     def clear(k, i, y):
@@ -44,7 +44,7 @@ def crowd():
         (y + i).atomic_add(1)
 
     limits.usable_cores = lambda: 7
-    pool.PATIENCE_SECONDS = 5e-6  # so that workers keep falling asleep in the middle of jobs
+    evaluator.SPIN_SECONDS = 5e-6  # so that workers keep falling asleep in the middle of jobs
     x, y = vector(), vector()
     run = runner(Program((x,), (y,), (launch(clear, y), *[launch(tally, y)] * 9), ()))
 
@@ -56,11 +56,11 @@ def crowd():
         list(callers.map(call, range(20)))
 
 
-def test_each_task_runs_once_with_more_workers_than_cores_and_more_callers_than_benches():
+def test_each_task_runs_once_with_more_workers_than_cores_and_more_callers_than_job_slots():
     in_new_process(crowd)
 
 
-def test_a_seat_finds_its_scratch_reset_in_each_step_and_as_it_left_it_after_that():
+def test_a_worker_finds_its_scratch_reset_in_each_step_and_as_it_left_it_after_that():
     x, y, scratch = vector(), vector(), vector(1, private=True)
 
     def count_calls(k, i, y, scratch):
@@ -69,9 +69,9 @@ def test_a_seat_finds_its_scratch_reset_in_each_step_and_as_it_left_it_after_tha
 
     run = runner(Program((x,), (y,), (launch(count_calls, y, scratch),) * 2, ()))
     for n in (1, 50_000):
-        seats_with_count = np.bincount(run(np.zeros(n, int)))
-        assert seats_with_count[0] > 0
-        assert (np.diff(seats_with_count) <= 0).all()  # each seat counted 0, 1, 2 ...
+        workers_with_count = np.bincount(run(np.zeros(n, int)))
+        assert workers_with_count[0] > 0
+        assert (np.diff(workers_with_count) <= 0).all()  # each worker counted 0, 1, 2 ...
 
 
 def test_a_launch_of_no_tasks_is_skipped():

@@ -11,7 +11,8 @@ import oarlock
 from oarlock import ops
 from oarlock.errors import InputError
 from oarlock.machine import limits
-from oarlock.runtime.memory import Shelf, address_of
+from oarlock.program.records import Block, Frame
+from oarlock.runtime.memory import address_of
 from tests.runtime.models import affine, graph_of, in_new_process, network_graph, picture, resident_bytes
 
 
@@ -35,10 +36,9 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("rows", [2, 100_000])
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_an_output_is_reused_only_when_nothing_holds_it(holder, rows):
-    model, zeros = affine(), np.zeros((rows, 3), "f")
+def test_an_output_is_reused_only_when_nothing_holds_it(holder):
+    model, zeros = affine(), np.zeros((100_000, 3), "f")
     y = model(zeros)
     address, held = address_of(y), HOLDERS[holder](y)
     del y
@@ -48,24 +48,20 @@ def test_an_output_is_reused_only_when_nothing_holds_it(holder, rows):
     assert address_of(model(zeros)) == address
 
 
-def test_an_output_is_aligned_and_writable():
-    y = affine()(np.zeros((2, 3), "f"))
-    assert address_of(y) == y.ctypes.data
-    assert address_of(y) % 64 == 0
-    assert y.flags.writeable
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_an_output_is_writable_and_outlives_later_runs_and_its_model(rows):
+    model = affine()
+    y = model(np.zeros((rows, 3), "f"))
+    y += 1
+    model(np.ones((rows, 3), "f"))
+    del model
+    assert (y == 2).all()
 
 
 def test_a_small_result_does_not_hold_a_large_block():
-    shelf = Shelf(4, is_for_keeps=True)
-    shelf.take(1 << 24)
-    assert shelf.take(100)[0].size_bytes < 1000
-
-
-def test_a_growing_arena_leaves_no_smaller_one_behind():
-    shelf = Shelf(4, is_for_keeps=False)
-    for size_bytes in (1000, 2000, 4000):
-        shelf.take(size_bytes)
-    assert len(shelf.blocks) == 1
+    model = affine()
+    address = address_of(model(np.zeros((1_000_000, 3), "f")))
+    assert address_of(model(np.zeros((10_000, 3), "f"))) != address
 
 
 def test_a_dropped_model_frees_its_memory_and_code_without_the_collector():
@@ -73,8 +69,8 @@ def test_a_dropped_model_frees_its_memory_and_code_without_the_collector():
         graph_of(lambda x: ops.softmax(x @ np.ones((9, 77), "f"), 1) * 1.2345, x=[None, 9])
     )
     model(np.ones((5000, 9), "f"))
-    device = model._general._device
-    parts = [*device.kernels.values(), *device._constants.values(), *(b.memory for b in device.arenas.blocks)]
+    device = model._general
+    parts = [*device._kernels.values(), *device._constants, *device._idle]
     alive = [weakref.ref(part) for part in parts]
     gc.disable()
     try:
@@ -109,7 +105,7 @@ def test_memory_is_in_proportion_to_the_pixels():
 
     def arena_bytes(height):
         model(picture(height, 300))
-        return max(block.size_bytes for block in model._general._device.arenas.blocks)
+        return model._general._idle[0].words[Frame.ARENA + Block.CAPACITY]
 
     usual = arena_bytes(100)
     assert arena_bytes(1000) <= 10.5 * usual

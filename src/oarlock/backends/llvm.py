@@ -1,16 +1,13 @@
-"""LLVM text to machine code, and machine code into this process."""
+"""LLVM text to machine code."""
 
 from __future__ import annotations
 
 import ctypes
-import itertools
-import os
 import re
 import struct
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from queue import Empty, SimpleQueue
@@ -20,60 +17,15 @@ import llvmlite
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
-from oarlock.importing import importing
 from oarlock.lang import Target
+from oarlock.linker import gate
 
 VERSION: str = llvmlite.__version__
 
 # All that LLVM may call on its own. Other helpers (half conversions, libm) may be missing.
 ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"})
 
-_library_numbers = itertools.count()
 
-
-class _ForkGate:
-    """Lets any number of threads into LLVM, and holds a fork back until all have left.
-
-    A child born while another thread holds one of LLVM's or llvmlite's locks would wait for it for ever.
-    """
-
-    def __init__(self) -> None:
-        self._condition = threading.Condition()
-        self._inside = 0
-        self._forking = False
-        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._open_in_child)
-
-    def __enter__(self) -> None:
-        with self._condition:
-            self._condition.wait_for(lambda: not self._forking)
-            self._inside += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._condition:
-            self._inside -= 1
-            self._condition.notify_all()
-
-    def _shut(self) -> None:
-        importing.acquire()  # first, because a thread that is importing may need LLVM to finish
-        with self._condition:
-            self._condition.wait_for(lambda: not self._forking)
-            self._forking = True
-            self._condition.wait_for(lambda: not self._inside)
-        ffi.lib._lock.__enter__()  # the collector frees libraries outside the gate
-
-    def _open(self) -> None:
-        ffi.lib._lock.__exit__(None, None, None)
-        with self._condition:
-            self._forking = False
-            self._condition.notify_all()
-        importing.release()
-
-    def _open_in_child(self) -> None:
-        self._condition = threading.Condition()
-        self._open()
-
-
-_gate = _ForkGate()
 _idle_machines: dict[Target, SimpleQueue[Any]] = defaultdict(SimpleQueue)
 
 
@@ -113,7 +65,7 @@ class Job:
     def __init__(self, text: str, target: Target, as_object: bool = True) -> None:
         self._text, self._target, self._as_object = text, target, as_object
         self._buffer: Any = None
-        with _gate, ExitStack() as parts:
+        with gate, ExitStack() as parts:
             context = parts.enter_context(
                 binding.create_context()
             )  # the global one never frees its constants
@@ -129,7 +81,7 @@ class Job:
 
         `TargetMachine.emit_object` holds that lock, so that no two threads would work at once.
         """
-        with _gate, _machine(self._target) as machine:
+        with gate, _machine(self._target) as machine:
             emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
             self._buffer = emit(machine, self._module, self._as_object, self._error)
 
@@ -137,7 +89,7 @@ class Job:
         """The object file or the assembly listing. It can be taken once."""
         if self._buffer is None:
             self.generate()
-        with _gate:
+        with gate:
             buffer = self._buffer
             assert buffer, str(self._error)
             code = ctypes.string_at(
@@ -171,39 +123,3 @@ def undefined_symbols(code: bytes) -> set[str]:
 def assembly(text: str, target: Target) -> str:
     """The assembly listing for a module's text; for a GPU, its PTX."""
     return Job(text, target, as_object=False).result().decode()
-
-
-def new_linker() -> Any:
-    """A linker keeps a record of each library that it ever linked, and is freed with the last of them."""
-    with _gate:
-        binding.initialize_native_target()  # the others would cost a start from the cache 10 MB
-        binding.initialize_native_asmprinter()
-        # JITLink keeps an object's code and constants together, as the small code model needs.
-        return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-class Library:
-    """An object file linked into this process. Its code is freed with this handle.
-
-    Its external calls go to `imports` (name -> address), or else to the process's own symbols.
-    """
-
-    def __init__(
-        self,
-        code: bytes,
-        exports: Iterable[str],
-        imports: Mapping[str, int] | None = None,
-        linker: Any = None,
-    ) -> None:
-        builder = binding.JITLibraryBuilder().add_object_img(code)
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        for name in exports:
-            builder.export_symbol(name)
-        linker = linker or new_linker()
-        with _gate:
-            self._tracker = builder.link(linker, f"oarlock{next(_library_numbers)}")
-
-    def __getitem__(self, name: str) -> int:
-        """The address of an exported function."""
-        return int(self._tracker[name])

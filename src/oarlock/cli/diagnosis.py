@@ -11,7 +11,6 @@ import numpy as np
 
 from oarlock import passes
 from oarlock.ir import Array, Constant, Graph, Input, Value, interpret, is_float
-from oarlock.runtime.guards import Guards
 from oarlock.runtime.model import Model
 from oarlock.runtime.ports import bind_sizes
 
@@ -78,7 +77,7 @@ def _fitted(graph: Graph, arrays: Sequence[Array]) -> Graph:
     """The graph itself or, as in a run, one specialised for shapes that fail its guards."""
     sizes = bind_sizes(graph.input_names, [x.shape for x in graph.inputs], [array.shape for array in arrays])
     known = [guard for guard in passes.optimize(graph).guards if guard.symbols <= sizes.keys()]
-    return graph.substitute(sizes) if Guards(known).failing(sizes) else graph
+    return graph if all(guard.substitute(sizes).is_proved for guard in known) else graph.substitute(sizes)
 
 
 def _first_bad_kernel(

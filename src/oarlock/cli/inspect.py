@@ -21,9 +21,8 @@ from oarlock.cli.terminal import print_json, print_table, say, status
 from oarlock.driver import pipeline
 from oarlock.driver.options import Options
 from oarlock.ir import Constant, Graph, Input
-from oarlock.program import Launch
+from oarlock.program import Branch, Draw, HostCall, Launch, Loop, ReadSizes
 from oarlock.runtime.ports import Port
-from oarlock.runtime.stages import steps_within
 
 STAGES = ("read", *passes.STAGES, "kernels", "llvm", "asm")
 
@@ -69,12 +68,15 @@ def inspect(
         _print_summary(report)
 
 
+_STEPS = {ReadSizes: "read sizes", Draw: "draw random bits", Branch: "branch", Loop: "loop"}
+
+
 def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str:
     if stage == "read":
         return str(graph)
     if stage in passes.STAGES:
         return next(str(after) for name, after in passes.stages(graph) if name == stage)
-    steps = list(enumerate(steps_within(pipeline.lower(passes.optimize(graph), options))))
+    steps = list(enumerate(pipeline.lower(passes.optimize(passes.widen_float16(graph)), options).all_steps()))
     if chosen is not None:
         if chosen >= len(steps):
             raise typer.BadParameter(f"the model has only {len(steps)} steps", param_hint="--step")
@@ -82,7 +84,8 @@ def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str
     lines, comment = [], {"kernels": "", "llvm": "; ", "asm": "// "}[stage]
     for number, step in steps:
         if not isinstance(step, Launch):
-            lines.append(f"{comment}step {number}: {type(step).__name__}")
+            name = f"{step.node.op.name} (on the host)" if isinstance(step, HostCall) else _STEPS[type(step)]
+            lines.append(f"{comment}step {number}: {name}")
             continue
         lines.append(
             f"{comment}step {number}: {step.work.name} ({step.work.algorithm}) {shapes_of(step.work)}"

@@ -21,6 +21,7 @@ class KernelTime:
     shapes: str
     where: str
     tasks: int
+    calls: int
     ms: float
     share: float
     gflops: float
@@ -34,7 +35,8 @@ class KernelTime:
     @property
     def labels(self) -> tuple[str, ...]:
         """The cells under LABELS. A chain of layers in one kernel has a line for each."""
-        return self.name.replace(" > ", "\n> "), self.algorithm.replace(" > ", "\n> "), self.shapes
+        name = self.name + f" ({self.calls} times)" * (self.calls > 1)
+        return name.replace(" > ", "\n> "), self.algorithm.replace(" > ", "\n> "), self.shapes
 
 
 def shapes_of(work: Work) -> str:
@@ -53,10 +55,11 @@ def kernel_times(timings: Sequence[Timing]) -> list[KernelTime]:
             shapes=shapes_of(timing.work),
             where=timing.work.where,
             tasks=timing.tasks,
+            calls=timing.calls,
             ms=1e3 * taken,
             share=taken / total,
-            gflops=1e-9 * as_int(timing.work.flops) / taken,
-            gbps=1e-9 * as_int(timing.work.traffic_bytes) / taken,
+            gflops=1e-9 * timing.calls * as_int(timing.work.flops) / taken,
+            gbps=1e-9 * timing.calls * as_int(timing.work.traffic_bytes) / taken,
         )
         for step, (timing, taken) in enumerate(zip(timings, seconds))
     ]

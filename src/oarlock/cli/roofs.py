@@ -12,11 +12,12 @@ import numpy as np
 from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import Isa, host_isa
+from oarlock.linker import Library
 
 CHAINS = 12  # independent sums: two FMA units with a latency of up to five cycles need ten in flight
 
 
-def _fma_kernel(isa: Isa) -> llvm.Library:
+def _fma_kernel(isa: Isa) -> Library:
     """fma(data, rounds): multiply-add on CHAINS vectors of `data`, `rounds` times, all in registers."""
     module, lanes = lang.Module(isa), isa.lanes()
     with module.function("fma", [lang.Pointer(lang.f32), lang.i64]) as (data, rounds):
@@ -27,7 +28,7 @@ def _fma_kernel(isa: Isa) -> llvm.Library:
                 total.set(lang.fma(total.get(), half, half))
         for i, total in enumerate(sums):
             data.store(i * lanes, total.get())
-    return llvm.Library(llvm.compile_object(module.text(), isa), ["fma"])
+    return Library(llvm.compile_object(module.text(), isa), ["fma"])
 
 
 def _best_seconds(work: Callable[[int], object], threads: int, tries: int = 7) -> float:

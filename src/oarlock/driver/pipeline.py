@@ -15,6 +15,7 @@ from functools import partial
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.driver import disk_cache, weight_files
 from oarlock.driver.assembling import Assembler, Progress
+from oarlock.driver.once import once
 from oarlock.driver.options import Options
 from oarlock.driver.sources import FileSource, Source, weight_bytes
 from oarlock.driver.targets import TARGETS
@@ -23,9 +24,8 @@ from oarlock.errors import NeedsValues, OarlockError, Unsupported
 from oarlock.frontends import Lengths, tensor_data
 from oarlock.importing import importing
 from oarlock.ir import Array, Graph, sizes
-from oarlock.program import Compiled, HostCall, Launch, Program, archive, constants
+from oarlock.program import Compiled, Launch, Program, archive, constants
 from oarlock.runtime.memory import join, tidy
-from oarlock.runtime.once import once
 
 _LEAST_MAPPED_BYTES = 1 << 20  # a mapping takes one of the process's file descriptors
 
@@ -38,7 +38,7 @@ def lower(
         from oarlock.backends.interface import compile_graph
 
     backend = TARGETS[options.target].backend(isa_of(options), options.precision)
-    return compile_graph(backend, graph, on_launch)
+    return compile_graph(backend, graph, on_launch=on_launch)
 
 
 def isa_of(options: Options) -> Isa:
@@ -143,17 +143,5 @@ def _compile(
         program = lower(graph, options, lambda launch: assembler.submit(launch.code))
         objects = assembler.finish(progress)
     names = {text: f"kernel {index}" for index, text in enumerate(objects)}
-    return Compiled(_renamed(program, names), {names[text]: objects[text] for text in objects}, *interface)
-
-
-def _renamed(program: Program, names: Mapping[str, str]) -> Program:
-    """The program with a short name in place of each kernel's text."""
-    steps = (
-        replace(step, regions=tuple(_renamed(region, names) for region in step.regions))
-        if isinstance(step, HostCall)
-        else replace(step, code=names[step.code])
-        if isinstance(step, Launch)
-        else step
-        for step in program.steps
-    )
-    return replace(program, steps=tuple(steps))
+    program = program.with_launches(lambda launch: replace(launch, code=names[launch.code]))
+    return Compiled(program, {names[text]: objects[text] for text in objects}, *interface)

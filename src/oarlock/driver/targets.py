@@ -6,7 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from oarlock.driver.cpu import on_cpu
 from oarlock.importing import importing
+from oarlock.program import Compiled
+from oarlock.runtime.ports import Port
+from oarlock.runtime.variant import Variant
 
 if TYPE_CHECKING:
     from oarlock.backends.cpu.isa import Isa
@@ -20,6 +24,10 @@ class TargetInfo:
     precisions: tuple[str, ...]
     #: Whether its kernels are assembled and cached with the model. If not, that waits for a run's shapes.
     assembles_ahead: bool
+    #: Makes a compiled program ready to run, on at most so many threads.
+    prepare: Callable[[Compiled, int | None], Variant]
+    #: What a caller gave, as an array that the target takes.
+    accept: Callable[[Port, Any], Any] = Port.accept
 
 
 def _cpu(isa: Isa, precision: str) -> Backend[Any]:
@@ -36,7 +44,20 @@ def _cuda(isa: Isa, precision: str) -> Backend[Any]:
     return CudaBackend()
 
 
+def _on_gpu(compiled: Compiled, threads: int | None) -> Variant:
+    with importing:
+        from oarlock.driver.cuda.executor import GpuVariant
+
+    return GpuVariant(compiled)
+
+
+def _accept_on_gpu(port: Port, given: Any) -> Any:
+    from oarlock.driver.cuda.arrays import accept
+
+    return accept(port, given)
+
+
 TARGETS = {
-    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True),
-    "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False),
+    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True, prepare=on_cpu),
+    "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu),
 }

@@ -14,16 +14,17 @@ import numpy as np
 
 from oarlock.driver import pipeline
 from oarlock.driver.assembling import Progress
-from oarlock.driver.devices import accept, prepare
+from oarlock.driver.bounded import Bounded
+from oarlock.driver.once import once
 from oarlock.driver.options import Options
 from oarlock.driver.sources import Source
+from oarlock.driver.targets import TARGETS
 from oarlock.errors import GraphError, InputError, NeedsValues
 from oarlock.frontends import Lengths
 from oarlock.ir import Array
-from oarlock.ir.graph import RANK_OF
-from oarlock.runtime.bounded import Bounded
+from oarlock.ir.graph import RANK_OF, with_own_ranks
+from oarlock.program import Compiled
 from oarlock.runtime.guards import GuardFailed
-from oarlock.runtime.once import once
 from oarlock.runtime.ports import Port
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant
@@ -40,12 +41,22 @@ class Refused(InputError):
     """An op objects to the contents or the lengths that a variant was to be compiled for."""
 
 
+class _WithOwnRanks:
+    """A variant that finds the ranks of some outputs as it runs, and delivers them with those ranks."""
+
+    def __init__(self, variant: Variant) -> None:
+        self._variant, self.compiled = variant, variant.compiled
+
+    def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
+        return with_own_ranks(self.compiled.output_names, self._variant.run(arrays, timings))
+
+
 class Variants:
     """Compiles a model for all inputs at once, and then the variants that inputs call for."""
 
     def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
         self.source = source
-        self._options = options
+        self._options, self._target = options, TARGETS[options.target]
         self.general: Variant | None = None
         #: The inputs whose contents the graph's structure depends on, each with the op that needs them.
         self._valued: dict[str, str] = {}
@@ -58,7 +69,7 @@ class Variants:
             edges = need.inputs.items(), need.outputs.items()
         else:
             self.general, self.metadata, self.state = (
-                prepare(compiled, options),
+                self._prepare(compiled),
                 compiled.metadata,
                 compiled.state,
             )
@@ -69,7 +80,7 @@ class Variants:
             for edge in edges
         )
         self._names = [port.name for port in self.inputs]
-        if not self.general or self.general.has_guards:
+        if not self.general or any(region.guards for region in self.general.compiled.program.regions()):
             source.keep()
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
@@ -78,7 +89,12 @@ class Variants:
         return Variants, (self.source, self._options)
 
     def accept(self, port: Port, given: Any) -> Any:
-        return accept(port, given, self._options)
+        return self._target.accept(port, given)
+
+    def _prepare(self, compiled: Compiled) -> Variant:
+        variant = self._target.prepare(compiled, self._options.threads)
+        has_ranks = any(name.startswith(RANK_OF) for name in compiled.output_names)
+        return _WithOwnRanks(variant) if has_ranks else variant
 
     def variant(self, arrays: Sequence[Array], lengths: Lengths | None = None, cause: str = "") -> Variant:
         """The variant for the contents of these inputs, with `lengths` in place of symbols for `cause`."""
@@ -104,13 +120,13 @@ class Variants:
                 causes = [f"{self._valued[name]} needs {name} = {x.tolist()}" for name, x in values.items()]
                 causes += [f"{cause} for the lengths {dict(lengths)}"] * bool(lengths)
                 _log.warning("a run had to wait for a variant of the model: %s", "; ".join(causes))
-                return self._variants.remember(key, prepare(compiled, self._options))
+                return self._variants.remember(key, self._prepare(compiled))
             except GraphError as error:
                 refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
         raise Refused(*refusal)
 
     def retry(
-        self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
+        self, variant: Variant, failure: GuardFailed, arrays: list[Array], timings: list[Timing] | None
     ) -> list[Array]:
         """Runs inputs that failed a guard of `variant`, or says why nothing can."""
         shapes = {name: array.shape for name, array in zip(self._names, arrays)}

@@ -53,12 +53,12 @@ class OarlockSession(InferSession):
 
 def _has_gpu(settings: Any) -> bool:
     """Without the GPU that it asks for, RapidOCR says so and goes on with the CPU."""
-    from oarlock.runtime.cuda import driver
+    from oarlock.driver.cuda import nvidia
 
     try:
         if device := settings.get("cuda_ep_cfg", {}).get("device_id", 0):
             raise Unsupported(f"Oarlock uses GPU 0, not {device}", "choose it with CUDA_VISIBLE_DEVICES")
-        driver.shared_driver()
+        nvidia.shared_driver()
     except OarlockError as error:
         logger.warning("Running on the CPU: %s", error)
         return False

@@ -1,9 +1,9 @@
-"""What a back end hands to the runtime: kernel launches and host calls over buffers of symbolic size."""
+"""What a back end hands to the runtime: steps over buffers of symbolic size."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from oarlock.ir import Array, DType, Guard, Node, Shape, Size, Symbol, TensorType, row_major_strides
@@ -11,6 +11,8 @@ from oarlock.ir.sizes import total
 
 #: Where a CPU's constants, temporaries, outputs and scratch begin. Inputs are aligned only to their elements.
 ALIGNMENT_BYTES = 64
+#: The name of every kernel's function.
+SYMBOL = "kernel"
 
 
 def aligned(size_bytes: int, alignment: int = ALIGNMENT_BYTES) -> int:
@@ -87,15 +89,9 @@ class Launch:
     scratch_bytes: Size
     work: Work
 
-
-@dataclass(frozen=True)
-class HostCall:
-    """An op that runs in Python, through `ir.run_node`. It ends a native segment, and may bind sizes."""
-
-    node: Node
-    inputs: tuple[View, ...]
-    outputs: tuple[Buffer, ...]  # each holds one row-major result
-    regions: tuple[Program, ...] = ()
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument for argument in self.arguments if isinstance(argument, Buffer)]
 
 
 @dataclass(frozen=True)
@@ -105,8 +101,76 @@ class ReadSizes:
     symbols: tuple[Symbol, ...]
     view: View
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.view.buffer]
 
-Step: TypeAlias = Launch | ReadSizes | HostCall
+
+@dataclass(frozen=True)
+class Draw:
+    """Fills a tensor of one uint64 with bits that are new each time."""
+
+    view: View
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.view.buffer]
+
+
+@dataclass(frozen=True)
+class Control:
+    """A step with programs inside it. Its operands are row-major, and each result fills a buffer."""
+
+    condition: View
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+    #: The sizes of the results that are known only once it has run.
+    binds: tuple[Symbol, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in (self.condition, *self.operands, *self.results)]
+
+
+@dataclass(frozen=True)
+class Branch(Control):
+    then: Program
+    otherwise: Program
+
+
+@dataclass(frozen=True)
+class Loop(Control):
+    """What `ops.While` computes. A state whose output is in its input's buffer is updated in place."""
+
+    body: Program
+    carried: int
+    varying: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A loop's state is appended to along `axis`, where its buffer has room for `capacity` entries."""
+
+    state: int
+    axis: int
+    capacity: Symbol
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """For a target without an evaluator: an op that runs in Python, through `ir.run_node`."""
+
+    node: Node
+    inputs: tuple[View, ...]
+    outputs: tuple[Buffer, ...]  # each holds one row-major result
+    regions: tuple[Program, ...] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [*(view.buffer for view in self.inputs), *self.outputs]
+
+
+Step: TypeAlias = Launch | ReadSizes | Draw | Branch | Loop | HostCall
 
 
 @dataclass(frozen=True)
@@ -117,6 +181,44 @@ class Program:
     outputs: tuple[View, ...]
     steps: tuple[Step, ...]
     guards: tuple[Guard, ...]
+    growths: tuple[Growth, ...] = ()  # if it is a loop's body
+
+    def regions(self) -> Iterator[Program]:
+        """Itself, and every program inside it."""
+        yield self
+        for step in self.steps:
+            for region in _inside(step):
+                yield from region.regions()
+
+    def all_steps(self) -> Iterator[Step]:
+        """Each step, followed by those inside it."""
+        for step in self.steps:
+            yield step
+            for region in _inside(step):
+                yield from region.all_steps()
+
+    def with_launches(self, change: Callable[[Launch], Launch]) -> Program:
+        def changed(step: Step) -> Step:
+            match step:
+                case Launch():
+                    return change(step)
+                case Branch():
+                    then, otherwise = (region.with_launches(change) for region in _inside(step))
+                    return replace(step, then=then, otherwise=otherwise)
+                case Loop():
+                    return replace(step, body=step.body.with_launches(change))
+            return step
+
+        return replace(self, steps=tuple(map(changed, self.steps)))
+
+
+def _inside(step: Step) -> tuple[Program, ...]:
+    match step:
+        case Branch():
+            return step.then, step.otherwise
+        case Loop():
+            return (step.body,)
+    return step.regions if isinstance(step, HostCall) else ()
 
 
 @dataclass(frozen=True)

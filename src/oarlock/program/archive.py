@@ -18,8 +18,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock.importing import importing
-from oarlock.ir import Array, Expr, Graph, Input, Node, Symbol, Value, as_dtype, regions, sizes
-from oarlock.program import HostCall, aligned
+from oarlock.ir import Array, Expr, Graph, Node, Symbol, Value, as_dtype, sizes
+from oarlock.program import aligned
 
 #: For an array that lies in a separate file: the number of that file, and the offset in it.
 Locator: TypeAlias = Callable[[Array], tuple[int, int] | None]
@@ -104,8 +104,6 @@ class _Writer:
                 nodes = tuple(sorted(thing.nodes, key=attrgetter("serial")))
                 edges = thing.inputs, thing.outputs, thing.output_names
                 return ["graph", nodes, *edges, thing.name, thing.metadata, thing.guards, thing.state]
-            case HostCall():
-                thing = dataclasses.replace(thing, node=_detached(thing.node))
         kind = type(thing)
         if not (dataclasses.is_dataclass(kind) and kind.__module__.startswith("oarlock.")):
             raise TypeError(f"a {kind.__name__} cannot be archived")
@@ -117,12 +115,6 @@ class _Writer:
         self.buffers += bytes(start - self._size_bytes), np.ravel(array).view(np.uint8)
         self._size_bytes = start + array.nbytes
         return start
-
-
-def _detached(node: Node) -> Node:
-    """The node without the graphs before it and in it. A host call has its regions as programs."""
-    op = node.op.replace(**{name: Graph([], []) for name in regions(node.op)})
-    return Node(op, [Input("operand", x.type)() for x in node.inputs], node.where)
 
 
 def _array(data: Array, start: int, dtype: np.dtype[Any], *shape: int) -> Array:

@@ -1,43 +1,113 @@
-"""The records that Python and the native scheduler share. Each is an array of int64 words."""
+"""The records that Python and the native evaluator share. Each is an array of int64 words."""
+
+from enum import IntEnum, auto
 
 LINE = 16  # words that different threads write lie 128 bytes apart: cache lines are prefetched in pairs
 MOST_THREADS = 256
-MOST_STEPS = 4096  # in one job
+MOST_STEPS = 4096  # in one segment
 MOST_JOBS = 16  # callers beyond this many at once run alone
 
 
+class Opcode(IntEnum):
+    """An instruction is its opcode, its length in words, and operands that are registers unless said."""
+
+    END = 0
+    MOVE = auto()  # to, from
+    #: to, then for each term its coefficient (itself, wrapped, and as a float64), a count and so many factors
+    POLYNOMIAL = auto()
+    FLOOR_DIVIDE = auto()  # to, a, b
+    MINIMUM = auto()
+    MAXIMUM = auto()
+    CHECK = auto()  # a, b, and the numbers: 1 for a == b or 0 for a >= b, and which check it is
+    JUMP = auto()  # a place in the table, if a <= b for the next two
+    #: A place in the table, a flag, and pairs of a register and its copy: jumps if the flag is set and no
+    #: register has changed. Otherwise it renews the copies and clears the flag.
+    SKIP = auto()
+    READ = auto()  # to, a base, an offset, and the number of bytes, which is negative for a signed integer
+    DRAW = auto()  # a block, which gets 64 random bits
+    PLACE = auto()  # the arena's end, to which it adds a slot; then a size in bytes and an offset for each
+    SHARE = auto()  # a `Segment`, the arena's end, and the tasks, cycles and scratch bytes of each row
+    RUN = auto()  # a `Segment`
+    RESERVE = auto()  # a `Block`, a size in bytes, and how many of its bytes to keep
+    COPY = auto()  # to a base and an offset, from a base and an offset, so many bytes
+    SWAP = auto()  # two blocks
+    #: A block of [rows, capacity, bytes]: rows, the length in use, bytes, the capacity, and its new value
+    RESIZE = auto()
+
+
+class Status(IntEnum):
+    OK = 0
+    BAD_INDEX = auto()  # a kernel has failed; the detail is its `Row`
+    FALSE_CHECK = auto()  # the detail says which
+    NO_MEMORY = auto()  # the detail is the number of bytes
+    NEGATIVE_SIZE = auto()
+    INTERRUPTED = auto()
+    WRONG_RANK = auto()
+    NOT_IN_PLACE = auto()  # an input is not row-major, or not aligned to its elements
+
+
+class Block:
+    """Memory that a frame owns. PEAK is the most bytes that have been asked of it."""
+
+    ADDRESS, CAPACITY, PEAK, WORDS = range(4)
+
+
+class Frame:
+    """All that one run changes: these words, then the program's registers. Runs reuse it, one at a time.
+
+    ALLOCATE(block, bytes, is_hot), RELEASE(block) and POLL(frame) are the host's functions. INPUTS and BLOCKS
+    are places in the table of lists, each after its length. IS_NEW is set when the outputs have moved.
+    """
+
+    STATUS, DETAIL, POOL, TABLE, THREADS, LIMIT_BYTES, IS_PROFILED, IS_GUARDED = range(8)
+    ALLOCATE, RELEASE, POLL, INPUTS, BLOCKS, ZERO = range(8, 14)
+    ARENA = LINE
+    SEGMENT = ARENA + Block.WORDS
+    BUDGET, DEADLINE, CALLER, RANDOM, HELD_BYTES, IS_NEW = range(3 * LINE, 3 * LINE + 6)
+    WORDS = 5 * LINE
+
+
+class Input:
+    """In the table: the register for an input's address, which those for its lengths follow."""
+
+    REGISTER, RANK, ITEMSIZE, WORDS = range(4)
+
+
+class Segment:
+    """Launches that follow one another with all their sizes known. Its rows come after these words."""
+
+    STEPS, WORKERS, SCRATCH_AT, SCRATCH_BYTES, ARENA_BYTES, ROWS = range(6)
+
+
 class Row:
-    """One step of a plan's table. No claim is for fewer than GRAIN tasks, unless a share is that small."""
+    """One launch. A claim is for GRAIN tasks or more, if it can be, and a kernel's call for at most PIECE.
 
-    KERNEL, ARGUMENTS, TASKS, GRAIN, WORDS = range(5)
+    ARGUMENTS is a place in the table. A profile counts the TICKS of all its CALLS.
+    """
 
-
-class Job:
-    """One native call. STAMPS, unless 0, points to where the time is noted before and after each step."""
-
-    POOL, TABLE, STEPS, SEATS, SCRATCH_BYTES, SCRATCH, STAMPS, BASES = range(8)
+    KERNEL, ARGUMENTS, TASKS, CYCLES, GRAIN, PIECE, ENDED_AT, TICKS, CALLS, WORDS = range(10)
 
 
-class Seat:
-    """A thread's place in a job. The caller has seat 0."""
+class WorkerSlot:
+    """A thread's place in a job. The caller has the first."""
 
     CLAIMS, OCCUPIED = range(2)
 
 
-class Bench:
-    """Where a job meets its workers. OPENED is the serial number of its first step, and 0 between jobs."""
+class JobSlot:
+    """Where a segment meets its workers. OPENED is its first step's serial number, and 0 between jobs."""
 
     TAKEN, STEPS_SO_FAR = range(2)
-    OPENED, START, STEPS, SEAT_COUNT, JOB = range(LINE, LINE + 5)
+    OPENED, START, STEPS, WORKERS, FRAME = range(LINE, LINE + 5)
     VACANCIES = 2 * LINE
     DONE = 3 * LINE
-    SEATS = 4 * LINE
-    TASKS = SEATS + MOST_THREADS * LINE
+    WORKER_SLOTS = 4 * LINE
+    TASKS = WORKER_SLOTS + MOST_THREADS * LINE
     GRAINS = TASKS + MOST_STEPS
     WORDS = GRAINS + MOST_STEPS
 
 
-class State:
+class Activity:
     """What a worker is doing."""
 
     LOOKING, BUSY, ASLEEP = range(3)
@@ -46,14 +116,14 @@ class State:
 class Worker:
     """A thread of the pool. It sleeps by acquiring LOCK, which is otherwise always held."""
 
-    POOL, INDEX, LOCK, STATE = range(4)
+    POOL, INDEX, LOCK, ACTIVITY = range(4)
 
 
 class Pool:
     """All that workers read when they hold no claim. It is never freed."""
 
-    PATIENCE_TICKS, NAP_LOCK, WORKER_COUNT, BENCHES_USED = range(4)
-    BELL = LINE
+    SPIN_TICKS, POLL_TICKS, MAIN_THREAD, NAP_LOCK, WORKER_COUNT, JOB_SLOTS_USED = range(6)
+    WAKE_COUNTER = LINE
     WORKERS = 2 * LINE
-    BENCHES = WORKERS + MOST_THREADS * LINE
-    WORDS = BENCHES + MOST_JOBS * Bench.WORDS
+    JOB_SLOTS = WORKERS + MOST_THREADS * LINE
+    WORDS = JOB_SLOTS + MOST_JOBS * JobSlot.WORDS

@@ -1,77 +1,151 @@
-"""The CPU as a device: a model's kernels, its constants and the memory that its runs reuse."""
+"""A compiled program on the CPU: its table, its linked kernels, and the frames in which it runs."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+import secrets
+from array import array
+from collections import deque
+from typing import NoReturn
 
-from oarlock.importing import importing
-from oarlock.ir import Array, DType, Shape
+import numpy as np
+
+from oarlock.errors import InputError
+from oarlock.ir import Array, Symbol
 from oarlock.machine import limits
-from oarlock.program import ALIGNMENT_BYTES, Buffer, HostCall, Program
-from oarlock.program.records import MOST_STEPS, MOST_THREADS
+from oarlock.program import ALIGNMENT_BYTES, SYMBOL, Compiled
+from oarlock.program.records import MOST_THREADS, Frame, Row, Status
+from oarlock.program.table import Table
 from oarlock.runtime import linking
-from oarlock.runtime.executor import HostStage, StageRunner
-from oarlock.runtime.memory import Block, Shelf, address_of
-from oarlock.runtime.pool import worker_pool
-from oarlock.runtime.segment import Segment
-from oarlock.runtime.stages import Stage, split
+from oarlock.runtime.evaluator import Evaluator
+from oarlock.runtime.frames import Allocation, RunFrame
+from oarlock.runtime.guards import check_guards
+from oarlock.runtime.memory import address_of, aligned_copy, out_of_memory
+from oarlock.runtime.ports import bind_sizes
+from oarlock.runtime.timing import Timing
+
+_SWEEP_PERIOD = 64  # runs
+_SPARE_OUTPUTS = 2
 
 
-class Cpu:
-    """Tensors are row-major arrays. More threads than usable cores would only take turns, so get none."""
+class CpuVariant:
+    """More threads than usable cores would only take turns, so it uses no more."""
 
-    scratch_alignment = 4096  # prefetchers stop at a page's end, so one thread's scratch disturbs no other's
+    def __init__(self, compiled: Compiled, evaluator: Evaluator, threads: int | None) -> None:
+        self.compiled, self._evaluator, self._call = compiled, evaluator, evaluator.call
+        self._table = table = self._make_table()
+        self._words, self._registers = array("q", table.code.words), array("q", table.code.registers)
+        self._kernels = linking.link(compiled.objects)
+        self._constants = [*map(self._keep, table.constants.values())]
+        for register, constant in zip(table.constants, self._constants, strict=True):
+            self._registers[register] = address_of(constant)
+        for row, launch in table.launches.items():
+            self._registers[row + Row.KERNEL] = self._kernels[launch.code][SYMBOL]
+        threads = min(threads or MOST_THREADS, limits.usable_cores(), MOST_THREADS)
+        for field, value in {**self._host(), Frame.THREADS: threads}.items():
+            self._registers[field] = value
+        self._registers[Frame.TABLE] = self._words.buffer_info()[0]
 
-    def __init__(self, objects: Mapping[str, Array], threads: int | None) -> None:
-        self.kernels = linking.link(objects)
-        self.threads = min(threads or MOST_THREADS, limits.usable_cores(), MOST_THREADS)
-        self.pool = worker_pool()
-        self.arenas = Shelf(capacity=MOST_THREADS, is_for_keeps=False)  # one for each run in progress
-        self._constants: dict[Buffer, Array] = {}
+        self._idle: list[RunFrame] = []
+        self._spares = [deque[Allocation](maxlen=_SPARE_OUTPUTS) for _ in table.outputs]
+        self._helpers, self._wanted_workers = threads - 1, 0
+        self._until_sweep = _SWEEP_PERIOD
 
-    def stages(self, program: Program) -> list[Stage]:
-        return split(program, MOST_STEPS)
+    def _make_table(self) -> Table:
+        return Table.of(self.compiled.program)
 
-    def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
-        return Segment(stage, shapes, self).run
+    def _host(self) -> dict[int, int]:
+        return self._evaluator.host
 
-    def host_call(self, call: HostCall) -> StageRunner:
-        # Imported late, since it brings in the ops, which most cached models never need.
-        with importing:
-            from oarlock.runtime.loops import CountedLoop
-
-        return CountedLoop(call, self) if CountedLoop.suits(call, self) else HostStage(call, self)
-
-    def shelf(self) -> Shelf:
-        """Where one tensor's memory comes from, run after run."""
-        return Shelf(capacity=4, is_for_keeps=True)
-
-    def address_of_constant(self, buffer: Buffer) -> int:
-        """Where the data is, for as long as this device lives."""
-        if buffer not in self._constants:
-            assert buffer.data is not None
-            self._constants[buffer] = self.keep(buffer.data)
-        return address_of(self._constants[buffer])
-
-    def keep(self, constant: Array) -> Array:
+    def _keep(self, constant: Array) -> Array:
         is_in_place = constant.flags.c_contiguous and address_of(constant) % ALIGNMENT_BYTES == 0
-        return constant if is_in_place else self.upload(constant)
+        return constant if is_in_place else aligned_copy(constant)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return Block(math.prod(shape) * dtype.itemsize).array(shape, dtype)
+    def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = self._new_frame()
+        try:
+            self._until_sweep -= 1
+            if self._until_sweep < 0:
+                self._sweep(frame)
+            if self._wanted_workers > self._evaluator.demand:
+                self._evaluator.start_workers(self._wanted_workers)
+            if frame.lent:
+                frame.take_spares()
+            if self._table.draws:
+                frame.words[Frame.RANDOM] = secrets.randbits(63)
+            if timings is not None:
+                timings += self._profile(frame, arrays)
+            elif status := self._call(frame.address, arrays):
+                self._recover(frame, arrays, status)
+            return frame.outputs()
+        finally:
+            self._idle.append(frame)
 
-    def upload(self, array: Array) -> Array:
-        copy = self.empty(array.shape, array.dtype)
-        copy[...] = array
-        return copy
+    def _new_frame(self) -> RunFrame:
+        self._wanted_workers = min(self._wanted_workers + self._helpers, MOST_THREADS)
+        return RunFrame(self._registers, self._table, self._spares)
 
-    def borrow(self, array: Array) -> Array:
-        flags = array.flags
-        return array if flags.c_contiguous and flags.aligned else self.upload(array)
+    def _sweep(self, frame: RunFrame) -> None:
+        """Frees the frames that no run has needed since the last sweep, and blocks that are far too large."""
+        self._until_sweep = _SWEEP_PERIOD
+        for _ in range(len(self._idle)):
+            try:
+                idle = self._idle.pop(0)
+            except IndexError:  # other threads have taken the rest
+                break
+            if idle.sweep():
+                self._idle.append(idle)
+        frame.sweep()
+        if not frame.lent:
+            for spares in self._spares:
+                spares.clear()
 
-    def download(self, tensor: Array) -> Array:
-        return tensor
+    def _recover(self, frame: RunFrame, arrays: list[Array], status: int) -> None:
+        """Runs again on copies of inputs that could not be read in place. Anything else is an error."""
+        if status == Status.NOT_IN_PLACE:
+            copies = [x if x.flags.c_contiguous and x.flags.aligned else aligned_copy(x) for x in arrays]
+            status = self._call(frame.address, copies)
+        if status:
+            self._raise(frame, arrays, status)
 
-    def deliver(self, outputs: list[Array], inputs: Sequence[Array]) -> list[Array]:
-        return outputs
+    def _raise(self, frame: RunFrame, arrays: list[Array], status: int) -> NoReturn:
+        detail, compiled = frame.words[Frame.DETAIL], self.compiled
+        if status == Status.BAD_INDEX:
+            work = self._table.launches[detail].work
+            raise InputError(f"an index is out of range in {work.name}", where=work.where)
+        if status == Status.NO_MEMORY:
+            frame.release_all()
+            raise out_of_memory(detail)
+        if status == Status.NEGATIVE_SIZE:
+            raise InputError("these inputs make a tensor's size negative")
+        check = self._table.checks[detail] if status == Status.FALSE_CHECK else None
+        if isinstance(check, str):
+            raise InputError(check)
+        if check is None:
+            declared = [view.shape for view in compiled.program.inputs]
+            bind_sizes(compiled.input_names, declared, [*map(np.shape, arrays)])
+        else:
+            check_guards(check, self._sizes(frame))
+        raise InputError("these inputs make a size that does not fit in 64 bits")
+
+    def _sizes(self, frame: RunFrame) -> dict[Symbol, int]:
+        return {symbol: frame.words[register] for symbol, register in self._table.code.symbols.items()}
+
+    def _profile(self, frame: RunFrame, arrays: list[Array]) -> list[Timing]:
+        """A launch in a loop has the sizes of its last trip. One in a branch not taken is left out."""
+        words, launches = frame.words, self._table.launches
+        for row in launches:
+            words[row + Row.TICKS] = words[row + Row.CALLS] = 0
+        try:
+            words[Frame.IS_PROFILED] = 1
+            self._recover(frame, arrays, self._call(frame.address, arrays))
+        finally:
+            words[Frame.IS_PROFILED] = 0
+        sizes, tick = self._sizes(frame), self._evaluator.seconds_per_tick()
+        return [
+            Timing.of(launch.work, sizes, words[row + Row.TASKS], words[row + Row.TICKS] * tick, calls)
+            for row, launch in launches.items()
+            if (calls := words[row + Row.CALLS])
+        ]

@@ -7,31 +7,31 @@ touched. Fresh memory is poisoned, so that whatever is read before it is written
 from __future__ import annotations
 
 import ctypes
-import math
 import mmap
-from collections.abc import Mapping
-from typing import Any
+from functools import cache
 
 import numpy as np
 
 from oarlock.errors import OarlockError
-from oarlock.ir import Array, DType, Shape
-from oarlock.program import ALIGNMENT_BYTES, Buffer, Program, aligned
-from oarlock.runtime.cpu import Cpu
-from oarlock.runtime.executor import Sizes, StageRunner, Tensors
-from oarlock.runtime.memory import Block, Shelf, address_of, require_room
-from oarlock.runtime.stages import Stage, split
+from oarlock.ir import Array
+from oarlock.program import ALIGNMENT_BYTES, Compiled, aligned
+from oarlock.program.records import Block, Frame
+from oarlock.program.table import Table
+from oarlock.runtime.cpu import CpuVariant
+from oarlock.runtime.evaluator import Evaluator
+from oarlock.runtime.memory import address_of, require_room
 from oarlock.runtime.timing import Timing
 
 POISON = 0xFF  # a NaN in every float type, and -1 as an index
 SIDES = ("before", "after")
 
 _PAGE_BYTES = mmap.PAGESIZE
+_WORDS = ctypes.POINTER(ctypes.c_int64)
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-class Fenced(Block):
+class _Fenced:
     """Poisoned memory between two guard pages, as near to the one on `side` as its alignment allows."""
 
     def __init__(self, size_bytes: int, side: str, alignment: int = ALIGNMENT_BYTES) -> None:
@@ -40,74 +40,74 @@ class Fenced(Block):
         pages = mmap.mmap(-1, room + 2 * _PAGE_BYTES, access=mmap.ACCESS_COPY)
         self.memory = np.ndarray(len(pages), np.uint8, pages)
         self.memory[_PAGE_BYTES:-_PAGE_BYTES] = POISON
-        self.size_bytes = size_bytes
         self.start = _PAGE_BYTES + (room - aligned(size_bytes, alignment) if side == "after" else 0)
-        self.address = address_of(self.memory) + self.start
+        self.end, self.address = self.start + size_bytes, address_of(self.memory) + self.start
         for guard in (0, _PAGE_BYTES + room):
             if _mprotect(address_of(self.memory) + guard, _PAGE_BYTES, 0):
                 raise OSError(ctypes.get_errno(), "a guard page cannot be made")
 
     def is_intact(self) -> bool:
         """Whether all between the guard pages and the buffer is still poison."""
-        margins = (
-            self.memory[_PAGE_BYTES : self.start],
-            self.memory[self.start + self.size_bytes : -_PAGE_BYTES],
-        )
+        margins = self.memory[_PAGE_BYTES : self.start], self.memory[self.end : -_PAGE_BYTES]
         return all((margin == POISON).all() for margin in margins)
 
 
-class _FreshShelf(Shelf):
+@cache
+class _Heap:
+    """Gives the evaluator fenced memory, and notes whether any came back with its margins overwritten."""
+
     def __init__(self, side: str) -> None:
-        self.blocks = []
-        self.latest: Fenced | None = None
-        self._side = side
+        self.fences: dict[int, _Fenced] = {}
+        self.is_intact = True
 
-    def take(self, size_bytes: int) -> tuple[Block, Array]:
-        self.latest = block = Fenced(size_bytes, self._side)
-        return block, block.memory
+        def allocate(block: ctypes.Array[ctypes.c_int64], size_bytes: int, is_hot: int) -> None:
+            fenced = _Fenced(size_bytes, side)
+            self.fences[fenced.address] = fenced
+            block[Block.ADDRESS], block[Block.CAPACITY] = fenced.address, size_bytes
+
+        def release(block: ctypes.Array[ctypes.c_int64]) -> None:
+            if fenced := self.fences.pop(block[Block.ADDRESS], None):
+                self.is_intact &= fenced.is_intact()
+            block[Block.ADDRESS] = block[Block.CAPACITY] = 0
+
+        self.functions = {
+            Frame.ALLOCATE: ctypes.CFUNCTYPE(None, _WORDS, ctypes.c_int64, ctypes.c_int64)(allocate),
+            Frame.RELEASE: ctypes.CFUNCTYPE(None, _WORDS)(release),
+        }
 
 
-class GuardedCpu(Cpu):
-    """Runs on one thread, a launch at a time, so that each gets fresh scratch and is checked by itself."""
+class GuardedVariant(CpuVariant):
+    """Runs on one thread, a launch at a time, so that each gets fresh scratch. It reuses no memory."""
 
-    scratch_alignment = ALIGNMENT_BYTES
-
-    def __init__(self, objects: Mapping[str, Array], side: str) -> None:
+    def __init__(self, compiled: Compiled, evaluator: Evaluator, side: str) -> None:
         if side not in SIDES:
             raise OarlockError(f"OARLOCK_GUARD_PAGES must be one of {', '.join(SIDES)}, not {side!r}")
-        super().__init__(objects, threads=1)
-        self._side = side
-        self._shelves: list[_FreshShelf] = []
-        self.arenas = self.shelf()
+        self._side, self._heap = side, _Heap(side)
+        super().__init__(compiled, evaluator, threads=1)
 
-    def stages(self, program: Program) -> list[Stage]:
-        return split(program, most_launches=1, use_arena=False)
+    def _make_table(self) -> Table:
+        return Table.of(self.compiled.program, is_guarded=True)
 
-    def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
-        known = len(self._shelves)
-        run = super().segment(stage, shapes)
-        shelves = [self._shelves[0], *self._shelves[known:]]
+    def _host(self) -> dict[int, int]:
+        functions = self._heap.functions.items()
+        addresses = {
+            field: ctypes.cast(function, ctypes.c_void_p).value or 0 for field, function in functions
+        }
+        return {**super()._host(), **addresses, Frame.IS_GUARDED: 1}
 
-        def run_and_check(tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
-            run(tensors, sizes, timings)
-            for shelf in shelves:
-                block, shelf.latest = shelf.latest, None
-                assert not block or block.is_intact(), f"{stage.launches[0].work} wrote outside a buffer"
-
-        return run_and_check
-
-    def shelf(self) -> Shelf:
-        self._shelves.append(_FreshShelf(self._side))
-        return self._shelves[-1]
-
-    def empty(self, shape: tuple[int, ...], dtype: DType, alignment: int = ALIGNMENT_BYTES) -> Array:
-        return Fenced(math.prod(shape) * dtype.itemsize, self._side, alignment).array(shape, dtype)
-
-    def keep(self, constant: Array) -> Array:
-        return self.upload(constant)
-
-    def borrow(self, array: Array) -> Any:
-        """An input is aligned only to its elements, so it touches the guard page."""
-        copy = self.empty(array.shape, array.dtype, array.itemsize)
-        copy[...] = array
+    def _keep(self, constant: Array, alignment: int = ALIGNMENT_BYTES) -> Array:
+        fenced = _Fenced(constant.nbytes, self._side, alignment)
+        copy = np.ndarray(constant.shape, constant.dtype, fenced.memory, fenced.start)
+        copy[...] = constant
         return copy
+
+    def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
+        """An input is aligned only to its elements, so it touches the guard page."""
+        try:
+            return [y.copy() for y in super().run([self._keep(x, x.itemsize) for x in arrays], timings)]
+        finally:
+            self._idle.clear()
+            for spares in self._spares:
+                spares.clear()
+            is_intact, self._heap.is_intact = self._heap.is_intact, True
+            assert is_intact, "a kernel wrote outside a buffer"

@@ -1,4 +1,4 @@
-"""Aligned blocks of memory, and shelves that hand a block out again once nothing refers to it."""
+"""Aligned blocks of memory, for weights and for copies of inputs."""
 
 from __future__ import annotations
 
@@ -18,19 +18,13 @@ from oarlock.machine import limits
 from oarlock.program import ALIGNMENT_BYTES, aligned
 
 HUGE_PAGE_BYTES = 2 << 20
-LARGEST_KEPT_BYTES = 1 << 30
 
 _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
 _HEAVY_BYTES = 2 << 20  # for fewer weights, a collection costs more than it frees
-_SWEEP_PERIOD = 64
-_MOST_WASTE = 4
-_DATA_POINTER_AT = object.__basicsize__  # NumPy's ABI puts it first after the object header
-_read_pointer = ctypes.c_size_t.from_address
 
 
 def address_of(array: Array) -> int:
-    """`array.ctypes.data` in a tenth of the time."""
-    return _read_pointer(id(array) + _DATA_POINTER_AT).value
+    return array.ctypes.data
 
 
 def out_of_memory(size_bytes: int) -> InputError:
@@ -52,12 +46,11 @@ class Block:
     Huge pages spare the TLB, and map evenly onto the cache. What `is_hot` is rounded up to whole ones.
     """
 
-    __slots__ = ("address", "is_wanted", "memory", "size_bytes", "start")
+    __slots__ = ("address", "memory", "size_bytes", "start")
 
     def __init__(self, size_bytes: int, is_hot: bool = False) -> None:
         require_room(size_bytes)
         self.size_bytes = size_bytes
-        self.is_wanted = True
         if is_hot and size_bytes >= HUGE_PAGE_BYTES // 8:
             size_bytes = aligned(size_bytes, HUGE_PAGE_BYTES)
         alignment = HUGE_PAGE_BYTES if size_bytes >= HUGE_PAGE_BYTES else ALIGNMENT_BYTES
@@ -81,6 +74,12 @@ def _allocate(size_bytes: int) -> Array:
     if size_bytes < _SMALLEST_MAPPED_BYTES:
         return np.zeros(size_bytes, np.uint8)
     return np.ndarray(size_bytes, np.uint8, mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY))
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = Block(array.nbytes).array(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def join(buffers: list[Any]) -> Array:
@@ -108,56 +107,3 @@ def _trim_heap() -> None:
     """glibc keeps freed pages until it is asked for them."""
     if sys.platform == "linux" and (trim := getattr(ctypes.pythonapi, "malloc_trim", None)):
         trim(0)
-
-
-def _count_references(block: Block) -> int:
-    memory = block.memory
-    return sys.getrefcount(memory)
-
-
-_UNUSED = _count_references(Block(0))
-
-
-class Shelf:
-    """Blocks for one purpose, such as an output, since touching fresh pages costs ten times a fill.
-
-    A block is in use for as long as anything else refers to its `memory`, so there is nothing to give
-    back, and no interruption can leak one. A block that has long been idle or mostly empty is dropped.
-    """
-
-    def __init__(self, capacity: int, is_for_keeps: bool) -> None:
-        """What `is_for_keeps` goes to the user, so a small array must not hold a large block."""
-        self.blocks: list[Block] = []
-        self._capacity = capacity
-        self._is_for_keeps = is_for_keeps
-        self._until_sweep = _SWEEP_PERIOD
-
-    def take(self, size_bytes: int) -> tuple[Block, Array]:
-        """A block, and the reference that reserves it. Two threads that race for one both pass it by."""
-        self._until_sweep -= 1
-        if self._until_sweep < 0:
-            self._sweep()
-        for block in self.blocks:
-            memory = block.memory
-            if sys.getrefcount(memory) == _UNUSED and size_bytes <= block.size_bytes:
-                is_snug = block.size_bytes <= _MOST_WASTE * size_bytes + ALIGNMENT_BYTES
-                if is_snug or not self._is_for_keeps:
-                    block.is_wanted |= is_snug
-                    return block, memory
-            del memory  # or the block would look busy, and stay
-        return self._add(size_bytes)
-
-    def _add(self, size_bytes: int) -> tuple[Block, Array]:
-        """The new block replaces idle smaller ones. It has room to spare, for sizes that creep up."""
-        self.blocks = [b for b in self.blocks if b.size_bytes > size_bytes or _count_references(b) != _UNUSED]
-        block = Block(size_bytes + size_bytes // 16, is_hot=not self._is_for_keeps)
-        memory = block.memory
-        if size_bytes <= LARGEST_KEPT_BYTES:
-            self.blocks = [*self.blocks, block][-self._capacity :]
-        return block, memory
-
-    def _sweep(self) -> None:
-        self._until_sweep = _SWEEP_PERIOD
-        self.blocks = [block for block in self.blocks if block.is_wanted]
-        for block in self.blocks:
-            block.is_wanted = False

@@ -37,7 +37,7 @@ class Variants(Protocol):
         """The variant for the contents of these inputs."""
 
     def retry(
-        self, variant: Variant, failure: GuardFailed, arrays: Sequence[Array], timings: list[Timing] | None
+        self, variant: Variant, failure: GuardFailed, arrays: list[Array], timings: list[Timing] | None
     ) -> list[Array]:
         """Runs inputs that failed a guard of `variant`, or says why nothing can."""
 

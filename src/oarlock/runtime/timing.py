@@ -12,14 +12,17 @@ from oarlock.program import Work
 
 @dataclass(frozen=True)
 class Timing:
-    """How long one launch or host call took. Every size in `work` is a number."""
+    """How long all the `calls` of one launch took. Every size in `work` is a number, and is for one call."""
 
     work: Work
     tasks: int
     seconds: float
+    calls: int = 1
 
     @classmethod
-    def of(cls, work: Work, sizes: Mapping[Symbol, int], tasks: int, seconds: float) -> Timing:
+    def of(
+        cls, work: Work, sizes: Mapping[Symbol, int], tasks: int, seconds: float, calls: int = 1
+    ) -> Timing:
         concrete = replace(
             work,
             operands=tuple(operand.substitute(sizes) for operand in work.operands),
@@ -28,4 +31,4 @@ class Timing:
             traffic_bytes=substitute(work.traffic_bytes, sizes),
             cycles=substitute(work.cycles, sizes),
         )
-        return cls(concrete, tasks, seconds)
+        return cls(concrete, tasks, seconds, calls)

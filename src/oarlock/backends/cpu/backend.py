@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from oarlock import ops
 from oarlock.backends.cpu import algorithms, dense
+from oarlock.backends.cpu.control import control_step
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.loops import nest_kernel
 from oarlock.backends.cpu.loops.sequential import scan, scatter
@@ -20,6 +21,7 @@ from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.repeats import Repeats
 from oarlock.backends.fusion.sites import Site
+from oarlock.backends.interface import CompileRegion
 from oarlock.errors import Unsupported
 from oarlock.ir import Graph, Op
 from oarlock.program import Step
@@ -48,16 +50,15 @@ class CpuBackend:
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
         return group_into_chains(plan.sites, plan.outputs, self.isa)
 
-    def runs_on_host(self, op: Op) -> bool:
-        return op.on_host and type(op) not in KERNELS
-
-    def launches(self, part: Site | Chain) -> Iterable[Step]:
+    def steps(self, part: Site | Chain, compile_region: CompileRegion) -> Iterable[Step]:
         if isinstance(part, Chain):
             return self._repeats.launches(
                 [x.site for x in part.layers], lambda: [rings.launch(part, self.isa)]
             )
         if part.anchor is None:
             return self._repeats.launches([part], lambda: nest_kernel.launches(part, self.isa))
+        if step := control_step(part, compile_region):
+            return [step]
         op = part.anchor.op
         if isinstance(op, dense.Dense):
             return self._repeats.launches([part], lambda: [op.launch(part, self.isa)])

@@ -2,11 +2,10 @@
 
 Every kernel is the function
 
-    void kernel(int64 *arguments, int64 *bases, int64 begin, int64 end, int8 *scratch)
+    void kernel(int64 *arguments, int64 *frame, int64 begin, int64 end, int8 *scratch)
 
-which does tasks [begin, end). `arguments` holds `Launch.arguments` in order. A size takes one slot. A buffer
-takes two: an index into `bases`, which holds addresses, and an offset in bytes from that address. So the
-arguments of a plan never change, and a run fills in `bases` alone. `bases[0]` is itself the error word.
+which does tasks [begin, end). `arguments` names the registers of the frame that hold `Launch.arguments`, in
+order: one for a size, and for a buffer two, whose sum is its address. So `arguments` never changes.
 """
 
 from __future__ import annotations
@@ -16,12 +15,13 @@ from typing import Self
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
-from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
+from oarlock.backends.loopnest.kernel import BaseKernel
 from oarlock.ir import Size
 from oarlock.ir.sizes import ceil_div
 from oarlock.lang import Index, Ptr, Val
 from oarlock.machine import costs
-from oarlock.program import ALIGNMENT_BYTES, Buffer, Launch, Work
+from oarlock.program import ALIGNMENT_BYTES, SYMBOL, Buffer, Launch, Work
+from oarlock.program.records import Frame
 
 
 class Kernel(BaseKernel[Isa]):
@@ -33,16 +33,16 @@ class Kernel(BaseKernel[Isa]):
     def __enter__(self) -> Self:
         words = lang.Pointer(lang.i64)
         function = self.module.function(SYMBOL, [words, words, lang.i64, lang.i64, lang.Pointer(lang.u8)])
-        self._slots, self._bases, self.begin, self.end, self._scratch = self._context.enter_context(function)
+        self._slots, self._frame, self.begin, self.end, self._scratch = self._context.enter_context(function)
         return self
 
-    def _next_slot(self) -> Val:
-        word: Val = self._slots[0]
+    def _next_word(self) -> Val:
+        word: Val = self._frame[self._slots[0]]
         self._slots += 1
         return word
 
     def _receive_size(self, size: Size) -> Val:
-        return self._next_slot()
+        return self._next_word()
 
     def _receive_buffer(self, buffer: Buffer) -> Ptr:
         if buffer.private:
@@ -50,7 +50,7 @@ class Kernel(BaseKernel[Isa]):
             self.scratch_bytes += ceil_div(buffer.size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
             return start.view(buffer.dtype)
         self.arguments.append(buffer)
-        return lang.pointer_at(self._bases[self._next_slot()] + self._next_slot(), buffer.dtype)
+        return lang.pointer_at(self._next_word() + self._next_word(), buffer.dtype)
 
     def launch(self, tasks: Size, work: Work, cycles: Size | None = None) -> Launch:
         """`cycles` are those of its instructions, by default of its flops. Those of its traffic are added."""
@@ -58,4 +58,4 @@ class Kernel(BaseKernel[Isa]):
         return super().launch(tasks, replace(work, cycles=busy + costs.traffic(self.isa, work.traffic_bytes)))
 
     def fail(self, code: Index) -> None:
-        self._bases.atomic_store(code, "monotonic")
+        (self._frame + Frame.STATUS).atomic_store(code, "monotonic")

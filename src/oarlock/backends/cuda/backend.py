@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from oarlock import ops
 from oarlock.backends.cuda.depthwise import depthwise, is_depthwise
@@ -17,9 +19,10 @@ from oarlock.backends.fusion.grouping import Schedule
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.geometry import without_dilated_strides
+from oarlock.backends.interface import CompileRegion
 from oarlock.backends.loopnest.nests import Nest
-from oarlock.ir import Graph, Node, Op, Value
-from oarlock.program import Launch
+from oarlock.ir import Graph, Node, Value, regions
+from oarlock.program import Buffer, HostCall, Launch, Step, View
 
 _PRODUCTS = (ops.MatMul, ops.Conv, ops.ConvTranspose, ops.ConvFilterGradient)
 _KERNELS = {ops.Scan: scan, ops.Scatter: scatter, ops.ArgSort: argsort} | dict.fromkeys(
@@ -56,6 +59,13 @@ def _write(site: Site, gpu: Gpu, facts: Facts) -> Iterator[GridLaunch]:
         yield from _KERNELS[type(site.anchor.op)](site, gpu, facts)
 
 
+def _constant_if_empty(view: View) -> View:
+    """No kernel ever makes a buffer without elements."""
+    if view.buffer.count != 0:
+        return view
+    return replace(view, buffer=Buffer(view.dtype, 0, np.empty(0, view.dtype)))
+
+
 class CudaBackend:
     """Its programs run on any GPU."""
 
@@ -74,9 +84,13 @@ class CudaBackend:
     def join(self, plan: Schedule) -> Iterable[Site]:
         return plan.sites
 
-    def runs_on_host(self, op: Op) -> bool:
-        return op.on_host
-
-    def launches(self, part: Site) -> Iterable[Launch]:
+    def steps(self, part: Site, compile_region: CompileRegion) -> Iterable[Step]:
+        if (node := part.anchor) and node.op.on_host:
+            inputs, outputs = (
+                map(_constant_if_empty, part.operands),
+                (part.views[y].buffer for y in node.outputs),
+            )
+            programs = (compile_region(region, 0) for region in regions(node.op).values())
+            return [HostCall(node, tuple(inputs), tuple(outputs), tuple(programs))]
         buffers = tuple(dict.fromkeys(view.buffer for view in part.views.values()))
         return [SiteLaunch("", buffers, part.result.type.count, 0, part.work("chosen for each shape"), part)]

@@ -13,14 +13,14 @@ from oarlock import lang
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.gpu import GLOBAL, VECTOR_BYTES, Gpu
 from oarlock.backends.loopnest.formulas import Apply, Formula, Load, Memory, Store
-from oarlock.backends.loopnest.kernel import SYMBOL, BaseKernel
+from oarlock.backends.loopnest.kernel import BaseKernel
 from oarlock.backends.loopnest.scope import Scope
 from oarlock.ir import DType, Expr, Size, Symbol
 from oarlock.ir.sizes import slope
 from oarlock.lang import Index, Ptr, Val, i32, i64, u32, u64
 from oarlock.lang.emitter import Name
 from oarlock.lang.floats import bits_of
-from oarlock.program import Buffer, Launch, Work
+from oarlock.program import SYMBOL, Buffer, Launch, Work
 
 #: Where a kernel reports a bad input.
 ERROR_WORD = Buffer(i64, 1)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oarlock.backends.fusion import views
+from oarlock import ops
+from oarlock.backends.fusion import in_place, views
 from oarlock.backends.fusion.accesses import INLINABLE, is_immediate
 from oarlock.backends.fusion.placement import Anchors, Fusion, copy_of
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Constant, Graph, Input, Node, Value, regions
+from oarlock.ir import Constant, Graph, Guard, Input, Node, Value
 from oarlock.passes.rounding import Rounding
-from oarlock.program import Buffer, HostCall, Program, View
+from oarlock.program import Growth, View
 
 
 @dataclass(frozen=True)
@@ -23,38 +24,30 @@ class Schedule:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     sites: tuple[Site, ...]
+    guards: tuple[Guard, ...]
+    growths: tuple[Growth, ...]
 
 
-def schedule(graph: Graph, anchors: Anchors) -> Schedule:
-    """The sites of a lowered graph."""
-    graph = _with_own_outputs(graph)
-    scheduler = _Scheduler(Fusion(graph, anchors), Rounding(graph, anchors.types))
-    sites = tuple(site for node in graph.nodes for site in scheduler.visit(node))
-    inputs, outputs = (tuple(scheduler.views[x] for x in values) for values in (graph.inputs, graph.outputs))
-    return Schedule(inputs, outputs, sites)
+def schedule(graph: Graph, anchors: Anchors, carried: int = 0) -> Schedule:
+    """The sites of a lowered graph. If it is a loop's body, its first `carried` inputs are the state."""
+    graph = _with_own_outputs(graph, carried)
+    places, growths = in_place.state_places(graph, carried)
+    scheduler = _Scheduler(Fusion(graph, anchors, places), Rounding(graph, anchors.types))
+    sites = [site for node in graph.nodes for site in scheduler.visit(node)]
+    inputs, outputs = ([scheduler.views[x] for x in values] for values in (graph.inputs, graph.outputs))
+    if names := in_place.scatter_in_place(sites, inputs, outputs, carried):
+        outputs = [in_place.renamed(view, names) for view in outputs]
+        sites = [replace(s, views={x: in_place.renamed(v, names) for x, v in s.views.items()}) for s in sites]
+    return Schedule(tuple(inputs), tuple(outputs), tuple(sites), graph.guards, growths)
 
 
-def host_call(site: Site, compile_region: Callable[[Graph], Program]) -> HostCall:
-    node = site.anchor
-    assert node is not None
-    outputs = tuple(site.views[value].buffer for value in node.outputs)
-    inputs = tuple(map(_constant_if_empty, site.operands))
-    return HostCall(node, inputs, outputs, tuple(map(compile_region, regions(node.op).values())))
-
-
-def _constant_if_empty(view: View) -> View:
-    """No kernel ever makes a buffer without elements."""
-    if view.buffer.count != 0:
-        return view
-    return replace(view, buffer=Buffer(view.dtype, 0, np.empty(0, view.dtype)))
-
-
-def _with_own_outputs(graph: Graph) -> Graph:
-    """An output that is an input, a constant or another output becomes a copy."""
+def _with_own_outputs(graph: Graph, carried: int) -> Graph:
+    """An output that is an input, a constant or another output becomes a copy, but for unchanged state."""
+    unchanged = {i for i, x in enumerate(graph.inputs[:carried], 1) if graph.outputs[i] is x}
     outputs: dict[Value, None] = {}
-    for value in graph.outputs:
+    for i, value in enumerate(graph.outputs):
         is_shared = value in outputs or isinstance(value.op, Input | Constant)
-        outputs[copy_of(value) if is_shared else value] = None
+        outputs[copy_of(value) if is_shared and i not in unchanged else value] = None
     if tuple(outputs) == graph.outputs:
         return graph
     return Graph(graph.inputs, list(outputs), guards=graph.guards, binders=graph.binders)
@@ -71,7 +64,7 @@ class _Scheduler:
         """The sites that are due once `node` is reached."""
         fusion, op, value = self.fusion, node.op, node.outputs[0]
         if isinstance(op, Input):
-            self.views[value] = View.allocate(value.type)
+            self.views[value] = fusion.places.get(value) or View.allocate(value.type)
         elif isinstance(op, Constant):
             self.views[value] = View.allocate(value.type, np.asarray(op.array, order="C"))
         elif value in fusion.assembled:
@@ -93,14 +86,20 @@ class _Scheduler:
     ) -> Iterator[Site]:
         nodes, reads = self._cone(result, anchor)
         own = {x: self.views[x] for x in reads}
-        for x in self.fusion.anchors.unit_strided(anchor) if anchor else ():
-            if not views.has_unit_stride(own[x]):
-                own[x] = View.allocate(x.type)
-                yield from self._site(copy_of(x), own[x])
+        for x in self._misplaced(anchor, own) if anchor else ():
+            own[x] = View.allocate(x.type)
+            yield from self._site(copy_of(x), own[x])
         written = {x: self.fusion.places[x] for x in result.node.outputs if x is not result} | {result: place}
         self.views.update(written)
         if result.op.on_host or 0 not in result.shape:
             yield Site(anchor, result, reads, own | written, nodes, self.rounding, moves)
+
+    def _misplaced(self, anchor: Node, places: Mapping[Value, View]) -> list[Value]:
+        """The operands whose strides the anchor cannot take."""
+        if isinstance(anchor.op, ops.Control):
+            return [x for x in dict.fromkeys(anchor.inputs) if not views.is_row_major(places[x])]
+        strided = dict.fromkeys(self.fusion.anchors.unit_strided(anchor))
+        return [x for x in strided if not views.has_unit_stride(places[x])]
 
     def _cone(self, result: Value, anchor: Node | None) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
         """The nodes between `result` and memory, and the values in memory that they read."""

@@ -7,7 +7,7 @@ own. What is stored may be placed inside the memory of the concatenation or resh
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from oarlock import ops
@@ -35,14 +35,15 @@ class Anchors:
 class Fusion:
     """The decisions for one graph."""
 
-    def __init__(self, graph: Graph, anchors: Anchors) -> None:
+    def __init__(self, graph: Graph, anchors: Anchors, states: Mapping[Value, View]) -> None:
+        """`states` are the places of a loop's state, before and after a trip, where they share a buffer."""
         self.anchors = anchors
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         found = find_epilogues(graph, anchors.types, self.order)
         #: By the value that each ends in.
         self.epilogues = {epilogue.values[-1]: epilogue for epilogue in found}
         #: Where the values that have memory of their own are.
-        self.places = {output: View.allocate(output.type) for output in graph.outputs}
+        self.places = {output: View.allocate(output.type) for output in graph.outputs} | dict(states)
         #: The values that are in place once their operands are: concatenations, and some reshapes.
         self.assembled: set[Value] = set()
         #: The copies that complete a concatenation.
@@ -52,6 +53,7 @@ class Fusion:
 
         self._in_epilogue = {value for epilogue in found for value in epilogue.values[:-1]}
         self._bound_at = {symbol: self.order[node] for symbol, node in graph.binders.items()}
+        self._extents = {view.buffer: view.shape for view in states.values()}  # after the trip
         self._uses = Uses(graph.nodes, self.epilogues)
         self._wanted: dict[Value, bool] = {}  # as a view; and whether with unit stride
         self._strided: dict[Value, View] = {}
@@ -110,7 +112,7 @@ class Fusion:
         parts = value.node.inputs
         for part, start in zip(parts, sizes.offsets(part.shape[axis] for part in parts)):
             place = views.part_of(view, axis, start, part.shape)
-            if not self._place(part, place):
+            if self.places.get(part) != place and not self._place(part, place):
                 copy = copy_of(part)
                 self.copies[value].append(copy)
                 self.places[copy] = place
@@ -130,7 +132,8 @@ class Fusion:
         """Has a kernel store `value` in `view`, unless it has a place or `view`'s size is not yet known."""
         if value in self.places or isinstance(value.op, Input | Constant) or value.op.on_host:
             return False
-        needed = sizes.symbols_of((view.buffer.count, view.offset, *view.strides))
+        extent = self._extents.get(view.buffer, [view.buffer.count])
+        needed = sizes.symbols_of((*extent, view.offset, *view.strides))
         if any(self._bound_at.get(symbol, -1) > self.order[value.node] for symbol in needed):
             return False
         self.places[value] = view

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from oarlock import ops
 from oarlock.backends.fusion.accesses import loop_index
-from oarlock.ir import Op, Shape, Size, Symbol, Value, sizes
+from oarlock.ir import Op, Shape, Size, Symbol, Value, row_major_strides, sizes
 from oarlock.program import View
 
 
@@ -41,6 +41,15 @@ def inverse(value: Value) -> ops.IndexMap | None:
 
 def has_unit_stride(view: View) -> bool:
     return not view.shape or view.strides[-1] == 1 or view.shape[-1] == 1 or 0 in view.shape
+
+
+def is_row_major(view: View) -> bool:
+    axes = zip(view.shape, view.strides, row_major_strides(view.shape), strict=True)
+    return 0 in view.shape or all(size == 1 or stride == packed for size, stride, packed in axes)
+
+
+def fills_buffer(view: View) -> bool:
+    return view.offset == 0 and is_row_major(view) and view.buffer.count == sizes.product(view.shape)
 
 
 def is_written_in_order(view: View) -> bool:

@@ -22,9 +22,6 @@ from oarlock.ir.sizes import (
 from oarlock.lang import Index, Ptr, Val
 from oarlock.program import Buffer, Launch, Work
 
-SYMBOL = "kernel"
-
-
 TargetT = TypeVar("TargetT", bound=lang.Target)
 
 

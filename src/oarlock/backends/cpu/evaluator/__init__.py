@@ -1,1 +1,13 @@
-"""The native code that runs any program, written in the kernel language."""
+"""The native code that runs any program, written in the kernel language. It is compiled once, and cached."""
+
+from oarlock import lang
+from oarlock.backends.cpu.evaluator import binding, blocks, instructions, scheduler
+from oarlock.backends.cpu.isa import Isa
+
+
+def write_evaluator(isa: Isa) -> str:
+    """A module with `evaluate(frame)`, `serve(worker)` for worker threads, and what binds them to Python."""
+    module = lang.Module(isa)
+    for part in blocks, scheduler, instructions, binding:
+        part.define(module)
+    return module.text()

@@ -1,15 +1,16 @@
-"""The native code that runs a table of steps on a team of threads, written in the kernel language.
+"""Runs a segment on a team of threads.
 
-`DONE` counts the finished tasks of all the jobs that ever ran on a bench. A step may begin once it reaches
-the sum of those before, so no thread leads another. Each seat has the same contiguous share of every step,
-which keeps its rows in its own cache. It claims that share from the front in shrinking runs, and then takes
-from the back of the others'.
+`DONE` counts the finished tasks of all the jobs that ever ran in a job slot. A step may begin once it reaches
+the sum of those before, so no thread leads another. Each worker slot has the same contiguous share of every
+step, which keeps its rows in its own cache. It claims that share from the front in shrinking runs, and then
+takes from the back of the others'.
 
 A step ends when its tasks are done, not when its threads arrive, so a sleeping or descheduled worker that
 has claimed nothing delays nobody. Such a worker may wake long after the job is over. It is then harmless:
-steps have rising serial numbers, so its claims fail, and it reads the job only while it holds a claim.
+steps have rising serial numbers, so its claims fail, and it reads the frame only while it holds a claim.
+Once a run has failed or been interrupted, the tasks that are left are counted but not done.
 
-A kernel may resume where its last call stopped: the first int64 of a seat's scratch is 0 at the seat's
+A kernel may resume where its last call stopped: the first int64 of a slot's scratch is 0 at the slot's
 first call in each step, and the scratch is left alone between its calls in that step.
 """
 
@@ -20,83 +21,115 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from oarlock import lang
-from oarlock.backends.cpu.isa import Isa
-from oarlock.lang import Index, Ptr, Val, i32, i64, loop, register, when
+from oarlock.backends.cpu.evaluator.words import WORDS, fail, follow, read, write
+from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
 from oarlock.program.records import (
     LINE,
     MOST_JOBS,
-    Bench,
-    Job,
+    Activity,
+    Block,
+    Frame,
+    JobSlot,
     Pool,
     Row,
-    Seat,
-    State,
+    Segment,
+    Status,
     Worker,
+    WorkerSlot,
 )
 
-_WORDS = lang.Pointer(i64)
+#: The most work between two looks at whether the run is to stop: a few milliseconds.
+PIECE_CYCLES = 1 << 23
+_CLOCK_CYCLES = 1 << 18  # the work between two looks at the clock
+_CALL_CYCLES = 200
 _NAP_MICROSECONDS = 50
 _MOST_SLICES = 32  # of one share: anything finer is not worth stealing
 _SLICE_BITS = _MOST_SLICES.bit_length()
 
 
-def write_scheduler(isa: Isa) -> str:
-    """A module with `run(job)` for callers, `serve(worker)` for worker threads, and the clock `ticks()`."""
-    module = lang.Module(isa)
-    with module.function("share", [_WORDS, *[i64] * 7]) as (bench, seat, seats, *step):
-        _share(bench, seat, seats, _Step(*step))
-    with module.function("ticks", [], i64):
-        lang.ret(lang.cycle_counter())
-    with module.function("run", [_WORDS], i64) as (job,):
-        _run(job)
-    with module.function("serve", [_WORDS]) as (worker,):
+def define(module: lang.Module) -> None:
+    with module.function("look_up", [WORDS]) as (frame,):
+        _look_up(frame)
+    with module.function("run_tasks", [WORDS, WORDS, i64, i64, i64]) as arguments:
+        _run_tasks(*arguments)
+    with module.function("share", [WORDS, *[i64] * 7]) as (job, slot, workers, *step):
+        _share(job, slot, workers, _Step(*step))
+    with module.function("run_segment", [WORDS, i64]) as arguments:
+        _run_segment(*arguments)
+    with module.function("serve", [WORDS]) as (worker,):
         _serve(worker)
-    return module.text()
 
 
-def _follow(record: Ptr, field: Index) -> Ptr:
-    return lang.pointer_at(record[field], i64)
+def spend(frame: Ptr, cycles: Index) -> None:
+    """Counts work on the caller's thread, which now and then asks the host whether to go on."""
+    frame[Frame.BUDGET] -= cycles
+    with when(frame[Frame.BUDGET] < 0):
+        lang.call("look_up", None, frame)
 
 
-def _read(record: Ptr, field: Index) -> Val:
-    return (record + field).atomic_load()
+def _look_up(frame: Ptr) -> None:
+    frame[Frame.BUDGET], deadline = _CLOCK_CYCLES, frame[Frame.DEADLINE]
+    with when(lang.cycle_counter() > deadline):
+        with when((deadline != 0) & (read(frame, Frame.STATUS) == 0)):
+            with when(lang.call(frame[Frame.POLL], i64, frame) != 0):
+                fail(frame, Status.INTERRUPTED)
+        frame[Frame.DEADLINE] = lang.cycle_counter() + follow(frame, Frame.POOL)[Pool.POLL_TICKS]
 
 
-def _write(record: Ptr, field: Index, value: Index) -> None:
-    (record + field).atomic_store(value)
+def _segment(frame: Ptr) -> Ptr:
+    return frame + frame[Frame.SEGMENT]
 
 
-def _row(job: Ptr, step: Index) -> Ptr:
-    return _follow(job, Job.TABLE) + step * Row.WORDS
+def _row(frame: Ptr, step: Index) -> Ptr:
+    return _segment(frame) + Segment.ROWS + step * Row.WORDS
 
 
-def _seat(bench: Ptr, seat: Index) -> Ptr:
-    return bench + Bench.SEATS + seat * LINE
+def _worker_slot(job: Ptr, slot: Index) -> Ptr:
+    return job + JobSlot.WORKER_SLOTS + slot * LINE
 
 
-def _scratch(job: Ptr, seat: Index) -> Ptr:
-    return lang.pointer_at(job[Job.SCRATCH] + seat * job[Job.SCRATCH_BYTES], i64)
+def _job_slot(pool: Ptr, index: Index) -> Ptr:
+    return pool + Pool.JOB_SLOTS + index * JobSlot.WORDS
 
 
-def _reset_scratch(job: Ptr, seat: Index) -> None:
-    with when(job[Job.SCRATCH_BYTES] > 0):
-        _scratch(job, seat)[0] = 0
+def _scratch(frame: Ptr, slot: Index) -> Ptr:
+    segment = _segment(frame)
+    offset = segment[Segment.SCRATCH_AT] + slot * segment[Segment.SCRATCH_BYTES]
+    return lang.pointer_at(frame[Frame.ARENA + Block.ADDRESS] + offset, i64)
 
 
-def _run_tasks(job: Ptr, step: Index, seat: Index, begin: Index, end: Index) -> None:
-    row = _row(job, step)
-    arguments = _follow(job, Job.TABLE) + row[Row.ARGUMENTS]
-    lang.call(row[Row.KERNEL], None, arguments, job + Job.BASES, begin, end, _scratch(job, seat))
+def _reset_scratch(frame: Ptr, slot: Index) -> None:
+    with when(_segment(frame)[Segment.SCRATCH_BYTES] > 0):
+        _scratch(frame, slot)[0] = 0
+
+
+def _run_tasks(frame: Ptr, row: Ptr, slot: Val, begin: Val, end: Val) -> None:
+    arguments, piece = follow(frame, Frame.TABLE) + row[Row.ARGUMENTS], row[Row.PIECE]
+    with loop(begin, end, piece) as first:
+        with when(read(frame, Frame.STATUS) != 0):
+            lang.ret()
+        last = lang.minimum(first + piece, end)
+        lang.call(row[Row.KERNEL], None, arguments, frame, first, last, _scratch(frame, slot))
+        with when(read(frame, Frame.STATUS) == Status.BAD_INDEX):
+            write(frame, Frame.DETAIL, (row.address() - frame.address()) >> 3)
+        with when(slot == 0):
+            spend(frame, row[Row.CYCLES] + _CALL_CYCLES)
+
+
+def _stamp(frame: Ptr, row: Ptr) -> None:
+    """Notes the time for a profile. Of the threads that share a step, the last to finish counts."""
+    with when(frame[Frame.IS_PROFILED] != 0):
+        (row + Row.ENDED_AT).atomic_update("max", lang.cycle_counter())
 
 
 def _spin_until(ready: Callable[[], Val], pool: Ptr) -> Val:
-    """Waits for `ready`, but no longer than the pool's patience. Says whether it came."""
-    deadline, came = lang.cycle_counter() + pool[Pool.PATIENCE_TICKS], register(False)
-    with lang.forever():
-        came.set(ready())
-        lang.break_if(came.get())
-        lang.break_if(lang.cycle_counter() > deadline)
-        lang.spin_hint()
+    """Waits for `ready`, but not for long. Says whether it came."""
+    came = register(ready())
+    with when(~came.get()):
+        deadline = lang.cycle_counter() + pool[Pool.SPIN_TICKS]
+        with lang.while_loop(lambda: ~came.get() & (lang.cycle_counter() < deadline)):
+            lang.spin_hint()
+            came.set(ready())
     return came.get()
 
 
@@ -108,27 +141,31 @@ class _Step(NamedTuple):
     grain: Index
 
 
-def _share(bench: Ptr, seat: Val, seats: Val, step: _Step) -> None:
-    """Does whatever is left of a step, beginning with the seat's own share."""
+def _share(job: Ptr, slot: Val, workers: Val, step: _Step) -> None:
+    """Does whatever is left of a step, beginning with the slot's own share."""
     has_begun = register(False)
-    with loop(seats) as turn:
-        with when(turn > 1), when(_read(bench, Bench.DONE) >= step.start + step.tasks):
+    with loop(workers) as turn:
+        with when(turn > 1), when(read(job, JobSlot.DONE) >= step.start + step.tasks):
             lang.ret()
-        owner = lang.where(seat + turn < seats, seat + turn, seat + turn - seats)
-        low, high = (lang.ceil_div(step.tasks * s, seats) for s in (owner, owner + 1))
+        owner = lang.where(slot + turn < workers, slot + turn, slot + turn - workers)
+        low, high = (lang.ceil_div(step.tasks * s, workers) for s in (owner, owner + 1))
         finished = register(0)
-        with _claims(_seat(bench, owner) + Seat.CLAIMS, step, high - low, turn == 0) as (begin, end):
-            job = _follow(bench, Bench.JOB)
+        with _claims(_worker_slot(job, owner) + WorkerSlot.CLAIMS, step, high - low, turn == 0) as (
+            begin,
+            end,
+        ):
+            frame = follow(job, JobSlot.FRAME)
             with when(~has_begun.get()):
-                _reset_scratch(job, seat)
+                _reset_scratch(frame, slot)
             has_begun.set(True)
-            _run_tasks(job, step.row, seat, low + begin, low + end)
+            lang.call("run_tasks", None, frame, _row(frame, step.row), slot, low + begin, low + end)
             finished.set(finished.get() + end - begin)
         with when(finished.get() > 0):
-            _stamp(_follow(bench, Bench.JOB), step.row + 1)
-            # A thief may have pulled the seat's line away. It comes back while DONE's line does.
-            _seat(bench, seat).prefetch(write=True)
-            before = (bench + Bench.DONE).atomic_add(finished.get())
+            frame = follow(job, JobSlot.FRAME)
+            _stamp(frame, _row(frame, step.row))
+            # A thief may have pulled the slot's line away. It comes back while DONE's line does.
+            _worker_slot(job, slot).prefetch(write=True)
+            before = (job + JobSlot.DONE).atomic_add(finished.get())
             with when(before + finished.get() == step.start + step.tasks):
                 lang.ret()
 
@@ -156,164 +193,153 @@ def _claims(word: Ptr, step: _Step, length: Index, from_front: Val | bool) -> It
             lang.break_if(count == back - front)
 
 
-def _run(job: Ptr) -> None:
-    """Runs the job on the calling thread, with help if a bench is free. Returns the failed step + 1, or 0."""
-    pool, free, failed = _follow(job, Job.POOL), register(MOST_JOBS), register(0)
-    with when(job[Job.SEATS] > 1):
+def _run_segment(frame: Ptr, segment: Val) -> None:
+    """On the calling thread, with help if it is wanted and a job slot is free."""
+    with when(frame[Frame.SEGMENT] != segment):  # an unchanged line stays in the workers' caches
+        frame[Frame.SEGMENT] = segment
+    pool, free, steps = follow(frame, Frame.POOL), register(MOST_JOBS), _segment(frame)[Segment.STEPS]
+    latest = register(0)
+    with when(frame[Frame.IS_PROFILED] != 0):
+        latest.set(lang.cycle_counter())
+    with when(_segment(frame)[Segment.WORKERS] > 1):
         free.set(0)
         with lang.while_loop(lambda: free.get() < MOST_JOBS):
-            lang.break_if((_bench(pool, free.get()) + Bench.TAKEN).compare_exchange(0, 1) == 0)
+            lang.break_if((_job_slot(pool, free.get()) + JobSlot.TAKEN).compare_exchange(0, 1) == 0)
             free.set(free.get() + 1)
-    with lang.float_mode():
-        _stamp(job, 0)
-        with when(free.get() < MOST_JOBS):
-            with when(_read(pool, Pool.BENCHES_USED) <= free.get()):
-                (pool + Pool.BENCHES_USED).atomic_update("max", free.get() + 1)
-            _run_together(job, pool, _bench(pool, free.get()))
-            failed.set(lang.where(job[Job.BASES] != 0, job[Job.STEPS], 0))
-        with lang.otherwise():
-            failed.set(_run_alone(job))
-    lang.ret(failed.get())
+    with when(free.get() < MOST_JOBS):
+        with when(read(pool, Pool.JOB_SLOTS_USED) <= free.get()):
+            (pool + Pool.JOB_SLOTS_USED).atomic_update("max", free.get() + 1)
+        _run_together(frame, pool, _job_slot(pool, free.get()))
+    with otherwise(), loop(steps) as step:
+        _run_alone(frame, _row(frame, step))
+    with when(frame[Frame.IS_PROFILED] != 0), loop(steps) as step:
+        row = _row(frame, step)
+        ended_at = lang.maximum(row[Row.ENDED_AT], latest.get())
+        row[Row.TICKS] += ended_at - latest.get()
+        row[Row.CALLS] += 1
+        latest.set(ended_at)
 
 
-def _bench(pool: Ptr, index: Index) -> Ptr:
-    return pool + Pool.BENCHES + index * Bench.WORDS
+def _run_alone(frame: Ptr, row: Ptr) -> None:
+    _reset_scratch(frame, 0)
+    lang.call("run_tasks", None, frame, row, 0, 0, row[Row.TASKS])
+    _stamp(frame, row)
 
 
-def _stamp(job: Ptr, index: Index) -> None:
-    """Notes the time for a profile. Of the threads that share a step, the last to finish counts."""
-    with when(job[Job.STAMPS] != 0):
-        (_follow(job, Job.STAMPS) + index).atomic_update("max", lang.cycle_counter())
-
-
-def _run_whole(job: Ptr, step: Index) -> None:
-    tasks = _row(job, step)[Row.TASKS]
-    with when(tasks > 0):
-        _reset_scratch(job, 0)
-        _run_tasks(job, step, 0, 0, tasks)
-    _stamp(job, step + 1)
-
-
-def _run_alone(job: Ptr) -> Val:
-    """Stops after the first step that fails."""
-    step = register(0)
-    with lang.while_loop(lambda: (step.get() < job[Job.STEPS]) & (job[Job.BASES] == 0)):
-        _run_whole(job, step.get())
-        step.set(step.get() + 1)
-    return lang.where(job[Job.BASES] != 0, step.get(), 0)
-
-
-def _run_together(job: Ptr, pool: Ptr, bench: Ptr) -> None:
+def _run_together(frame: Ptr, pool: Ptr, job: Ptr) -> None:
     """A step with one grain of tasks or less is the caller's alone, and counts as one task."""
-    steps, seats, serial = job[Job.STEPS], job[Job.SEATS], bench[Bench.STEPS_SO_FAR] + 1
-    done, published = register(_read(bench, Bench.DONE)), register(_read(bench, Bench.DONE))
+    steps, workers = _segment(frame)[Segment.STEPS], _segment(frame)[Segment.WORKERS]
+    serial = job[JobSlot.STEPS_SO_FAR] + 1
+    done, published = register(read(job, JobSlot.DONE)), register(read(job, JobSlot.DONE))
 
     def post(field: Index, value: Index) -> None:
-        with when(_read(bench, field) != value):  # an unchanged line stays in the workers' caches
-            _write(bench, field, value)
+        with when(read(job, field) != value):
+            write(job, field, value)
 
     with loop(steps) as step:
-        post(Bench.TASKS + step, _row(job, step)[Row.TASKS])
-        post(Bench.GRAINS + step, _row(job, step)[Row.GRAIN])
+        post(JobSlot.TASKS + step, _row(frame, step)[Row.TASKS])
+        post(JobSlot.GRAINS + step, _row(frame, step)[Row.GRAIN])
     for field, value in (
-        (Bench.STEPS, steps),
-        (Bench.SEAT_COUNT, seats),
-        (Bench.JOB, job.address()),
-        (Bench.START, done.get()),
-        (Bench.VACANCIES, seats - 1),
-        (Bench.OPENED, serial),
+        (JobSlot.STEPS, steps),
+        (JobSlot.WORKERS, workers),
+        (JobSlot.FRAME, frame.address()),
+        (JobSlot.START, done.get()),
+        (JobSlot.VACANCIES, workers - 1),
+        (JobSlot.OPENED, serial),
     ):
-        _write(bench, field, value)
+        write(job, field, value)
 
     with loop(steps) as step:
-        start, tasks, grain = done.get(), _row(job, step)[Row.TASKS], _row(job, step)[Row.GRAIN]
-        with when(_read(bench, Bench.VACANCIES) > 0):
-            _summon(pool, (bench + Bench.VACANCIES).atomic_update("xchg", 0))
+        start, row = done.get(), _row(frame, step)
+        tasks, grain = row[Row.TASKS], row[Row.GRAIN]
+        with when(read(job, JobSlot.VACANCIES) > 0):
+            _wake(pool, (job + JobSlot.VACANCIES).atomic_update("xchg", 0))
         with when(tasks <= grain):
-            _run_whole(job, step)
+            _run_alone(frame, row)
             done.set(start + 1)
-        with lang.otherwise():
+        with otherwise():
             with when(published.get() != start):
-                _write(bench, Bench.DONE, start)
-            lang.call("share", None, bench, 0, seats, *_Step(step, serial + step, start, tasks, grain))
-            _await_stragglers(pool, lambda: _read(bench, Bench.DONE) >= start + tasks)
+                write(job, JobSlot.DONE, start)
+            lang.call("share", None, job, 0, workers, *_Step(step, serial + step, start, tasks, grain))
+            _await_stragglers(frame, pool, lambda: read(job, JobSlot.DONE) >= start + tasks)
             done.set(start + tasks)
             published.set(start + tasks)
-    bench[Bench.STEPS_SO_FAR] += steps
-    _write(bench, Bench.DONE, done.get())
-    _write(bench, Bench.OPENED, 0)
-    _write(bench, Bench.TAKEN, 0)
+    job[JobSlot.STEPS_SO_FAR] += steps
+    write(job, JobSlot.DONE, done.get())
+    write(job, JobSlot.OPENED, 0)
+    write(job, JobSlot.TAKEN, 0)
 
 
-def _await_stragglers(pool: Ptr, ready: Callable[[], Val]) -> None:
+def _await_stragglers(frame: Ptr, pool: Ptr, ready: Callable[[], Val]) -> None:
     """After a long wait the straggler has probably lost its core, so napping offers it this one."""
-    with when(~_spin_until(ready, pool)):
-        with lang.while_loop(lambda: ~ready()):
-            never_released = pool[Pool.NAP_LOCK]
-            lang.call("PyThread_acquire_lock_timed", i32, never_released, _NAP_MICROSECONDS, "i32 0")
+    with when(~_spin_until(ready, pool)), lang.while_loop(lambda: ~ready()):
+        never_released = pool[Pool.NAP_LOCK]
+        lang.call("PyThread_acquire_lock_timed", i32, never_released, _NAP_MICROSECONDS, "i32 0")
+        lang.call("look_up", None, frame)
 
 
-def _summon(pool: Ptr, count: Val) -> None:
-    """Rings the bell, and wakes sleepers until `count` workers are on their way."""
-    (pool + Pool.BELL).atomic_add(1, "seq_cst")
+def _wake(pool: Ptr, count: Val) -> None:
+    """Raises the wake counter, and wakes sleepers until `count` workers are on their way."""
+    (pool + Pool.WAKE_COUNTER).atomic_add(1, "seq_cst")
     index, wanted = register(0), register(count)
-    with lang.while_loop(lambda: (wanted.get() > 0) & (index.get() < _read(pool, Pool.WORKER_COUNT))):
+    with lang.while_loop(lambda: (wanted.get() > 0) & (index.get() < read(pool, Pool.WORKER_COUNT))):
         worker = pool + Pool.WORKERS + index.get() * LINE
-        state = (worker + Worker.STATE).atomic_load("seq_cst")
-        with when(state == State.ASLEEP):
-            with when((worker + Worker.STATE).compare_exchange(State.ASLEEP, State.LOOKING) == State.ASLEEP):
+        activity = worker + Worker.ACTIVITY
+        seen = activity.atomic_load("seq_cst")
+        with when(seen == Activity.ASLEEP):
+            with when(activity.compare_exchange(Activity.ASLEEP, Activity.LOOKING) == Activity.ASLEEP):
                 lang.call("PyThread_release_lock", None, worker[Worker.LOCK])
-        wanted.set(wanted.get() - lang.cast(state != State.BUSY, i64))
+        wanted.set(wanted.get() - lang.cast(seen != Activity.BUSY, i64))
         index.set(index.get() + 1)
 
 
 def _serve(worker: Ptr) -> None:
-    """Visits every bench each time the bell rings. Spins for a while after that, and then sleeps."""
-    pool, state = _follow(worker, Worker.POOL), worker + Worker.STATE
-    bell = pool + Pool.BELL
+    """Visits every job slot each time the wake counter rises. Spins for a while after that, then sleeps."""
+    pool, activity = follow(worker, Worker.POOL), worker + Worker.ACTIVITY
+    counter = pool + Pool.WAKE_COUNTER
     with lang.float_mode(), lang.forever():
-        heard, benches = bell.atomic_load(), _read(pool, Pool.BENCHES_USED)
-        with loop(benches) as turn:
-            _visit(worker, _bench(pool, lang.divide_index(worker[Worker.INDEX] + turn, benches)[1]))
-        with when(~_spin_until(lambda: bell.atomic_load() != heard, pool)):
-            state.atomic_store(State.ASLEEP, "seq_cst")
-            # If it has rung after all, get up again, unless a caller is already releasing the lock.
+        seen, jobs = counter.atomic_load(), read(pool, Pool.JOB_SLOTS_USED)
+        with loop(jobs) as turn:
+            _visit(worker, _job_slot(pool, lang.divide_index(worker[Worker.INDEX] + turn, jobs)[1]))
+        with when(~_spin_until(lambda: counter.atomic_load() != seen, pool)):
+            activity.atomic_store(Activity.ASLEEP, "seq_cst")
+            # If it has risen after all, get up again, unless a caller is already releasing the lock.
             asleep = register(True)
-            with when(bell.atomic_load("seq_cst") != heard):
-                asleep.set(state.compare_exchange(State.ASLEEP, State.LOOKING) != State.ASLEEP)
+            with when(counter.atomic_load("seq_cst") != seen):
+                asleep.set(activity.compare_exchange(Activity.ASLEEP, Activity.LOOKING) != Activity.ASLEEP)
             with when(asleep.get()):
                 lang.call("PyThread_acquire_lock", i32, worker[Worker.LOCK], "i32 1")
 
 
-def _visit(worker: Ptr, bench: Ptr) -> None:
-    """Takes a free seat at the bench, the same one as last time if it can, and helps until the job ends."""
-    opened, seats = _read(bench, Bench.OPENED), _read(bench, Bench.SEAT_COUNT)
+def _visit(worker: Ptr, job: Ptr) -> None:
+    """Takes a free worker slot, the same one as last time if it can, and helps until the job ends."""
+    opened, workers = read(job, JobSlot.OPENED), read(job, JobSlot.WORKERS)
     turn = register(0)
-    with lang.while_loop(lambda: (opened != 0) & (turn.get() < seats - 1)):
-        seat = 1 + lang.divide_index(worker[Worker.INDEX] + turn.get(), seats - 1)[1]
-        with when((_seat(bench, seat) + Seat.OCCUPIED).compare_exchange(0, 1) == 0):
-            _write(worker, Worker.STATE, State.BUSY)
-            gave_up = _help(_follow(worker, Worker.POOL), bench, opened, seat, seats)
-            _write(worker, Worker.STATE, State.LOOKING)
-            _write(_seat(bench, seat), Seat.OCCUPIED, 0)
+    with lang.while_loop(lambda: (opened != 0) & (turn.get() < workers - 1)):
+        slot = 1 + lang.divide_index(worker[Worker.INDEX] + turn.get(), workers - 1)[1]
+        with when((_worker_slot(job, slot) + WorkerSlot.OCCUPIED).compare_exchange(0, 1) == 0):
+            write(worker, Worker.ACTIVITY, Activity.BUSY)
+            gave_up = _help(follow(worker, Worker.POOL), job, opened, slot, workers)
+            write(worker, Worker.ACTIVITY, Activity.LOOKING)
+            write(_worker_slot(job, slot), WorkerSlot.OCCUPIED, 0)
             with when(gave_up):
-                (bench + Bench.VACANCIES).atomic_add(1)
+                (job + JobSlot.VACANCIES).atomic_add(1)
             lang.break_if(True)
         turn.set(turn.get() + 1)
 
 
-def _help(pool: Ptr, bench: Ptr, opened: Val, seat: Index, seats: Val) -> Val:
+def _help(pool: Ptr, job: Ptr, opened: Val, slot: Index, workers: Val) -> Val:
     """Follows the job step by step. Says whether it left early because a step was long in coming."""
-    steps, done = _read(bench, Bench.STEPS), register(_read(bench, Bench.START))
+    steps, done = read(job, JobSlot.STEPS), register(read(job, JobSlot.START))
     index, gave_up = register(0), register(False)
     with lang.while_loop(lambda: (index.get() < steps) & ~gave_up.get()):
         step, start = index.get(), done.get()
-        tasks, grain = _read(bench, Bench.TASKS + step), _read(bench, Bench.GRAINS + step)
-        lang.break_if(_read(bench, Bench.OPENED) != opened)  # else all that was read belongs to this job
+        tasks, grain = read(job, JobSlot.TASKS + step), read(job, JobSlot.GRAINS + step)
+        lang.break_if(read(job, JobSlot.OPENED) != opened)  # else all that was read belongs to this job
         with when(tasks > grain):
-            gave_up.set(~_spin_until(lambda: _read(bench, Bench.DONE) >= start, pool))
+            gave_up.set(~_spin_until(lambda: read(job, JobSlot.DONE) >= start, pool))
             with when(~gave_up.get()):
-                lang.call("share", None, bench, seat, seats, *_Step(step, opened + step, start, tasks, grain))
+                lang.call("share", None, job, slot, workers, *_Step(step, opened + step, start, tasks, grain))
         done.set(start + lang.where(tasks > grain, tasks, 1))
         index.set(step + 1)
     return gave_up.get()

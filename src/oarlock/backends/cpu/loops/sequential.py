@@ -56,7 +56,7 @@ def scan(site: Site, isa: Isa) -> Iterator[Launch]:
 def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
     """A copy, then the updates. Two that may hit one element are in the same task, in row-major order."""
     x, values, *_ = site.operands
-    if 0 not in x.shape:
+    if 0 not in x.shape and x.buffer is not site.views[site.result].buffer:
         yield nest_kernel.launch(
             copy_nest(x, site.views[site.result]), isa, replace(site.work("loop"), name="copy")
         )
@@ -76,4 +76,5 @@ def scatter(site: Site, isa: Isa) -> Iterator[Launch]:
 
     with Kernel(isa) as k, tiling.each_box(k) as box:
         VectorScope(k, width).nested(updates.loops, box, lane, update)
-    yield k.launch(tiling.count, site.work("scatter"), cycles)
+    touched = values.dtype.itemsize * 3 * sizes.product(values.shape)  # an update, and an element twice
+    yield k.launch(tiling.count, replace(site.work("scatter"), traffic_bytes=touched), cycles)

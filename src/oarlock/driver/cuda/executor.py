@@ -1,62 +1,56 @@
-"""Runs a program stage by stage. Segments are the target's business; host calls are run here."""
+"""Runs a program stretch by stretch. Python drives the branches and loops."""
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from oarlock.driver.cuda.device import Cuda
+from oarlock.driver.cuda.segment import Segment, Sizes, Tensors
+from oarlock.driver.cuda.stretches import split
 from oarlock.errors import InputError
-from oarlock.ir import Array, Shape, Size, Symbol, run_node
+from oarlock.ir import Array, Size, Symbol, run_node
 from oarlock.ir.sizes import value_at
-from oarlock.program import Buffer, HostCall, Launch, Program, View, Work
-from oarlock.runtime.stages import Stage
+from oarlock.program import Buffer, Compiled, HostCall, Launch, Program, View, Work
+from oarlock.runtime.ports import bind_sizes
 from oarlock.runtime.timing import Timing
 
-Sizes: TypeAlias = dict[Symbol, int]
-#: What each buffer that outlives a stage holds at present: on a CPU, a row-major array.
-Tensors: TypeAlias = dict[Buffer, Any]
-StageRunner: TypeAlias = Callable[[Tensors, Sizes, list[Timing] | None], None]
+StretchRunner: TypeAlias = Callable[[Tensors, Sizes, list[Timing] | None], None]
 
 
-class Device(Protocol):
-    """What an executor needs of a target."""
+class GpuVariant:
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled, self._device = compiled, Cuda()
+        self._executor = Executor(compiled.program, self._device)
 
-    def stages(self, program: Program) -> list[Stage]: ...
-    def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
-        """Checks the stage's guards, makes the tensors that are born in it with `shapes`, and runs it."""
-
-    def host_call(self, call: HostCall) -> StageRunner: ...
-    def upload(self, array: Array) -> Any:
-        """A tensor that holds a copy of an array."""
-
-    def borrow(self, array: Array) -> Any:
-        """A tensor to be read only, which may share the array's memory."""
-
-    def download(self, tensor: Any) -> Array: ...
-    def deliver(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
-        """The output tensors in the form that suits a caller who gave these inputs."""
+    def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
+        declared, device = [view.shape for view in self.compiled.program.inputs], self._device
+        sizes = bind_sizes(self.compiled.input_names, declared, [x.shape for x in arrays])
+        return device.deliver(self._executor.run([*map(device.borrow, arrays)], sizes, timings), arrays)
 
 
 class Executor:
     """A program, ready to run from any number of threads at once."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: Program, device: Cuda) -> None:
         self._inputs = [view.buffer for view in program.inputs]
         self._outputs = [view.buffer for view in program.outputs]
         self._input_shapes = [view.shape for view in program.inputs]
         self._device = device
         shapes = {view.buffer: view.shape for view in program.outputs}
-        self._stages: list[tuple[StageRunner, list[Buffer]]] = []
-        for stage in device.stages(program):
-            match stage.steps:
+        self._stretches: list[tuple[StretchRunner, list[Buffer]]] = []
+        # A checker of memory accesses sees more when every buffer is an allocation of its own.
+        for stretch in split(program, use_arena=not os.environ.get("OARLOCK_GUARD_PAGES")):
+            match stretch.steps:
                 case [HostCall() as call]:
-                    self._stages.append((device.host_call(call), stage.dying))
-                case _ if stage.steps or stage.guards or stage.born:
-                    self._stages.append((device.segment(stage, shapes), stage.dying))
+                    self._stretches.append((HostStretch(call, device), stretch.dying))
+                case _ if stretch.steps or stretch.guards or stretch.born:
+                    self._stretches.append((Segment(stretch, shapes, device).run, stretch.dying))
         self._binds = not all(isinstance(step, Launch) for step in program.steps)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, timings: list[Timing] | None = None) -> list[Any]:
@@ -64,8 +58,8 @@ class Executor:
         tensors = dict(zip(self._inputs, inputs))
         if self._binds:
             sizes = dict(sizes)
-        for run_stage, dying in self._stages:
-            run_stage(tensors, sizes, timings)
+        for run_stretch, dying in self._stretches:
+            run_stretch(tensors, sizes, timings)
             for buffer in dying:
                 del tensors[buffer]
         return [*map(tensors.__getitem__, self._outputs)]
@@ -79,10 +73,10 @@ class Executor:
         return [self._device.download(tensor) for tensor in self.run(inputs, sizes)]
 
 
-class HostStage:
+class HostStretch:
     """An op that runs in Python, with its regions compiled."""
 
-    def __init__(self, call: HostCall, device: Device) -> None:
+    def __init__(self, call: HostCall, device: Cuda) -> None:
         self._call = call
         self._device = device
         self._regions = [Executor(region, device) for region in call.regions]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.driver.cuda import nvidia
 from oarlock.errors import InputError
 from oarlock.ir import BF16, Array, DType, row_major_strides
-from oarlock.runtime.cuda import driver as drivers
 from oarlock.runtime.dlpack import BFLOAT, TYPE_CODES, DLTensor, type_code
 from oarlock.runtime.ports import Port
 
@@ -24,7 +24,7 @@ class DeviceArray:
         """New memory, inside `with driver`; or that at `address`, which `owner` keeps alive."""
         self.shape, self.dtype, self._owner = shape, dtype, owner
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self.address = drivers.shared_driver().allocate(self, self.nbytes) if address is None else address
+        self.address = nvidia.shared_driver().allocate(self, self.nbytes) if address is None else address
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype.name}{list(self.shape)}>"
@@ -32,7 +32,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on a GPU reaches NumPy only as a copy")
-        array, driver = np.empty(self.shape, self.dtype), drivers.shared_driver()
+        array, driver = np.empty(self.shape, self.dtype), nvidia.shared_driver()
         with driver:
             driver.read(array, self.address)
         return array

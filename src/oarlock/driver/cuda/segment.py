@@ -6,28 +6,27 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock.backends.cuda.backend import SiteLaunch
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.kernel import ERROR_WORD, MOST_ELEMENTS, GridLaunch
+from oarlock.driver.bounded import Bounded
+from oarlock.driver.cuda.arrays import DeviceArray
+from oarlock.driver.cuda.device import Cuda
+from oarlock.driver.cuda.nvidia import Call
+from oarlock.driver.cuda.stretches import Stretch
 from oarlock.errors import InputError
-from oarlock.ir import Shape
-from oarlock.program import Buffer, aligned
-from oarlock.runtime import arena
-from oarlock.runtime.bounded import Bounded
-from oarlock.runtime.cuda.arrays import DeviceArray
-from oarlock.runtime.cuda.driver import Call
-from oarlock.runtime.executor import Sizes, Tensors
-from oarlock.runtime.guards import Guards
-from oarlock.runtime.size_code import SizeCode
-from oarlock.runtime.stages import Stage
+from oarlock.ir import Shape, Symbol
+from oarlock.program import Buffer, aligned, arena
+from oarlock.runtime.guards import check_guards
 from oarlock.runtime.timing import Timing
 
-if TYPE_CHECKING:
-    from oarlock.runtime.cuda.device import Cuda
+Sizes: TypeAlias = dict[Symbol, int]
+#: What each buffer that outlives a stretch holds at present.
+Tensors: TypeAlias = dict[Buffer, Any]
 
 _MOST_PLANS = 64
 _SHORTEST_GRAPH = 3  # fewer kernels start sooner one by one
@@ -50,12 +49,10 @@ class Plan:
 
 
 class Segment:
-    def __init__(self, stage: Stage, shapes: Mapping[Buffer, Shape], cuda: Cuda) -> None:
-        self._stage, self._shapes, self._cuda = stage, shapes, cuda
-        self._guards, code = Guards(stage.guards), SizeCode()
-        offsets, size_bytes = arena.lay_out(stage.lives, code)
-        self._temporaries, self._lay_out = list(offsets), code.function([[size_bytes, *offsets.values()]])
-        self._symbols = tuple(code.parameters)
+    def __init__(self, stretch: Stretch, shapes: Mapping[Buffer, Shape], cuda: Cuda) -> None:
+        self._stretch, self._shapes, self._cuda = stretch, shapes, cuda
+        self._slots = arena.slots(stretch.lives)
+        cuda.keep(stretch.launches)
         self._plans: Bounded[Any, Plan] = Bounded(_MOST_PLANS)
 
     def run(self, tensors: Tensors, sizes: Sizes, timings: list[Timing] | None) -> None:
@@ -77,14 +74,16 @@ class Segment:
                 raise self._failure(plan)
 
     def _plan(self, sizes: Sizes) -> Plan:
-        self._guards.check(sizes)
-        cuda, facts, shared = self._cuda, Facts(sizes), set(self._stage.shared)
-        born = [(b, tuple(map(facts.value, self._shapes.get(b, [b.count])))) for b in self._stage.born]
+        check_guards(self._stretch.guards, sizes)
+        cuda, facts, shared = self._cuda, Facts(sizes), set(self._stretch.shared)
+        born = [(b, tuple(map(facts.value, self._shapes.get(b, [b.count])))) for b in self._stretch.born]
         if any(length < 0 for _, shape in born for length in shape):
             raise InputError(f"these inputs make a tensor's size negative: {[shape for _, shape in born]}")
-        written = (s.launches(cuda.driver.gpu, facts) for s in self._stage.steps if isinstance(s, SiteLaunch))
+        written = (
+            s.launches(cuda.driver.gpu, facts) for s in self._stretch.steps if isinstance(s, SiteLaunch)
+        )
         sites = [[launch for launch in site if facts.value(launch.tasks) > 0] for site in written]
-        offsets, arena_bytes = self._offsets(sites, sizes, facts)
+        offsets, arena_bytes = self._offsets(sites, facts)
         cuda.load(itertools.chain(*sites))
         arena_address = cuda.arena(arena_bytes)
         blanks: list[tuple[Call, int, Buffer]] = []
@@ -111,12 +110,13 @@ class Segment:
         can_fail = any(a is ERROR_WORD for launch in itertools.chain(*sites) for a in launch.arguments)
         return Plan(arena_bytes, arena_address, born, called, blanks, steps, can_fail)
 
-    def _offsets(
-        self, sites: list[list[GridLaunch]], sizes: Sizes, facts: Facts
-    ) -> tuple[dict[Buffer, int], int]:
+    def _offsets(self, sites: list[list[GridLaunch]], facts: Facts) -> tuple[dict[Buffer, int], int]:
         """Places in the arena, and its size. What a site keeps to itself lies above the temporaries."""
-        ((temporary_bytes, *places),) = self._lay_out(*[sizes[symbol] for symbol in self._symbols])
-        offsets, size_bytes = dict(zip(self._temporaries, places, strict=True)), temporary_bytes
+        offsets, temporary_bytes = dict[Buffer, int](), 0
+        for slot in self._slots:
+            offsets.update(dict.fromkeys(slot, temporary_bytes))
+            temporary_bytes += aligned(max(0, *(facts.value(buffer.size_bytes) for buffer in slot)))
+        size_bytes = temporary_bytes
         for site in sites:
             top = temporary_bytes
             for launch in site:
@@ -129,7 +129,7 @@ class Segment:
                     raise InputError(message, "use a smaller input or batch", launch.work.where)
                 for buffer in buffers:
                     if not (
-                        buffer in offsets or buffer in self._cuda.residents or buffer in self._stage.shared
+                        buffer in offsets or buffer in self._cuda.residents or buffer in self._stretch.shared
                     ):
                         offsets[buffer], top = top, top + aligned(facts.value(buffer.size_bytes))
             size_bytes = max(size_bytes, top)

@@ -11,10 +11,10 @@ from typing import Any
 
 from oarlock.backends import llvm
 from oarlock.backends.cuda.gpu import OLDEST, Gpu
-from oarlock.backends.loopnest.kernel import SYMBOL
 from oarlock.driver import disk_cache
 from oarlock.errors import InputError, OarlockError
 from oarlock.ir import Array
+from oarlock.program import SYMBOL
 from oarlock.runtime.memory import address_of
 
 _KEPT_BYTES = 1 << 30  # freed memory that the driver holds on to for the next run

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,14 +10,11 @@ import numpy as np
 
 from oarlock.backends.cuda.gpu import VECTOR_BYTES
 from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
-from oarlock.ir import Array, Shape
+from oarlock.driver.cuda import nvidia
+from oarlock.driver.cuda.arrays import DeviceArray
+from oarlock.ir import Array
 from oarlock.machine import limits
-from oarlock.program import Buffer, HostCall, Program
-from oarlock.runtime.cuda import driver as drivers
-from oarlock.runtime.cuda.arrays import DeviceArray
-from oarlock.runtime.cuda.segment import Segment
-from oarlock.runtime.executor import HostStage, StageRunner
-from oarlock.runtime.stages import Stage, split
+from oarlock.program import Launch
 
 _BYTE = np.dtype(np.uint8)
 
@@ -28,24 +23,16 @@ class Cuda:
     """Tensors are DeviceArrays."""
 
     def __init__(self) -> None:
-        self.driver = drivers.shared_driver()
-        self.kernels: dict[tuple[str, Any], drivers.Kernel] = {}
+        self.driver = nvidia.shared_driver()
+        self.kernels: dict[tuple[str, Any], nvidia.Kernel] = {}
         self.residents = {ERROR_WORD: self.upload(np.zeros(1, ERROR_WORD.dtype))}
         self._arena = self.upload(np.zeros(1, _BYTE))
 
-    def stages(self, program: Program) -> list[Stage]:
-        """A checker of memory accesses sees more when every buffer is an allocation of its own."""
-        return split(program, sys.maxsize, use_arena=not os.environ.get("OARLOCK_GUARD_PAGES"))
-
-    def segment(self, stage: Stage, shapes: Mapping[Buffer, Shape]) -> StageRunner:
-        for launch in stage.launches:
-            for buffer in launch.arguments:
-                if isinstance(buffer, Buffer) and buffer.data is not None and buffer not in self.residents:
-                    self.residents[buffer] = self.upload(buffer.data)
-        return Segment(stage, shapes, self).run
-
-    def host_call(self, call: HostCall) -> StageRunner:
-        return HostStage(call, self)
+    def keep(self, launches: Iterable[Launch]) -> None:
+        """Adds their constants to `residents`."""
+        for buffer in (buffer for launch in launches for buffer in launch.buffers):
+            if buffer.data is not None and buffer not in self.residents:
+                self.residents[buffer] = self.upload(buffer.data)
 
     def load(self, launches: Iterable[GridLaunch]) -> None:
         """Adds their kernels to `kernels`, compiled on all usable cores."""

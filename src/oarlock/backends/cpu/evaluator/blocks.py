@@ -1,0 +1,99 @@
+"""The memory that a frame owns: blocks, which grow as they are asked for more and are kept between runs."""
+
+from __future__ import annotations
+
+import mmap
+
+from oarlock import lang
+from oarlock.backends.cpu.evaluator.words import WORDS, fail, listed, rounded_up
+from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
+from oarlock.program import ALIGNMENT_BYTES
+from oarlock.program.records import Block, Frame, Status
+
+_HUGE_PAGE_BYTES = 2 << 20
+_SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
+
+
+def define(module: lang.Module) -> None:
+    with module.function("allocate", [WORDS, i64, i64]) as arguments:
+        _allocate(*arguments)
+    with module.function("release", [WORDS]) as (block,):
+        _release(block)
+    with module.function("grow", [WORDS, WORDS, i64, i64]) as arguments:
+        _grow(*arguments)
+
+
+def _allocate(block: Ptr, size_bytes: Val, is_hot: Val) -> None:
+    """Gives an empty block memory, if there is any.
+
+    Huge pages spare the TLB, and map evenly onto the cache. What `is_hot` is rounded up to whole ones.
+    """
+    with when(size_bytes < _SMALLEST_MAPPED_BYTES):
+        with when(lang.call("posix_memalign", i32, block + Block.ADDRESS, ALIGNMENT_BYTES, size_bytes) == 0):
+            block[Block.CAPACITY] = size_bytes
+        lang.ret()
+    fills_pages = (is_hot != 0) & (size_bytes >= _HUGE_PAGE_BYTES // 8)
+    capacity = rounded_up(size_bytes, lang.where(fills_pages, _HUGE_PAGE_BYTES, mmap.PAGESIZE))
+    access, kind = (
+        lang.const(n, i32) for n in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    )
+    mapped = lang.call("mmap", i64, 0, capacity + _HUGE_PAGE_BYTES, access, kind, lang.const(-1, i32), 0)
+    with when(mapped != -1):
+        start = rounded_up(mapped, _HUGE_PAGE_BYTES)
+        with when(start > mapped):
+            lang.call("munmap", i32, mapped, start - mapped)
+        lang.call("munmap", i32, start + capacity, mapped + _HUGE_PAGE_BYTES - start)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            lang.call("madvise", i32, start, capacity, lang.const(mmap.MADV_HUGEPAGE, i32))
+        block[Block.ADDRESS], block[Block.CAPACITY] = start, capacity
+
+
+def _release(block: Ptr) -> None:
+    with when(block[Block.CAPACITY] < _SMALLEST_MAPPED_BYTES):
+        lang.call("free", None, block[Block.ADDRESS])
+    with otherwise():
+        lang.call("munmap", i32, block[Block.ADDRESS], block[Block.CAPACITY])
+    block[Block.ADDRESS] = block[Block.CAPACITY] = 0
+
+
+def reserve(frame: Ptr, block: Ptr, size_bytes: Val, kept_bytes: Index = 0) -> None:
+    """Makes the block hold `size_bytes`, or fails the run. A guarded run gets new memory every time."""
+    block[Block.PEAK] = lang.maximum(block[Block.PEAK], size_bytes)
+    is_too_small = (size_bytes > block[Block.CAPACITY]) | (size_bytes < 0) | (block[Block.ADDRESS] == 0)
+    with when(is_too_small | (frame[Frame.IS_GUARDED] > kept_bytes)):
+        lang.call("grow", None, frame, block, size_bytes, kept_bytes)
+
+
+def _grow(frame: Ptr, block: Ptr, size_bytes: Val, kept_bytes: Val) -> None:
+    """The new memory has room to spare: for sizes that creep up, and as much again for a list that grows.
+
+    The system would grant a mapping that it cannot back, and kill the process when that is touched.
+    """
+    with when(size_bytes < 0):
+        fail(frame, Status.NEGATIVE_SIZE)
+        lang.ret()
+    with when(kept_bytes == 0):
+        lang.call(frame[Frame.RELEASE], None, block)
+    count, blocks = listed(frame, Frame.BLOCKS)
+    held = register(lang.minimum(size_bytes, 1 << 62))
+    with loop(count) as i:
+        held.set(held.get() + frame[blocks[i] + Block.CAPACITY])
+    frame[Frame.HELD_BYTES], frame[Frame.IS_NEW] = held.get(), 1
+    new = lang.stack_array(i64, Block.WORDS)
+    new[Block.ADDRESS] = 0
+    with when(held.get() <= frame[Frame.LIMIT_BYTES]):
+        spare = lang.maximum(kept_bytes, lang.where(frame[Frame.IS_GUARDED] != 0, 0, size_bytes // 16 + 1))
+        is_hot = lang.cast(block.address() == (frame + Frame.ARENA).address(), i64)
+        lang.call(frame[Frame.ALLOCATE], None, new, size_bytes + spare, is_hot)
+    with when(new[Block.ADDRESS] == 0):
+        fail(frame, Status.NO_MEMORY, held.get())
+        lang.ret()
+    move(new[Block.ADDRESS], block[Block.ADDRESS], kept_bytes)
+    lang.call(frame[Frame.RELEASE], None, block)
+    block[Block.ADDRESS], block[Block.CAPACITY] = new[Block.ADDRESS], new[Block.CAPACITY]
+
+
+def move(to: Index, source: Index, size_bytes: Index) -> None:
+    """Copies between addresses, which may overlap."""
+    with when(size_bytes > 0):
+        lang.call("memmove", i64, to, source, size_bytes)

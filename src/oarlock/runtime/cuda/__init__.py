@@ -1,1 +1,0 @@
-"""Runs programs on an NVIDIA GPU, through its driver alone."""

@@ -1,0 +1,128 @@
+"""The frame in which a run happens, and how its outputs become the caller's arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oarlock.errors import InputError
+from oarlock.ir import Array, DType
+from oarlock.machine import limits
+from oarlock.program.records import Block, Frame
+from oarlock.program.table import Table
+
+_LARGEST_KEPT_BYTES = 1 << 30
+_LARGEST_COPIED_BYTES = 32 << 10
+_MOST_WASTE = 4
+_SLACK_BYTES = 2 << 20  # a huge page
+
+_Release = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
+
+
+class Allocation:
+    """Memory that has left a frame. Touching fresh pages costs ten times a fill, so it may return to one."""
+
+    def __init__(self, release: Callable[[int], None]) -> None:
+        self.block, self._release = array("q", [0] * Block.WORDS), release
+
+    def swap(self, words: array[int], block: int) -> None:
+        """One statement, so that no interruption leaves the memory with two owners."""
+        end = block + Block.PEAK
+        self.block[: Block.PEAK], words[block:end] = words[block:end], self.block[: Block.PEAK]
+
+    def __del__(self) -> None:
+        if self.block[Block.ADDRESS]:
+            self._release(self.block.buffer_info()[0])
+
+
+class _Memory:
+    """What NumPy makes an array of. The array and all its views keep this alive."""
+
+    def __init__(self, address: int, size_bytes: int) -> None:
+        self.__array_interface__ = dict(data=(address, False), shape=(size_bytes,), typestr="|u1", version=3)
+
+    def array(self, shape: Sequence[int], dtype: DType) -> Array:
+        return np.ndarray(shape, dtype, np.asarray(self))
+
+
+class _Loan(_Memory):
+    """An output's memory. Once the caller has dropped it, it is a spare for the next run."""
+
+    def __init__(self, allocation: Allocation, size_bytes: int, spares: deque[Allocation]) -> None:
+        self._allocation, self._spares = allocation, weakref.ref(spares)
+        super().__init__(allocation.block[Block.ADDRESS], size_bytes)
+
+    def __del__(self) -> None:
+        spares = self._spares()
+        if spares is not None and self._allocation.block[Block.CAPACITY] <= _LARGEST_KEPT_BYTES:
+            spares.append(self._allocation)
+
+
+class RunFrame:
+    """A `records.Frame`, with the memory of its blocks."""
+
+    def __init__(self, registers: array[int], table: Table, spares: Sequence[deque[Allocation]]) -> None:
+        self._blocks, self.words = table.blocks, registers[:]
+        self.words[Frame.LIMIT_BYTES] = min(limits.usable_bytes(), 1 << 55)
+        self.address = self.words.buffer_info()[0]
+        self._release: Any = _Release(registers[Frame.RELEASE])
+        self._outputs = list(zip(table.outputs, spares, strict=True))
+        #: The blocks whose memory went to the caller, each with where to look for other memory.
+        self.lent: list[tuple[int, deque[Allocation]]] = []
+        self._views: list[Array] = []
+
+    def outputs(self) -> list[Array]:
+        """Small ones are copied, and a large one takes its block's memory with it."""
+        words = self.words
+        if not words[Frame.IS_NEW]:
+            return [view.copy() for view in self._views]
+        self._views, results = [], []
+        for (block, registers, dtype), spares in self._outputs:
+            shape = words[registers.start : registers.stop].tolist()
+            size_bytes = math.prod(shape) * dtype.itemsize
+            if min(shape, default=0) < 0:
+                raise InputError(f"these inputs make a tensor's size negative: {shape}")
+            if _LARGEST_COPIED_BYTES < size_bytes >= words[block + Block.CAPACITY] // _MOST_WASTE:
+                (allocation := Allocation(self._release)).swap(words, block)
+                self.lent.append((block, spares))
+                results.append(_Loan(allocation, size_bytes, spares).array(shape, dtype))
+            else:
+                self._views.append(_Memory(words[block + Block.ADDRESS], size_bytes).array(shape, dtype))
+                results.append(self._views[-1].copy())
+        if words[Frame.HELD_BYTES] > _LARGEST_KEPT_BYTES:
+            self.release_all()
+        elif not self.lent:
+            words[Frame.IS_NEW] = 0
+        return results
+
+    def take_spares(self) -> None:
+        while self.lent:
+            block, spares = self.lent.pop()
+            try:
+                spares.pop().swap(self.words, block)
+            except IndexError:
+                continue
+
+    def sweep(self) -> bool:
+        """Frees each block that is far larger than runs have needed since the last sweep. Says if any ran."""
+        words, has_run = self.words, False
+        for block in self._blocks:
+            peak, words[block + Block.PEAK] = words[block + Block.PEAK], 0
+            has_run |= peak > 0
+            if words[block + Block.CAPACITY] > _MOST_WASTE * peak + _SLACK_BYTES:
+                self._release(self.address + 8 * block)
+        return has_run
+
+    def release_all(self) -> None:
+        self.words[Frame.HELD_BYTES] = 0
+        for block in self._blocks:
+            self._release(self.address + 8 * block)
+
+    __del__ = release_all
