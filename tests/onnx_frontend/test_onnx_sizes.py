@@ -98,6 +98,16 @@ CASES = {
             for n, b in [(1, (2, 1, 3, 4)), (2, (1, 1, 1, 4)), (2, (2, 1, 3, 1))]
         ],
     ),
+    "a convolution less its second row": (
+        f"""(float[N, 2, H, W] x) => (y) <float[1, 2, 1, 1] w = {{1, 2}}> {{ {constants(one=[1], two=[2])}
+            c = Conv <strides = [2, 1]> (x, w)  row = Slice (c, one, two, two)  y = Sub (c, row) }}""",
+        PICTURES,
+    ),
+    "convolutions of two pictures": (
+        """(float[N, 2, H, W] a, float[M, 2, P, Q] b) => (y) <float[1, 2, 1, 1] w = {1, 2}>
+            { c = Conv <strides = [2, 1]> (a, w)  d = Conv <strides = [2, 1]> (b, w)  y = Add (c, d) }""",
+        [PICTURES[0] + PICTURES[3], PICTURES[1] + PICTURES[2]],
+    ),
     "a division by the last row": (
         f"""(float[N, C, H, W] x) => (y) {{ {constants(start=[-1], end=[2**63 - 1], axis=[2])}
             last = Slice (x, start, end, axis)  y = Div (x, last) }}""",

@@ -77,7 +77,8 @@ def a_transpose_is_not_copied_into_two_branches(m):
 
 @leaves("reshape multiply transpose")
 def two_layouts_that_differ_only_in_ones_do_not_take_turns(m):
-    y = ops.transpose(m.input(2, 3, 4, 1), [0, 3, 1, 2]) * m.input(2, 1, 3, 4)
+    a, b = ops.transpose(m.input(2, 3, 4, 1), [0, 3, 1, 2]), m.input(2, 1, 3, 4)
+    y = ops.Elementwise("multiply")(a, b)  # the bare op takes free sizes to be equal
     return ops.transpose(y, [1, 3, 2, 0])
 
 

@@ -16,10 +16,10 @@ def save(folder, weight, count):
     """a + b + weight, where a length of 1 that broadcasts after a product needs a variant."""
     text = """<ir_version: 8, opset_import: ["" : 18]>
         m (float[N] a, float[M] b) => (float[K] y) {
-            zero = Constant<value_ints = [0]>() nine = Constant<value_ints = [9]>()
+            zero = Constant<value_ints = [0]>() n = Shape(a) k = Shape(b) end = Mul(n, k)
             one = Constant<value_floats = [1.0]>()
-            a1 = Unsqueeze(a, zero) a2 = MatMul(one, a1) a3 = Slice(a2, zero, nine)
-            b1 = Unsqueeze(b, zero) b2 = MatMul(one, b1) b3 = Slice(b2, zero, nine)
+            a1 = Unsqueeze(a, zero) a2 = MatMul(one, a1) a3 = Slice(a2, zero, end)
+            b1 = Unsqueeze(b, zero) b2 = MatMul(one, b1) b3 = Slice(b2, zero, end)
             c = Add(a3, b3) d = ReduceMax(w) y = Add(c, d) }"""
     model = onnx.parser.parse_model(text)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.full(count, weight, "f"), "w"))

@@ -59,6 +59,12 @@ def test_later_ops_see_the_broadcast_size(tmp_path):
     assert model([1], [2, 4, 6, 8]) == model([2, 4, 6, 8], [1]) == 6
 
 
+def test_a_bare_op_refuses_a_size_of_one_that_later_ops_took_for_the_results():
+    graph = graph_of(lambda a, b: ops.mean(ops.Elementwise("add")(a, b)), a=[None], b=[None])
+    with pytest.raises(InputError, match="declare the axis with size 1"):
+        oarlock.compile(graph)([1], [2, 4])
+
+
 def test_a_size_of_one_that_cannot_broadcast_gets_the_ops_own_error():
     model = oarlock.compile(graph_of(lambda a, b: ops.concat([a, b], 1), a=[None, 2], b=[None, 2]))
     with pytest.raises(InputError, match="cannot take a \\[1, 2\\], b \\[3, 2\\]: concat"):

@@ -26,6 +26,7 @@ from oarlock.ops.axes import as_shape, numbers, replaced
 from oarlock.ops.reshaping import Broadcast, IndexMap, broadcast_to, full
 from oarlock.ops.sources import iota
 
+_LONG = 1 << 16  # a length at which no input is among the least
 _AFTER_LAYER = "_after_layer"  # the attribute in which a value remembers what `_follows_layer` gave for it
 
 
@@ -140,14 +141,16 @@ def _is_taken_as_equal(x: Value, axis: int, other: Size) -> bool:
     its fused epilogue, if only the least of inputs could make it 1, as on the levels of a feature pyramid.
     """
     size = x.shape[axis]
-    if not all(symbol.is_declared for symbol in sizes.symbols_of([size, other])) or sizes.is_nonnegative(
-        1 - size
-    ):
+    own, others = sizes.symbols_of([size]), sizes.symbols_of([other])
+    if not all(symbol.is_declared for symbol in own | others):
         return False
-    namesakes = {symbol.name: symbol for symbol in sizes.symbols_of([other])}
-    if sizes.substitute(size, {s: namesakes.get(s.name, s) for s in sizes.symbols_of([size])}) == other:
+    if min(sizes.estimate(n, _LONG) for n in (size, other)) < 2:  # a slice of one row, say
+        return False
+    namesakes = {symbol.name: symbol for symbol in others}
+    if sizes.substitute(size, {symbol: namesakes.get(symbol.name, symbol) for symbol in own}) == other:
         return True
-    return (not isinstance(size, Symbol) or size in sizes.symbols_of([other])) and _follows_layer(x)
+    is_unrelated = len(own) == 1 and own.isdisjoint(others) and (others or isinstance(size, Symbol))
+    return not is_unrelated and _follows_layer(x)
 
 
 def _follows_layer(x: Value) -> bool:
