@@ -52,12 +52,12 @@ def test_a_system_that_tells_nothing_leaves_the_typical_caches(tmp_path, monkeyp
 
 
 def test_each_size_of_cache_gets_its_own_code(rng):
-    first = convolution(rng, 192, 192, (3, 3), step=1, groups=192, pads=same(3, 3))
-    second = convolution(rng, 192, 192, (1, 1), step=1)
-    x = whole_numbers(rng, (1, 8, 32, 192))
+    first = convolution(rng, 160, 160, (3, 3), step=1, groups=160, pads=same(3, 3))
+    second = convolution(rng, 160, 160, (1, 1), step=1)
+    x = whole_numbers(rng, (1, 8, 32, 160))
     graph = graph_of(lambda x: second(ops.relu(first(x))), [x])
     (expected,), kernels = interpret(graph, [x]), []
-    for l2_bytes in (256 * KB, 2 * MB):
+    for l2_bytes in (128 * KB, 2 * MB):
         model = oarlock.compile(graph, isa=replace(host_isa(), l2_bytes=l2_bytes))
         np.testing.assert_array_equal(model(x), expected)
         kernels.append(len(model.profile({"x0": x})))

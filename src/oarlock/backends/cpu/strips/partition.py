@@ -17,6 +17,8 @@ from oarlock.program import Buffer, View
 _MOST_LAYERS = 8
 _LONGEST_PERIOD = 64
 _L2_SHARE = 0.5
+# Of weights and rings. A row at a time, larger layers lose more than strips save: up to a tenth with AVX2.
+_MOST_VECTORS = 8192
 _VECTOR_CYCLES = 4  # to finish and store a vector of a layer's result
 _WARM_UPS = 4  # for each image, by workers that begin in the middle of it
 _SHORTEST_SPAN = 16  # with fewer, too many register tiles are partly empty
@@ -109,7 +111,7 @@ def _fits(chain: Chain, isa: Isa) -> bool:
     rings = sum(guess(ring.size_bytes) for ring in chain.rings.values()) if chain.height == 1 else 0
     # A tile spans the pixels of a picture's row, or the rows of a matrix.
     is_wide = all(guess(layer.place.shape[-2]) >= _SHORTEST_SPAN for layer in chain.layers if layer.op)
-    return is_wide and weights + rings <= isa.l2_bytes * _L2_SHARE
+    return is_wide and weights + rings <= min(isa.l2_bytes * _L2_SHARE, _MOST_VECTORS * isa.vector_bytes)
 
 
 def _cycles_saved(chain: Chain, isa: Isa) -> float:
