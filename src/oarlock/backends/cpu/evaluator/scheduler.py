@@ -38,7 +38,7 @@ from oarlock.program.records import (
     WorkerSlot,
 )
 
-#: The most work between two looks at whether the run is to stop. Fresh pages can make it take 100 times as long.
+#: The most work between two looks at whether to stop. On fresh pages it may take 100 times as long.
 PIECE_CYCLES = 1 << 20
 _CLOCK_CYCLES = 1 << 18  # the work between two looks at the clock
 _CALL_CYCLES = 200
