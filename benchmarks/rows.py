@@ -204,7 +204,9 @@ OPS = {
 
 
 def scene(call):
-    return noise(image=(1, 3, 320, 320))(call) | {"scale_factor": np.ones((1, 2), np.float32)}
+    """The seed's second picture, which has a typical number of candidates. The first has hardly any."""
+    image = noise(image=(2, 3, 320, 320))(call)["image"][1:]
+    return {"image": image, "scale_factor": np.ones((1, 2), np.float32)}
 
 
 def by_position(outputs):
