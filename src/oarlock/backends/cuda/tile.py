@@ -16,6 +16,7 @@ from oarlock.lang import Index, Ptr, Val
 _THREADS = 256
 _SMALLEST_SIDE = 16
 _STEP_BYTES = 32 << 10  # two steps' tiles, with their padding, must fit in shared memory
+_THREAD_BYTES = 160  # that one thread copies in a step: the addresses of more would not fit in registers
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Tiling:
         is_sparse = batch * m * n < 4 * processors * area
         slices = max(min(_THREADS // crew, power_of_two(k / step / 2)) if is_sparse else 1, WARP // crew, 1)
         step = min(step, max(power_of_two(k / slices), 4))
-        while step > 4 and (rows + columns) * step * slices * dtype.itemsize > _STEP_BYTES:
+        most_bytes = min(_STEP_BYTES // slices, _THREAD_BYTES * crew)
+        while step > 4 and (rows + columns) * step * dtype.itemsize > most_bytes:
             step //= 2
         return cls(rows, columns, step * slices, own_m, own_n, slices)
 
