@@ -31,7 +31,6 @@ REFUSED = {
         "hand-written gradients",
         "slices",
         "flip, repeat and pad",
-        "reductions",
         "products",
     ],
     ("bool", *INTEGERS): [
@@ -55,6 +54,9 @@ REFUSED = {
         "softmax and layer norm",
         "batch norm at inference",
         "one of Paddle's ops by name",
+        "reductions",
+        "scalars and whole numbers",
+        "the builder's pool gradient",
     ],
     ("bool", "int8", "int16", "uint8", "float16", "bfloat16"): ["bitcasts between widths"],
     tuple(DTYPES): ["eye", "batch norm in training"],  # they mix their inputs with float32
