@@ -2,6 +2,7 @@ import pytest
 
 from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
+from oarlock.ir import F32
 from tests.dense.harness import check, small_integers
 
 PRODUCTS = {  # the shapes of a and b
@@ -40,3 +41,11 @@ def test_other_dtypes_are_exact(dtype, rng):
 @pytest.mark.parametrize("shape", [(1, 1), (7, 3), (70, 5000)])
 def test_every_size_may_be_known_only_at_run_time(shape, rng):
     check(lambda x: x @ ops.transpose(x, [1, 0]), [small_integers(rng, shape)], dynamic=[0, 1])
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+@pytest.mark.parametrize("missing", [0, 3])
+def test_a_single_row_takes_one_tile_as_wide_as_the_registers(isa, missing, rng):
+    width = (isa.registers - 2) * isa.lanes(F32)
+    a, b = small_integers(rng, (1, 33)), small_integers(rng, (33, width - missing))
+    check(lambda x: ops.relu(x @ b), [a], isa=isa, algorithm=f"tile 1x{width}")

@@ -31,6 +31,8 @@ class PackedMatMul(Dense):
     def tile_for(isa: Isa, result: TensorType, b: Value, paired: bool) -> Tile:
         depth, columns = b.shape[-2:]
         rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
+        if rows == 1 and (whole := Tile.for_whole_row(isa, b.dtype, depth, columns)):
+            return whole
         return best_tile(isa, b.dtype, rows, depth, columns, run=depth, paired=paired)
 
     @classmethod

@@ -15,7 +15,8 @@ from oarlock.backends.cpu.indices import Bindings, is_inside, split_index
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import Blocks, Tasks
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.formulas import Load, is_guard, walk
+from oarlock.backends.loopnest.formulas import Load, Lookup, is_guard, walk
+from oarlock.backends.loopnest.scope import Scope
 from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, Ptr, Val, loop, otherwise, select_pointer, when
@@ -41,8 +42,17 @@ class Product:
         self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c)
         (self.segment,) = c.reading.loops
         self.write = writer(k, site, c.index, c.column)
-        loads = (part for part in walk(site_store(site, c.index), stop=is_guard) if isinstance(part, Load))
-        self.residuals = [x for x in loads if {c.row, c.column} <= x.symbols and not x.buffer.private]
+        store, varying = site_store(site, c.index), {c.row, c.column}
+        #: Those that pick a whole matrix, as a recurrent layer's trip does.
+        self.lookups = [
+            x for x in walk(store, is_guard) if isinstance(x, Lookup) and not varying & x.operands[0].symbols
+        ]
+        parts = (
+            part for root in (store, *(x.operands[1] for x in self.lookups)) for part in walk(root, is_guard)
+        )
+        self.residuals = [
+            x for x in parts if isinstance(x, Load) and varying <= x.symbols and not x.buffer.private
+        ]
         tile_size = c.tile.rows * c.tile.span
         self.held_stride = 0 if self.cut.chunks == 1 else tile_size
         held = tile_size + c.tile.span + (self.cut.most_tiles - 1) * self.held_stride  # halves may overhang
@@ -150,6 +160,7 @@ class Product:
 
     def _prefetch_residuals(self, at: Bindings, panel: Index, rows: Index) -> None:
         """What the epilogue reads arrives while the tile is multiplied."""
+        at = {**at, **{x.over[0]: Scope(self.k, at).value(x.operands[0]) for x in self.lookups}}
         for load in self.residuals:
             with loop(rows) as i:
                 here = {**at, self.c.row: at[self.c.row] + i, self.c.column: panel * self.tile.width}

@@ -17,6 +17,7 @@ from oarlock.machine.costs import guess
 Sums: TypeAlias = list[list[Register[Val]]]
 
 _MOST_ROWS = 8  # more measure no faster, and each needs a register for its pointer
+_MOST_VECTORS = 7
 _MOST_UNROLLED = 4
 _BLOCK_STEPS = 16
 _LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
@@ -41,11 +42,23 @@ class Tile:
         """Those worth trying that fit the registers, and whose steps divide `depth`."""
         lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
         folds = [fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and depth % (fold * pair) == 0]
-        for vectors in range(1, 8):
+        for vectors in range(1, _MOST_VECTORS + 1):
             spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
             most = min(_MOST_ROWS, spare // vectors)
             heights = range(min(most, max(rows, 1)), 0, -1)[:4] if isinstance(rows, int) else [most]
             yield from (cls(height, vectors, lanes, fold, dtype) for height in heights for fold in folds)
+
+    @classmethod
+    def for_whole_row(cls, isa: Isa, dtype: DType, depth: Size, columns: Size) -> Tile | None:
+        """One tile for a single row, if weights too few to share out can then be read in one stream.
+
+        It needs no registers for a row of b, and is a tenth quicker than several narrower ones.
+        """
+        if not (isinstance(depth, int) and isinstance(columns, int)) or dtype == BF16:
+            return None
+        tile = cls(1, -(-columns // isa.lanes(dtype)), isa.lanes(dtype), 1, dtype)
+        fits = _MOST_VECTORS < tile.vectors <= isa.registers - 2
+        return tile if fits and depth * tile.step_bytes <= isa.l2_bytes // 4 else None
 
     def cycles(self, core: Core, rows: Size, depth: Size, columns: Size) -> float:
         """An estimate for a whole product."""
