@@ -58,6 +58,14 @@ def test_rows_do_not_affect_each_other(rng):
     np.testing.assert_array_equal(y[[0, 1, 2, 4, 7, 18]], clean[[0, 1, 2, 4, 7, 0]])
 
 
+@pytest.mark.parametrize(("use", "is_paired"), [(ops.tanh, True), (ops.floor, False)])
+def test_a_product_that_a_loop_reads_is_paired_if_its_body_allows(use, is_paired, rng):
+    x = ops.parameter("x", "float32", [64, K])
+    graph = Graph([x], ops.fold(lambda row: [use(row)], [], [x @ rng.standard_normal((K, N), np.float32)]))
+    timings = oarlock.compile(graph, isa=ISAS[0]).profile([np.ones((64, K), "f")], runs=1)
+    assert any("paired" in timing.work.algorithm for timing in timings) == is_paired
+
+
 def test_whole_numbers_sum_exactly(rng):
     a, b = (rng.integers(-128, 128, shape).astype(np.float32) for shape in [(9, K), (K, N)])
     np.testing.assert_array_equal(multiply(a, b)[0], a.astype(np.float64) @ b)

@@ -53,13 +53,15 @@ class Tolerance(IntEnum):
 class Rounding:
     """The analysis of one graph, in which ops of the types `layers` are convolutions and products."""
 
-    def __init__(self, graph: Graph, layers: tuple[type[Op], ...] = CONTRACTIONS) -> None:
+    def __init__(
+        self, graph: Graph, layers: tuple[type[Op], ...] = CONTRACTIONS, outputs: Tolerance = Tolerance.SUM
+    ) -> None:
         self._graph, self._layers = graph, layers
         self._learned = {node for node in graph.nodes if isinstance(node.op, layers) and _is_learned(node)}
         self._origins: dict[Value, Origin] = {}
         for node in graph.nodes:
             self._origins.update(dict.fromkeys(node.outputs, self._origin(node)))
-        self._tolerances = dict.fromkeys(graph.outputs, Tolerance.SUM)
+        self._tolerances = dict.fromkeys(graph.outputs, outputs)
         for node in reversed(graph.nodes):
             for x, tolerance in zip(node.inputs, self._demands(node), strict=True):
                 self._tolerances[x] = min(tolerance, self.tolerance(x))
@@ -111,6 +113,9 @@ class Rounding:
     def _demands(self, node: Node) -> Iterator[Tolerance]:
         """What the node tolerates in each of its operands."""
         op, name, own = node.op, node.op.name, self.tolerance(node.outputs[0])
+        if isinstance(op, ops.While):
+            yield from self._demands_of_loop(op)
+            return
         for position, x in enumerate(node.inputs):
             is_sum = self._origins[x] == Origin.SUM
             if not is_float(x.dtype) or isinstance(x.op, Constant):
@@ -135,6 +140,12 @@ class Rounding:
                 yield own
             else:
                 yield Tolerance.EXACT
+
+    def _demands_of_loop(self, op: ops.While) -> Iterator[Tolerance]:
+        """What the body tolerates in the operands that no trip changes, whatever becomes of its results."""
+        body = Rounding(op.body, self._layers, Tolerance.EXACT)
+        yield from [Tolerance.EXACT] * (1 + op.carried)
+        yield from (min(body.tolerance(x), Tolerance.SUM) for x in op.body.inputs[op.carried :])
 
     def _may_magnify(self, node: Node, position: int) -> bool:
         """Whether a factor or divisor could make a small error large. A gate made of activations cannot."""
