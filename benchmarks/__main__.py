@@ -44,7 +44,7 @@ def main(
     format: Annotated[
         Literal["paddle", "pir", "onnx"] | None, typer.Option(help="What Oarlock reads.")
     ] = None,
-    cold: Annotated[bool, typer.Option("--cold", help="Start Oarlock with an empty code cache.")] = False,
+    cold: Annotated[bool, typer.Option("--cold", help="Start Oarlock with an empty cache.")] = False,
     turns: Annotated[int, typer.Option(min=1, max=30, help="How many turns each engine takes.")] = 5,
     json: Annotated[Path | None, typer.Option(help="Save the results here, for benchmarks.report.")] = None,
 ) -> None:

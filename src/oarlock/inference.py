@@ -154,7 +154,7 @@ class Config:
     enable_xpu = enable_ipu = enable_custom_device = _refused("devices other than CPUs and NVIDIA GPUs")
     pass_builder = enable_custom_passes = _refused("Paddle's list of passes")
     enable_save_optim_model = use_optimized_model = _refused(
-        "optimised model files", "its code cache is automatic"
+        "optimised model files", "its cache is automatic"
     )
     enable_profile = _refused("Paddle's profiler", "use `oarlock profile`")
     set_model_buffer = _refused("a reader for models in memory", "pass the paths of the model's files")

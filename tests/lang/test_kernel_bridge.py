@@ -8,6 +8,7 @@ from oarlock.backends.cpu.isa import host_isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.ir.sizes import Symbol, maximum, minimum, substitute
 from oarlock.program import Buffer, Work
+from oarlock.program.records import Frame
 from tests.lang.harness import link
 
 INDICES = {
@@ -33,13 +34,16 @@ def copy_of_index(index, h, w):
 def test_an_index_matches_the_size_algebra(case):
     h, w = Symbol("h"), Symbol("w")
     launch, sizes = copy_of_index(INDICES[case], h, w), {h: 5, w: 4}
-    slots = [[1, 16] if isinstance(a, Buffer) else [substitute(a, sizes)] for a in launch.arguments]
     out, scratch = np.zeros(22, np.int64), np.zeros(substitute(launch.scratch_bytes, sizes), np.uint8)
-    bases = np.array([0, out.ctypes.data])
-    link(launch.code, host_isa())(np.concatenate(slots), bases, 0, 20, scratch)
+    words = [
+        [out.ctypes.data, 16] if isinstance(a, Buffer) else [substitute(a, sizes)] for a in launch.arguments
+    ]
+    frame = np.concatenate([[0] * Frame.WORDS, *words])
+    registers = np.arange(Frame.WORDS, len(frame))
+    link(launch.code, host_isa())(registers, frame, 0, 20, scratch)
     i = Symbol("i")
     assert out[2:].tolist() == [substitute(INDICES[case](i, h, w), {i: n, **sizes}) for n in range(20)]
-    assert (bases[0], len(scratch)) == (7, 64)
+    assert (frame[Frame.STATUS], frame[Frame.DETAIL], len(scratch)) == (7, registers.ctypes.data, 64)
 
 
 def test_the_text_does_not_depend_on_which_symbols_a_model_has():

@@ -32,7 +32,7 @@ def assert_close(result, path, feeds):
 def test_model_is_read_correctly(name):
     path, feeds = zoo.path(name, "onnx"), FEEDS[name]()
     graph = read(path)
-    assert any(node.op.on_host for node in graph.nodes) == (name == "piper")  # the others are one segment
+    assert any(node.op.opaque for node in graph.nodes) == (name == "piper")
     assert_close(*ir.interpret(graph, [feeds[name] for name in graph.input_names]), path, feeds)
 
 

@@ -14,6 +14,7 @@ from oarlock import ops
 from oarlock.errors import InputError
 from oarlock.ir import Symbol, interpret, sizes
 from oarlock.program import Loop
+from oarlock.program.forks import Fork, with_forks
 from tests.runtime.models import graph_of
 
 FORMULAS = [
@@ -211,7 +212,70 @@ def test_a_profile_sees_inside_loops_and_branches():
     assert "cos" not in [timing.work.name for timing in model.profile([2, np.ones(9, "f")], runs=1)]
 
 
+def decayed(x, reverse=False):
+    return ops.fold(
+        lambda h, row: [h := ops.maximum(h, row) - 1, h], [ops.full(x.shape[1:], 0, "float32")], [x], reverse
+    )[1]
+
+
+PAIRS = {  # of x[time, width]; and the loops in each fork
+    "two directions": (lambda x: ops.concat([decayed(x * 2), decayed(x + 1, True)], 1), [2]),
+    "one operand": (lambda x: [decayed(x), decayed(x, True)], [2]),
+    "three": (lambda x: [decayed(x * factor) for factor in (2, 3, 4)], [3]),
+    "two layers": (lambda x: [decayed(y := decayed(x) + decayed(x, True)), decayed(y, True)], [2, 2]),
+    "one feeds the other": (lambda x: decayed(decayed(x) * 2, True), []),
+    "different lengths": (lambda x: [decayed(x), decayed(ops.concat([x, x], 0))], []),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_independent_loops_run_side_by_side(name, rng):
+    function, counts = PAIRS[name]
+    graph = graph_of(function, x=[None, None])
+    model = oarlock.compile(graph, threads=2)
+    steps = with_forks(model._general.compiled.program.steps)
+    assert [len(step.loops) for step in steps if isinstance(step, Fork)] == counts
+    for shape in (2, 3), (400, 40), (1, 5), (3, 300_000), (400, 41):
+        x = rng.integers(-9, 9, shape).astype("f")
+        expected = interpret(graph, [x])
+        for _ in range(5):
+            for y, z in zip(model.run([x]), expected, strict=True):
+                np.testing.assert_array_equal(y, z, strict=True)
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_the_loop_of_a_fork_that_fails_is_named(bad):
+    def both(x, a, b):
+        first = ops.fold(lambda i: [ops.take(x, i)], [], [a])
+        return [
+            *first,
+            *ops.fold(lambda i: [ops.scatter(x, ops.reshape(i, [1]), ops.narrow(x, 0, 0, 1))], [], [b]),
+        ]
+
+    model = oarlock.compile(graph_of(both, x=[4], a=("int64", [5000]), b=("int64", [5000])), threads=2)
+    indices = np.zeros((2, 5000), "int64")
+    indices[bad, 4000] = 9
+    with pytest.raises(InputError, match=f"out of range in {['gather', 'scatter'][bad]}"):
+        model(np.ones(4, "f"), *indices)
+    assert model(np.ones(4, "f"), *indices * 0)[0].sum() == 5000
+
+
+def two_loops(n):
+    """What they emit is empty, and says how many trips they take."""
+    (trips,), start = ops.sizes_of(n), ops.constant(0, "int64")
+
+    def summed(step):
+        def body(i, y):
+            return [i + 1 < n, i + 1, y + step * i, ops.full([0], 0, "float32")]
+
+        return ops.loop(start < n, body, [start, start], trips)[1:]
+
+    (a, first), (b, second) = summed(2), summed(3)
+    return a + b + ops.cast(ops.reduce_sum(first + second, [0, 1]), "int64")
+
+
 ENDLESS = {  # of n, which is huge
+    "a fork": two_loops,
     "a loop": lambda n: counted(n, lambda i, y: [y + 1], ops.constant(0.0, "float32")),
     "one kernel": lambda n: ops.reduce_sum(ops.sin(as_float(ops.iota(*ops.sizes_of(n)))), 0),
 }

@@ -30,8 +30,8 @@ class Op:
     arithmetic: ClassVar[bool] = True
     #: Whether it is a convolution or a matrix product.
     dense: ClassVar[bool] = False
-    #: Whether it runs in Python between native segments: only for data-dependent sizes and control flow.
-    on_host: ClassVar[bool] = False
+    #: Whether it is neither folded nor fused: control flow, random draws, and ops that find sizes in data.
+    opaque: ClassVar[bool] = False
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
 

@@ -1,4 +1,4 @@
-"""If and while: host ops whose regions are graphs, and functions that build them from Python callables.
+"""If and while: ops whose regions are graphs, and functions that build them from Python callables.
 
 A callable may use any value of the code around it. Those values become operands of the op and inputs of
 its regions. Sizes that differ between branches or iterations get symbols that the op binds.
@@ -50,7 +50,7 @@ _MOST_COPIED_NODES = 32  # of an outer computation on constants, which a region 
 class Control(Op):
     """The first operand is a condition. The sizes `fresh` in the result types are known once it has run."""
 
-    on_host = True
+    opaque = True
     arithmetic = False
     types: tuple[TensorType, ...]
     fresh: tuple[Symbol, ...]
@@ -290,7 +290,7 @@ class _Closure:
 def _is_made_of_constants(x: Value) -> bool:
     ancestors = [x]
     for value in ancestors:
-        if isinstance(value.op, Input) or value.op.on_host or len(ancestors) > _MOST_COPIED_NODES:
+        if isinstance(value.op, Input) or value.op.opaque or len(ancestors) > _MOST_COPIED_NODES:
             return False
         ancestors += value.node.inputs
     return True

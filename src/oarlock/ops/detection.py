@@ -40,7 +40,7 @@ class Suppression(Op):
     then by class, then best first. A negative limit is no limit.
     """
 
-    on_host = True
+    opaque = True
     count: Symbol
     score_threshold: float = -math.inf  # which a candidate must exceed
     candidates_per_class: int = -1

@@ -126,7 +126,7 @@ class Scatter(Op):
 class NonZero(Op):
     """The indices of the elements that are not zero: a row for each axis."""
 
-    on_host = True
+    opaque = True
     count: Symbol
 
     @property

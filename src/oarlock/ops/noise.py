@@ -29,7 +29,7 @@ _U64 = np.dtype(np.uint64)
 class Entropy(Op, eq=False):
     """64 bits that are new in every run."""
 
-    on_host = True
+    opaque = True
 
     def infer(self) -> TensorType:
         return TensorType(_U64, ())

@@ -80,7 +80,7 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 class ReadSizes(Op):
     """Gives each element of an integer tensor a symbol, so that later shapes can depend on data."""
 
-    on_host = True
+    opaque = True
     arithmetic = False
     names: tuple[Symbol, ...]
 
@@ -152,7 +152,7 @@ def known(x: Value) -> Array | None:
 def _may_be_known(x: Value) -> bool:
     if isinstance(x.op, Constant | SizeTensor):
         return True
-    if isinstance(x.op, Input) or x.op.on_host or x.op.symbols or len(x.node.outputs) > 1:
+    if isinstance(x.op, Input) or x.op.opaque or x.op.symbols or len(x.node.outputs) > 1:
         return False
     return x.type.is_static and sizes.as_int(x.type.count) <= _MOST_ELEMENTS
 

@@ -25,7 +25,7 @@ def widen_float16(graph: Graph) -> Graph:
         op, has_wide_operand = node.op, not unrounded.keys().isdisjoint(node.inputs)
         if inner := regions(op):
             return Node(op.replace(**{k: widen_float16(g) for k, g in inner.items()}), node.inputs).outputs
-        if op.on_host or F16 not in (x.dtype for x in (*node.inputs, *node.outputs)):
+        if op.opaque or F16 not in (x.dtype for x in (*node.inputs, *node.outputs)):
             return None
         if isinstance(op, ops.Narrow) and op.dtype == F16:
             y = ops.cast(node.inputs[0], F32)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from oarlock.ir.sizes import Binary, Expr, Size, Symbol, inner_first, terms_of
-from oarlock.program.records import Frame, Opcode
+from oarlock.program.records import LINE, Frame, Opcode
 
 _OPCODES = {"floor_divide": Opcode.FLOOR_DIVIDE, "minimum": Opcode.MINIMUM, "maximum": Opcode.MAXIMUM}
 _LARGEST = 2**63 - 1
@@ -79,9 +79,25 @@ class Code:
     @contextmanager
     def unless_at_most(self, a: int, b: int = Frame.ZERO) -> Iterator[None]:
         """The body runs only if a > b."""
-        target, known = self.emit(Opcode.JUMP, 0, a, b), len(self._history)
-        yield
+        target = self.emit(Opcode.JUMP, 0, a, b)
+        with self._forgotten():
+            yield
         self.words[target] = len(self.words)
+
+    @contextmanager
+    def on_own_thread(self) -> Iterator[None]:
+        """The body runs beside other code, which shares no size and no cache line with its registers."""
+        numbers, self._numbers = self._numbers, {0: Frame.ZERO}
+        self.new(LINE)
+        with self._forgotten():
+            yield
+        self.emit(Opcode.END)
+        self._numbers = numbers
+
+    @contextmanager
+    def _forgotten(self) -> Iterator[None]:
+        known = len(self._history)
+        yield
         while len(self._history) > known:
             self._sizes.pop(self._history.pop(), None)
 

@@ -37,7 +37,7 @@ class Opcode(IntEnum):
 
 class Status(IntEnum):
     OK = 0
-    BAD_INDEX = auto()  # a kernel has failed; the detail is its `Row`
+    BAD_INDEX = auto()  # a kernel has failed; the detail is the address of its arguments
     FALSE_CHECK = auto()  # the detail says which
     NO_MEMORY = auto()  # the detail is the number of bytes
     NEGATIVE_SIZE = auto()
@@ -55,12 +55,13 @@ class Block:
 class Frame:
     """All that one run changes: these words, then the program's registers. Runs reuse it, one at a time.
 
-    ALLOCATE(block, bytes, is_hot), RELEASE(block) and POLL(frame) are the host's functions. INPUTS and BLOCKS
-    are places in the table of lists, each after its length. IS_NEW is set when the outputs have moved.
+    ALLOCATE(block, bytes, is_hot), RELEASE(block) and POLL(frame) are the host's functions. FORK is the
+    kernel whose arguments are its `Segment` and, for each task, a place in the table to run from. INPUTS and
+    BLOCKS are places in the table of lists, each after its length. IS_NEW is set when the outputs have moved.
     """
 
     STATUS, DETAIL, POOL, TABLE, THREADS, LIMIT_BYTES, IS_PROFILED, IS_GUARDED = range(8)
-    ALLOCATE, RELEASE, POLL, INPUTS, BLOCKS, ZERO = range(8, 14)
+    ALLOCATE, RELEASE, POLL, FORK, INPUTS, BLOCKS, ZERO = range(8, 15)
     ARENA = LINE
     SEGMENT = ARENA + Block.WORDS
     BUDGET, DEADLINE, CALLER, RANDOM, HELD_BYTES, IS_NEW = range(3 * LINE, 3 * LINE + 6)
@@ -74,9 +75,12 @@ class Input:
 
 
 class Segment:
-    """Launches that follow one another with all their sizes known. Its rows come after these words."""
+    """Launches that follow one another with all their sizes known. Its rows come after these words.
 
-    STEPS, WORKERS, SCRATCH_AT, SCRATCH_BYTES, ARENA_BYTES, ROWS = range(6)
+    ARENA is the register of the block that holds its temporaries.
+    """
+
+    STEPS, WORKERS, SCRATCH_AT, SCRATCH_BYTES, ARENA, ARENA_BYTES, ROWS = range(7)
 
 
 class Row:

@@ -15,12 +15,15 @@ from typing import NamedTuple, TypeAlias
 from oarlock.ir import Array, DType, Guard, Shape, Size, Symbol, sizes, unravel
 from oarlock.program import Branch, Buffer, Draw, Growth, Launch, Loop, Program, ReadSizes, Step, View, arena
 from oarlock.program.code import Code
-from oarlock.program.records import MOST_STEPS, Block, Frame, Opcode, Row, Segment
+from oarlock.program.forks import Fork, with_forks
+from oarlock.program.records import LINE, MOST_STEPS, Frame, Opcode, Row, Segment
 
 #: The registers whose sum is an address.
 Place: TypeAlias = tuple[int, int]
 #: What a false check means: one of these guards is false, or there is this to say, or an input does not fit.
 Check: TypeAlias = tuple[Guard, ...] | str | None
+
+_UNEVEN = "a loop's trips emit values of different shapes, which cannot be stacked"
 
 
 class Output(NamedTuple):
@@ -52,6 +55,7 @@ class _Writer:
     def __init__(self, table: Table, is_guarded: bool) -> None:
         self.table, self.code, self.is_guarded = table, table.code, is_guarded
         self.places: dict[Buffer, Place] = {}
+        self.arena: int = Frame.ARENA
         self.free_blocks: list[int] = []
         self.arguments: dict[int, list[int]] = {}  # by row
         self.bound: set[Symbol] = set()
@@ -146,7 +150,7 @@ class _Writer:
     def _block(self) -> int:
         if self.free_blocks and not self.is_guarded:
             return self.free_blocks.pop()
-        self.table.blocks.append(self.code.new(Block.WORDS))
+        self.table.blocks.append(self.code.new(LINE))  # the loops of a fork write to theirs at once
         return self.table.blocks[-1]
 
     def _place(self, buffer: Buffer) -> Place:
@@ -174,7 +178,8 @@ class _Writer:
     def _region(self, program: Program, blocks: Mapping[Buffer, int]) -> None:
         """A program whose inputs have their places, and whose outputs go into `blocks`."""
         self.due_guards += program.guards
-        parts = [*_cut(program.steps, 1 if self.is_guarded else MOST_STEPS), []]
+        cut = _cut(program.steps, 1) if self.is_guarded else _cut(with_forks(program.steps), MOST_STEPS)
+        parts = [*cut, []]
         uses: dict[Buffer, list[int]] = defaultdict(list)
         for position, part in enumerate(parts):
             for buffer in dict.fromkeys(b for step in part for b in step.buffers) if part else blocks:
@@ -190,11 +195,12 @@ class _Writer:
             self._settle()
             for buffer in born[position]:
                 self.places[buffer] = blocks.get(buffer) or self._block(), Frame.ZERO
-            results = {y.buffer for step in part if isinstance(step, Branch | Loop) for y in step.results}
+            inner = part[0].loops if part and isinstance(part[0], Fork) else part
+            results = {y.buffer for step in inner if isinstance(step, Branch | Loop) for y in step.results}
             self._part(part, [buffer for buffer in born[position] if buffer not in results])
             self.free_blocks += (self.places[buffer][0] for buffer in dying[position])
 
-    def _part(self, steps: Sequence[Step], born: Sequence[Buffer]) -> None:
+    def _part(self, steps: Sequence[Step | Fork], born: Sequence[Buffer]) -> None:
         code, launches = self.code, [step for step in steps if isinstance(step, Launch)]
         with code.remembered():
             sizes_bytes = [code[buffer.size_bytes] for buffer in born]
@@ -212,6 +218,8 @@ class _Writer:
                 self._branch(branch)
             case [Loop() as loop]:
                 self._loop(loop)
+            case [Fork() as fork]:
+                self._fork(fork)
             case [Launch(), *_]:
                 code.emit(Opcode.RUN, segment)
 
@@ -225,9 +233,8 @@ class _Writer:
         for slot in arena.slots(lives):
             offsets = {size: code.new() for size in dict.fromkeys(buffer.size_bytes for buffer in slot)}
             code.emit(Opcode.PLACE, end, *(word for size, at in offsets.items() for word in (code[size], at)))
-            self.places.update({buffer: (Frame.ARENA, offsets[buffer.size_bytes]) for buffer in slot})
-        segment = code.new(Segment.ROWS + Row.WORDS * len(launches))
-        code.registers[segment + Segment.STEPS] = len(launches)
+            self.places.update({buffer: (self.arena, offsets[buffer.size_bytes]) for buffer in slot})
+        segment = self._new_segment(len(launches))
         for index, launch in enumerate(launches):
             self.table.launches[row := segment + Segment.ROWS + Row.WORDS * index] = launch
             words = (self._place(x) if isinstance(x, Buffer) else [code[x]] for x in launch.arguments)
@@ -237,6 +244,30 @@ class _Writer:
         )
         code.emit(Opcode.SHARE, segment, end, *costs)
         return segment
+
+    def _new_segment(self, steps: int) -> int:
+        segment, registers = self.code.new(Segment.ROWS + Row.WORDS * steps), self.code.registers
+        registers[segment + Segment.STEPS], registers[segment + Segment.ARENA] = steps, self.arena
+        return segment
+
+    def _fork(self, fork: Fork) -> None:
+        """One launch of the evaluator itself, with a task for each loop. Each has an arena of its own."""
+        code, outer = self.code, (self.arena, self.free_blocks)
+        code.symbols[threads := Symbol("threads")] = Frame.THREADS
+        with code.remembered():
+            segment, cycles = self._new_segment(1), code[fork.cycles(threads) + 1]
+            code.emit(Opcode.MOVE, segment + Segment.ROWS + Row.KERNEL, Frame.FORK)
+            code.emit(Opcode.SHARE, segment, Frame.ZERO, code[len(fork.loops)], cycles, code[8])
+        code.emit(Opcode.RUN, segment)
+        self.arguments[segment + Segment.ROWS] = arguments = [segment]
+        with code.unless_at_most(Frame.ZERO):
+            for loop in fork.loops:
+                arguments.append(len(code.words))
+                with code.on_own_thread():
+                    self.free_blocks = []
+                    self.arena = self._block()
+                    self._loop(loop)
+        self.arena, self.free_blocks = outer
 
     def _pass_in(self, parameters: Sequence[View], operands: Sequence[View]) -> None:
         self.places.update(
@@ -313,12 +344,7 @@ class _Writer:
                 length = code[size]
                 with code.unless_at_most(code[1], code[trip]):
                     code.emit(Opcode.MOVE, code[symbol], length)
-                self._check(
-                    code[symbol],
-                    length,
-                    True,
-                    "a loop's trips emit values of different shapes, which cannot be stacked",
-                )
+                self._check(code[symbol], length, True, _UNEVEN)
         with code.remembered():
             size_bytes = code[emitted.buffer.size_bytes]
         start, end = (code[count * emitted.buffer.size_bytes] for count in (trip, trip + 1))
@@ -326,9 +352,9 @@ class _Writer:
         code.emit(Opcode.COPY, home, start, *self._start(emitted), size_bytes)
 
 
-def _cut(steps: Iterable[Step], most_launches: int) -> Iterator[list[Step]]:
+def _cut(steps: Iterable[Step | Fork], most_launches: int) -> Iterator[list[Step | Fork]]:
     """Segments of launches, and each other step by itself."""
-    launches: list[Step] = []
+    launches: list[Step | Fork] = []
     for step in steps:
         if launches and (len(launches) == most_launches or not isinstance(step, Launch)):
             yield launches

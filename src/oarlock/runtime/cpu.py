@@ -113,7 +113,8 @@ class CpuVariant:
     def _raise(self, frame: RunFrame, arrays: list[Array], status: int) -> NoReturn:
         detail, compiled = frame.words[Frame.DETAIL], self.compiled
         if status == Status.BAD_INDEX:
-            work = self._table.launches[detail].work
+            place, launches = (detail - self._registers[Frame.TABLE]) // 8, self._table.launches
+            work = next(launches[row].work for row in launches if frame.words[row + Row.ARGUMENTS] == place)
             raise InputError(f"an index is out of range in {work.name}", where=work.where)
         if status == Status.NO_MEMORY:
             frame.release_all()

@@ -27,7 +27,7 @@ _PYTHON = (
     "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyErr_Clear "
     "PyList_GetItem PyObject_GetBuffer PyBuffer_Release"
 ).split()
-_HOST = {Frame.ALLOCATE: "allocate", Frame.RELEASE: "release", Frame.POLL: "poll"}
+_HOST = {Frame.ALLOCATE: "allocate", Frame.RELEASE: "release", Frame.POLL: "poll", Frame.FORK: "run_fork"}
 _WORD = ctypes.c_int64
 
 

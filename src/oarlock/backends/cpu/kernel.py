@@ -24,6 +24,12 @@ from oarlock.program import ALIGNMENT_BYTES, SYMBOL, Buffer, Launch, Work
 from oarlock.program.records import Frame
 
 
+def fail(frame: Ptr, status: Index, detail: Index = 0) -> None:
+    """Ends the run. Of several threads that fail, the first is reported."""
+    with lang.when((frame + Frame.STATUS).compare_exchange(0, status) == 0):
+        frame[Frame.DETAIL] = detail
+
+
 class Kernel(BaseKernel[Isa]):
     """A CPU kernel. Its body does tasks [begin, end), and touches nothing outside its buffers."""
 
@@ -34,6 +40,7 @@ class Kernel(BaseKernel[Isa]):
         words = lang.Pointer(lang.i64)
         function = self.module.function(SYMBOL, [words, words, lang.i64, lang.i64, lang.Pointer(lang.u8)])
         self._slots, self._frame, self.begin, self.end, self._scratch = self._context.enter_context(function)
+        self._first_slot = self._slots
         return self
 
     def _next_word(self) -> Val:
@@ -58,4 +65,4 @@ class Kernel(BaseKernel[Isa]):
         return super().launch(tasks, replace(work, cycles=busy + costs.traffic(self.isa, work.traffic_bytes)))
 
     def fail(self, code: Index) -> None:
-        (self._frame + Frame.STATUS).atomic_store(code, "monotonic")
+        fail(self._frame, code, self._first_slot.address())

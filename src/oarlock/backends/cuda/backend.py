@@ -85,7 +85,7 @@ class CudaBackend:
         return plan.sites
 
     def steps(self, part: Site, compile_region: CompileRegion) -> Iterable[Step]:
-        if (node := part.anchor) and node.op.on_host:
+        if (node := part.anchor) and node.op.opaque:
             inputs, outputs = (
                 map(_constant_if_empty, part.operands),
                 (part.views[y].buffer for y in node.outputs),

@@ -91,7 +91,7 @@ class _Scheduler:
             yield from self._site(copy_of(x), own[x])
         written = {x: self.fusion.places[x] for x in result.node.outputs if x is not result} | {result: place}
         self.views.update(written)
-        if result.op.on_host or 0 not in result.shape:
+        if result.op.opaque or 0 not in result.shape:
             yield Site(anchor, result, reads, own | written, nodes, self.rounding, moves)
 
     def _misplaced(self, anchor: Node, places: Mapping[Value, View]) -> list[Value]:

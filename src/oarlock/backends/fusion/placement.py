@@ -130,7 +130,7 @@ class Fusion:
 
     def _place(self, value: Value, view: View) -> bool:
         """Has a kernel store `value` in `view`, unless it has a place or `view`'s size is not yet known."""
-        if value in self.places or isinstance(value.op, Input | Constant) or value.op.on_host:
+        if value in self.places or isinstance(value.op, Input | Constant) or value.op.opaque:
             return False
         extent = self._extents.get(view.buffer, [view.buffer.count])
         needed = sizes.symbols_of((*extent, view.offset, *view.strides))

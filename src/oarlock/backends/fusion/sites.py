@@ -17,7 +17,7 @@ _NAMED_OPS = 6
 class Site:
     """Stores `result`, which it works out from the values in `reads`.
 
-    An `anchor` is an op with a kernel of its own, or one that runs on the host. Everything else is pulled,
+    An `anchor` is an op with a kernel of its own, or an opaque one. Everything else is pulled,
     one element at a time, into the anchor's epilogue or into plain loops.
     """
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 
 from oarlock import lang
-from oarlock.backends.cpu.evaluator.words import WORDS, fail, listed, rounded_up
+from oarlock.backends.cpu.evaluator.words import WORDS, listed, rounded_up
+from oarlock.backends.cpu.kernel import fail
 from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
 from oarlock.program import ALIGNMENT_BYTES
 from oarlock.program.records import Block, Frame, Status

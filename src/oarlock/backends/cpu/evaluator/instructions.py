@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 from oarlock import lang
 from oarlock.backends.cpu.evaluator import blocks, scheduler
-from oarlock.backends.cpu.evaluator.words import WORDS, fail, follow, rounded_up
+from oarlock.backends.cpu.evaluator.scheduler import Role
+from oarlock.backends.cpu.evaluator.words import WORDS, follow, read, rounded_up
+from oarlock.backends.cpu.kernel import fail
 from oarlock.lang import Index, Ptr, Register, Val, f64, i64, loop, otherwise, register, when
 from oarlock.machine.costs import TASK_CYCLES
 from oarlock.program import ALIGNMENT_BYTES
@@ -19,16 +21,35 @@ _TRIP_CYCLES = 200
 
 
 def define(module: lang.Module) -> None:
+    with module.function("run_from", [WORDS, i64, i64]) as arguments:
+        _run_from(*arguments)
     with module.function("evaluate", [WORDS], i64) as (frame,):
-        table, position = follow(frame, Frame.TABLE), register(0)
         frame[Frame.STATUS] = frame[Frame.BUDGET] = frame[Frame.DEADLINE] = 0
-        with lang.float_mode(), lang.forever():
-            words = table + position.get()
-            opcode, length = words[0], words[1]
-            lang.break_if((opcode == Opcode.END) | (frame[Frame.STATUS] != 0))
-            position.set(position.get() + length)
-            _dispatch(opcode, list(Opcode)[1:], _Instruction(frame, words + 2, length - 2, position))
+        with lang.float_mode():
+            lang.call("run_from", None, frame, 0, Role.LEADER)
         lang.ret(frame[Frame.STATUS])
+    with module.function("run_fork", [WORDS, WORDS, i64, i64, WORDS]) as arguments:
+        _fork(*arguments)
+
+
+def _run_from(frame: Ptr, start: Val, role: Val) -> None:
+    table, position = follow(frame, Frame.TABLE), register(start)
+    with lang.forever():
+        words = table + position.get()
+        opcode, length = words[0], words[1]
+        lang.break_if((opcode == Opcode.END) | (read(frame, Frame.STATUS) != 0))
+        position.set(position.get() + length)
+        _dispatch(opcode, list(Opcode)[1:], _Instruction(frame, role, words + 2, length - 2, position))
+
+
+def _fork(arguments: Ptr, frame: Ptr, begin: Val, end: Val, scratch: Ptr) -> None:
+    """A kernel, which knows the caller by its scratch. If the tasks take turns, each may have helpers."""
+    segment = frame + arguments[0]
+    is_caller = scratch.address() == scheduler.scratch_of(frame, segment, 0).address()
+    alone = lang.where(is_caller, lang.const(Role.CALLER_ALONE, i64), Role.WORKER_ALONE)
+    role = lang.where(segment[Segment.WORKERS] > 1, alone, Role.LEADER)
+    with loop(begin, end) as task:
+        lang.call("run_from", None, frame, arguments[1 + task], role)
 
 
 def _dispatch(opcode: Val, choices: Sequence[Opcode], instruction: _Instruction) -> None:
@@ -45,8 +66,9 @@ def _dispatch(opcode: Val, choices: Sequence[Opcode], instruction: _Instruction)
 class _Instruction:
     """A method for each opcode. `self[i]` is the register that operand i names."""
 
-    def __init__(self, frame: Ptr, operands: Ptr, count: Val, position: Register[Val]) -> None:
-        self.frame, self.operands, self.count, self.position = frame, operands, count, position
+    def __init__(self, frame: Ptr, role: Val, operands: Ptr, count: Val, position: Register[Val]) -> None:
+        self.frame, self.role, self.position = frame, role, position
+        self.operands, self.count = operands, count
 
     def __getitem__(self, i: Index) -> Val:
         return self.frame[self.operands[i]]
@@ -95,7 +117,7 @@ class _Instruction:
     def jump(self) -> None:
         with when(self[1] <= self[2]):
             self.position.set(self.operands[0])
-            scheduler.spend(self.frame, _TRIP_CYCLES)
+            scheduler.spend(self.frame, self.role, _TRIP_CYCLES)
 
     def skip(self) -> None:
         """It writes nothing unless something has changed, so the workers' caches keep these lines."""
@@ -155,16 +177,17 @@ class _Instruction:
         segment[Segment.SCRATCH_AT], segment[Segment.SCRATCH_BYTES] = start, each
 
     def run(self) -> None:
-        blocks.reserve(self.frame, self.frame + Frame.ARENA, self.record(0)[Segment.ARENA_BYTES])
+        segment = self.record(0)
+        blocks.reserve(self.frame, self.frame + segment[Segment.ARENA], segment[Segment.ARENA_BYTES])
         with when(self.frame[Frame.STATUS] == 0):
-            lang.call("run_segment", None, self.frame, self.operands[0])
+            lang.call("run_segment", None, self.frame, segment, self.role)
 
     def reserve(self) -> None:
         blocks.reserve(self.frame, self.record(0), self[1], self[2])
 
     def copy(self) -> None:
         blocks.move(self[0] + self[1], self[2] + self[3], self[4])
-        scheduler.spend(self.frame, self[4])
+        scheduler.spend(self.frame, self.role, self[4])
 
     def swap(self) -> None:
         a, b = self.record(0), self.record(1)

@@ -21,7 +21,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from oarlock import lang
-from oarlock.backends.cpu.evaluator.words import WORDS, fail, follow, read, write
+from oarlock.backends.cpu.evaluator.words import WORDS, follow, read, write
+from oarlock.backends.cpu.kernel import fail
 from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
 from oarlock.program.records import (
     LINE,
@@ -47,24 +48,31 @@ _MOST_SLICES = 32  # of one share: anything finer is not worth stealing
 _SLICE_BITS = _MOST_SLICES.bit_length()
 
 
+class Role:
+    """Of a thread that runs instructions. Inside a fork it has no helpers."""
+
+    LEADER, CALLER_ALONE, WORKER_ALONE = range(3)
+
+
 def define(module: lang.Module) -> None:
     with module.function("look_up", [WORDS]) as (frame,):
         _look_up(frame)
-    with module.function("run_tasks", [WORDS, WORDS, i64, i64, i64]) as arguments:
+    with module.function("run_tasks", [WORDS, WORDS, WORDS, i64, i64, i64]) as arguments:
         _run_tasks(*arguments)
     with module.function("share", [WORDS, *[i64] * 7]) as (job, slot, workers, *step):
         _share(job, slot, workers, _Step(*step))
-    with module.function("run_segment", [WORDS, i64]) as arguments:
+    with module.function("run_segment", [WORDS, WORDS, i64]) as arguments:
         _run_segment(*arguments)
     with module.function("serve", [WORDS]) as (worker,):
         _serve(worker)
 
 
-def spend(frame: Ptr, cycles: Index) -> None:
+def spend(frame: Ptr, role: Val, cycles: Index) -> None:
     """Counts work on the caller's thread, which now and then asks the host whether to go on."""
-    frame[Frame.BUDGET] -= cycles
-    with when(frame[Frame.BUDGET] < 0):
-        lang.call("look_up", None, frame)
+    with when(role != Role.WORKER_ALONE):
+        frame[Frame.BUDGET] -= cycles
+        with when(frame[Frame.BUDGET] < 0):
+            lang.call("look_up", None, frame)
 
 
 def _look_up(frame: Ptr) -> None:
@@ -76,12 +84,8 @@ def _look_up(frame: Ptr) -> None:
         frame[Frame.DEADLINE] = lang.cycle_counter() + follow(frame, Frame.POOL)[Pool.POLL_TICKS]
 
 
-def _segment(frame: Ptr) -> Ptr:
-    return frame + frame[Frame.SEGMENT]
-
-
-def _row(frame: Ptr, step: Index) -> Ptr:
-    return _segment(frame) + Segment.ROWS + step * Row.WORDS
+def _row(segment: Ptr, step: Index) -> Ptr:
+    return segment + Segment.ROWS + step * Row.WORDS
 
 
 def _worker_slot(job: Ptr, slot: Index) -> Ptr:
@@ -92,28 +96,23 @@ def _job_slot(pool: Ptr, index: Index) -> Ptr:
     return pool + Pool.JOB_SLOTS + index * JobSlot.WORDS
 
 
-def _scratch(frame: Ptr, slot: Index) -> Ptr:
-    segment = _segment(frame)
+def scratch_of(frame: Ptr, segment: Ptr, slot: Index) -> Ptr:
     offset = segment[Segment.SCRATCH_AT] + slot * segment[Segment.SCRATCH_BYTES]
-    return lang.pointer_at(frame[Frame.ARENA + Block.ADDRESS] + offset, i64)
+    return lang.pointer_at(frame[segment[Segment.ARENA] + Block.ADDRESS] + offset, i64)
 
 
-def _reset_scratch(frame: Ptr, slot: Index) -> None:
-    with when(_segment(frame)[Segment.SCRATCH_BYTES] > 0):
-        _scratch(frame, slot)[0] = 0
+def _reset_scratch(frame: Ptr, segment: Ptr, slot: Index) -> None:
+    with when(segment[Segment.SCRATCH_BYTES] > 0):
+        scratch_of(frame, segment, slot)[0] = 0
 
 
-def _run_tasks(frame: Ptr, row: Ptr, slot: Val, begin: Val, end: Val) -> None:
+def _run_tasks(frame: Ptr, row: Ptr, scratch: Ptr, role: Val, begin: Val, end: Val) -> None:
     arguments, piece = follow(frame, Frame.TABLE) + row[Row.ARGUMENTS], row[Row.PIECE]
     with loop(begin, end, piece) as first:
         with when(read(frame, Frame.STATUS) != 0):
             lang.ret()
-        last = lang.minimum(first + piece, end)
-        lang.call(row[Row.KERNEL], None, arguments, frame, first, last, _scratch(frame, slot))
-        with when(read(frame, Frame.STATUS) == Status.BAD_INDEX):
-            write(frame, Frame.DETAIL, (row.address() - frame.address()) >> 3)
-        with when(slot == 0):
-            spend(frame, row[Row.CYCLES] + _CALL_CYCLES)
+        lang.call(row[Row.KERNEL], None, arguments, frame, first, lang.minimum(first + piece, end), scratch)
+        spend(frame, role, row[Row.CYCLES] + _CALL_CYCLES)
 
 
 def _stamp(frame: Ptr, row: Ptr) -> None:
@@ -155,14 +154,17 @@ def _share(job: Ptr, slot: Val, workers: Val, step: _Step) -> None:
             end,
         ):
             frame = follow(job, JobSlot.FRAME)
+            segment = follow(frame, Frame.SEGMENT)
             with when(~has_begun.get()):
-                _reset_scratch(frame, slot)
+                _reset_scratch(frame, segment, slot)
             has_begun.set(True)
-            lang.call("run_tasks", None, frame, _row(frame, step.row), slot, low + begin, low + end)
+            row, scratch = _row(segment, step.row), scratch_of(frame, segment, slot)
+            role = lang.where(slot == 0, lang.const(Role.LEADER, i64), Role.WORKER_ALONE)
+            lang.call("run_tasks", None, frame, row, scratch, role, low + begin, low + end)
             finished.set(finished.get() + end - begin)
         with when(finished.get() > 0):
             frame = follow(job, JobSlot.FRAME)
-            _stamp(frame, _row(frame, step.row))
+            _stamp(frame, _row(follow(frame, Frame.SEGMENT), step.row))
             # A thief may have pulled the slot's line away. It comes back while DONE's line does.
             _worker_slot(job, slot).prefetch(write=True)
             before = (job + JobSlot.DONE).atomic_add(finished.get())
@@ -193,15 +195,13 @@ def _claims(word: Ptr, step: _Step, length: Index, from_front: Val | bool) -> It
             lang.break_if(count == back - front)
 
 
-def _run_segment(frame: Ptr, segment: Val) -> None:
+def _run_segment(frame: Ptr, segment: Ptr, role: Val) -> None:
     """On the calling thread, with help if it is wanted and a job slot is free."""
-    with when(frame[Frame.SEGMENT] != segment):  # an unchanged line stays in the workers' caches
-        frame[Frame.SEGMENT] = segment
-    pool, free, steps = follow(frame, Frame.POOL), register(MOST_JOBS), _segment(frame)[Segment.STEPS]
+    pool, free, steps = follow(frame, Frame.POOL), register(MOST_JOBS), segment[Segment.STEPS]
     latest = register(0)
     with when(frame[Frame.IS_PROFILED] != 0):
         latest.set(lang.cycle_counter())
-    with when(_segment(frame)[Segment.WORKERS] > 1):
+    with when((segment[Segment.WORKERS] > 1) & (role == Role.LEADER)):
         free.set(0)
         with lang.while_loop(lambda: free.get() < MOST_JOBS):
             lang.break_if((_job_slot(pool, free.get()) + JobSlot.TAKEN).compare_exchange(0, 1) == 0)
@@ -209,26 +209,28 @@ def _run_segment(frame: Ptr, segment: Val) -> None:
     with when(free.get() < MOST_JOBS):
         with when(read(pool, Pool.JOB_SLOTS_USED) <= free.get()):
             (pool + Pool.JOB_SLOTS_USED).atomic_update("max", free.get() + 1)
-        _run_together(frame, pool, _job_slot(pool, free.get()))
+        _run_together(frame, segment, pool, _job_slot(pool, free.get()))
     with otherwise(), loop(steps) as step:
-        _run_alone(frame, _row(frame, step))
+        _run_alone(frame, segment, _row(segment, step), role)
     with when(frame[Frame.IS_PROFILED] != 0), loop(steps) as step:
-        row = _row(frame, step)
+        row = _row(segment, step)
         ended_at = lang.maximum(row[Row.ENDED_AT], latest.get())
         row[Row.TICKS] += ended_at - latest.get()
         row[Row.CALLS] += 1
         latest.set(ended_at)
 
 
-def _run_alone(frame: Ptr, row: Ptr) -> None:
-    _reset_scratch(frame, 0)
-    lang.call("run_tasks", None, frame, row, 0, 0, row[Row.TASKS])
+def _run_alone(frame: Ptr, segment: Ptr, row: Ptr, role: Index) -> None:
+    _reset_scratch(frame, segment, 0)
+    lang.call("run_tasks", None, frame, row, scratch_of(frame, segment, 0), role, 0, row[Row.TASKS])
     _stamp(frame, row)
 
 
-def _run_together(frame: Ptr, pool: Ptr, job: Ptr) -> None:
+def _run_together(frame: Ptr, segment: Ptr, pool: Ptr, job: Ptr) -> None:
     """A step with one grain of tasks or less is the caller's alone, and counts as one task."""
-    steps, workers = _segment(frame)[Segment.STEPS], _segment(frame)[Segment.WORKERS]
+    steps, workers = segment[Segment.STEPS], segment[Segment.WORKERS]
+    with when(frame[Frame.SEGMENT] != segment.address()):  # an unchanged line stays in the workers' caches
+        frame[Frame.SEGMENT] = segment.address()
     serial = job[JobSlot.STEPS_SO_FAR] + 1
     done, published = register(read(job, JobSlot.DONE)), register(read(job, JobSlot.DONE))
 
@@ -237,8 +239,8 @@ def _run_together(frame: Ptr, pool: Ptr, job: Ptr) -> None:
             write(job, field, value)
 
     with loop(steps) as step:
-        post(JobSlot.TASKS + step, _row(frame, step)[Row.TASKS])
-        post(JobSlot.GRAINS + step, _row(frame, step)[Row.GRAIN])
+        post(JobSlot.TASKS + step, _row(segment, step)[Row.TASKS])
+        post(JobSlot.GRAINS + step, _row(segment, step)[Row.GRAIN])
     for field, value in (
         (JobSlot.STEPS, steps),
         (JobSlot.WORKERS, workers),
@@ -250,12 +252,12 @@ def _run_together(frame: Ptr, pool: Ptr, job: Ptr) -> None:
         write(job, field, value)
 
     with loop(steps) as step:
-        start, row = done.get(), _row(frame, step)
+        start, row = done.get(), _row(segment, step)
         tasks, grain = row[Row.TASKS], row[Row.GRAIN]
         with when(read(job, JobSlot.VACANCIES) > 0):
             _wake(pool, (job + JobSlot.VACANCIES).atomic_update("xchg", 0))
         with when(tasks <= grain):
-            _run_alone(frame, row)
+            _run_alone(frame, segment, row, Role.LEADER)
             done.set(start + 1)
         with otherwise():
             with when(published.get() != start):

@@ -25,11 +25,6 @@ def listed(frame: Ptr, field: Index) -> tuple[Val, Ptr]:
     return start[0], start + 1
 
 
-def fail(frame: Ptr, status: Index, detail: Index = 0) -> None:
-    frame[Frame.DETAIL] = detail
-    write(frame, Frame.STATUS, status)
-
-
 def rounded_up(size: Index, multiple: Index) -> Index:
     """`multiple` is a power of two."""
     return (size + (multiple - 1)) & -multiple

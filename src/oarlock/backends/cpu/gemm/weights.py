@@ -73,7 +73,7 @@ def precomputed(x: Value) -> Value:
         if not pending:
             return ops.constant(interpret(Graph([], [x]), [])[0]) if visited > 1 else x
         node = pending.pop().node
-        if isinstance(node.op, Input | Dense) or node.op.on_host or node.op.symbols:
+        if isinstance(node.op, Input | Dense) or node.op.opaque or node.op.symbols:
             break
         if (
             not isinstance(node.op, Constant)

@@ -1,0 +1,75 @@
+"""Which loops run side by side, each on one thread, as the two directions of a recurrent layer do.
+
+A small trip gains nothing from more threads, because they would wait for each other after every launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import TypeGuard
+
+from oarlock.ir import Size, sizes
+from oarlock.machine.costs import LAUNCH_CYCLES
+from oarlock.program import Buffer, Launch, Loop, Step
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Loops with equally many trips, none of which needs another's results."""
+
+    loops: tuple[Loop, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for loop in self.loops for buffer in loop.buffers]
+
+    def cycles(self, threads: Size) -> Size:
+        """Those of all trips, or 0 if it is quicker to share out each launch of one loop after another."""
+        bodies = [[x.work.cycles for x in loop.body.steps if isinstance(x, Launch)] for loop in self.loops]
+        trips = [*map(sizes.total, bodies)]
+        in_turn = sizes.total(trips) + threads * LAUNCH_CYCLES * sum(map(len, bodies))
+        gain = in_turn - threads * reduce(sizes.maximum, trips)
+        return sizes.minimum(sizes.maximum(gain, 0), 1) * _trips(self.loops[0]) * sizes.total(trips)
+
+
+def with_forks(steps: Sequence[Step]) -> Iterator[Step | Fork]:
+    """The steps, with such loops brought together. The launches between them go before or after the fork."""
+    loops: list[Loop] = []
+    later: list[Step] = []
+    read: set[Buffer] = set()  # by the loops
+    held: set[Buffer] = set()  # the loops' results, and all that the later launches touch
+    for step in (*steps, None):
+        touched = {buffer for buffer in step.buffers if buffer.data is None} if step else set()
+        if loops and isinstance(step, Launch):
+            if touched.isdisjoint(read) and touched.isdisjoint(held):
+                yield step
+            else:
+                later.append(step)
+                held |= touched
+            continue
+        if loops and not (_is_plain(step) and _trips(step) == _trips(loops[0]) and touched.isdisjoint(held)):
+            yield Fork(tuple(loops)) if len(loops) > 1 else loops[0]
+            yield from later
+            loops, later, read, held = [], [], set(), set()
+        if _is_plain(step):
+            loops.append(step)
+            read |= touched
+            held.update(result.buffer for result in step.results)
+        elif step:
+            yield step
+
+
+def _is_plain(step: Step | None) -> TypeGuard[Loop]:
+    """Whether it is a loop of launches whose sizes, and number of trips, are all known before it starts."""
+    return (
+        isinstance(step, Loop)
+        and len(step.results) > step.carried
+        and not (step.binds or step.varying)
+        and all(isinstance(inner, Launch) for inner in step.body.steps)
+    )
+
+
+def _trips(loop: Loop) -> Size:
+    return loop.results[-1].shape[0]
