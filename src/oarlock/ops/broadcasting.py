@@ -27,6 +27,7 @@ from oarlock.ops.reshaping import Broadcast, IndexMap, broadcast_to, full
 from oarlock.ops.sources import iota
 
 _LONG = 1 << 16  # a length at which no input is among the least
+_SOURCES = "_sources"
 _AFTER_LAYER = "_after_layer"  # the attribute in which a value remembers what `_follows_layer` gave for it
 
 
@@ -100,16 +101,14 @@ def broadcast_size(*lengths: Size) -> Size:
     return result
 
 
-def _sources(size: Size) -> set[Size]:
-    """The lengths of which `size` is the `broadcast_size`."""
-    found, stack = set(), [size]
-    while stack:
-        match size := stack.pop():
-            case sizes.Min(left=sizes.Max(left=a, right=b), right=product) if product == a * b:
-                stack += a, b
-            case _:
-                found.add(size)
-    return found
+def _sources(size: Size) -> frozenset[Size]:
+    """The lengths of which `size` is the `broadcast_size`. It remembers them, since it may be of hundreds."""
+    match size:
+        case sizes.Min(left=sizes.Max(left=a, right=b), right=product) if product == a * b:
+            if _SOURCES not in vars(size):
+                vars(size)[_SOURCES] = _sources(a) | _sources(b)
+            return frozenset(vars(size)[_SOURCES])
+    return frozenset([size])
 
 
 def _expanded(x: Value, shape: Sequence[Size]) -> Value:
@@ -123,9 +122,14 @@ def _may_repeat(size: Size, other: Size) -> bool:
     step = math.gcd(*(c for monomial, c in size.terms.items() if monomial))
     if (size.terms.get((), 0) - 1) % step or sizes.is_nonnegative(size - 2):
         return False
-    if isinstance(size, sizes.Atom) and sizes.evaluate(other, {**{s: s for s in size.symbols}, size: 1}) == 1:
+    is_within = size.symbols <= sizes.symbols_of([other])
+    if is_within and isinstance(size, sizes.Atom) and _at_one(other, size) == 1:
         return False
     return not _sources(other) <= _sources(size) and _up_to_two(size) != _up_to_two(other)
+
+
+def _at_one(size: Size, atom: sizes.Atom) -> Size:
+    return sizes.evaluate(size, {**{s: s for s in atom.symbols}, atom: 1})
 
 
 def _up_to_two(size: Size) -> Size:
@@ -144,13 +148,13 @@ def _is_taken_as_equal(x: Value, axis: int, other: Size) -> bool:
     own, others = sizes.symbols_of([size]), sizes.symbols_of([other])
     if not all(symbol.is_declared for symbol in own | others):
         return False
-    if min(sizes.estimate(n, _LONG) for n in (size, other)) < 2:  # a slice of one row, say
-        return False
     namesakes = {symbol.name: symbol for symbol in others}
-    if sizes.substitute(size, {symbol: namesakes.get(symbol.name, symbol) for symbol in own}) == other:
-        return True
+    renamed = {symbol: namesakes[symbol.name] for symbol in own if symbol.name in namesakes}
+    is_alike = len(renamed) == len(own) and sizes.substitute(size, renamed) == other
     is_unrelated = len(own) == 1 and own.isdisjoint(others) and (others or isinstance(size, Symbol))
-    return not is_unrelated and _follows_layer(x)
+    if not is_alike and (is_unrelated or not _follows_layer(x)):
+        return False
+    return min(sizes.estimate(n, _LONG) for n in (size, other)) >= 2  # unlike a slice of one row, say
 
 
 def _follows_layer(x: Value) -> bool:
