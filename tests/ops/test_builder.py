@@ -547,3 +547,9 @@ def test_an_error_names_the_op_and_the_value(mistake):
     b = oarlock.NetBuilder()
     with pytest.raises(oarlock.OarlockError, match=f"(?s){message}"):
         action(b, b.create_input("float32", [2, 6, 5, 5], "x"))
+
+
+@pytest.mark.parametrize("use", [lambda x: x if x > 0 else -x, lambda x: 0 < x < 1, lambda x: max(x, -x)])
+def test_python_cannot_decide_a_comparison(use):
+    with pytest.raises(oarlock.OarlockError, match="no truth value"):
+        use(oarlock.NetBuilder("choice").create_input("float32", [3], "x"))

@@ -218,7 +218,7 @@ class TensorList:
     def _pack(self, like: Value | None = None) -> Packed:
         if self.packed:
             return self.packed
-        if not (like := self.items[0] if self.items else like):
+        if (like := self.items[0] if self.items else like) is None:
             raise Unsupported("a list is read before anything is known of its items")
         start = Packed.empty(like.dtype, like.shape)
         if not self.items:

@@ -216,6 +216,13 @@ class Value:
     __lt__, __gt__ = _operator("less"), _operator("less", True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
 
+    def __bool__(self) -> bool:
+        """Python would take a comparison for true, in `if x > 0`, `0 < x < 1` or `max(x, y)`."""
+        if self.dtype.kind == "b":
+            hint = "use select for a choice, & and | for conditions, and the builder's max and min"
+            raise GraphError("a tensor of bools has no truth value until the model runs", hint)
+        return True
+
     def __neg__(self) -> Value:
         return Value.apply("negative", self)
 

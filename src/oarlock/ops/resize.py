@@ -101,11 +101,11 @@ def resize(x: Value, axes: Mapping[int, Stretch | Size], how: Interpolation) -> 
         if factor := _whole_factor(n, stretch, how.filter):
             factors[axis] = factor
         elif how.filter == "nearest":
-            position = where(is_copy, i, stretch.locate(i)) if is_copy else stretch.locate(i)
+            position = stretch.locate(i) if is_copy is None else where(is_copy, i, stretch.locate(i))
             x = take(x, cast(clip(position, 0, n - 1), I64), axis)
         else:
             indices, weights = _taps(n, stretch, stretch.locate(i), how)
-            if is_copy:  # with no weight of 0, which would make NaN of an infinity
+            if is_copy is not None:  # with no weight of 0, which would make NaN of an infinity
                 indices = where(is_copy, expand_dims(i, 1), indices)
                 weights = where(is_copy, quotient(1, weights.shape[1]), weights)
             x = cast(x, compute_dtype(dtype) if is_float(dtype) else F32)

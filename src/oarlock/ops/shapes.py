@@ -139,9 +139,9 @@ def known(x: Value) -> Array | None:
         pending = next((v for v in value.node.inputs if vars(v).get(_CONTENTS) is None), None)
         if _CONTENTS in vars(value):
             stack.pop()
-        elif not _may_be_known(value) or (pending and _CONTENTS in vars(pending)):
+        elif not _may_be_known(value) or (pending is not None and _CONTENTS in vars(pending)):
             vars(value)[_CONTENTS] = None
-        elif pending:
+        elif pending is not None:
             stack.append(pending)
         else:
             vars(value)[_CONTENTS] = _work_out(value.node, [vars(v)[_CONTENTS] for v in value.node.inputs])

@@ -68,7 +68,7 @@ def reshape_last(f: Pointwise, operands: Values, context: Context) -> Outcome:
     moved = [x.node.inputs[0] if x in variables else _before_reshape(x, before, shape) for x in operands]
     if None in moved:
         return Decline("a constant operand would have to grow")
-    return ops.reshape(f(*filter(None, moved)), shape)
+    return ops.reshape(f(*(x for x in moved if x is not None)), shape)
 
 
 def _before_reshape(c: Value, before: Shape, after: Shape) -> Value | None:
@@ -140,7 +140,7 @@ def drop_double_negation(x: Value) -> Outcome:
 def decide_where(where: ops.Where, condition: Const, a: Value, b: Value, context: Context) -> Outcome:
     """where(true, a, b) = a, and where(false, a, b) = b."""
     chosen = a if array_of(condition).all() else None if array_of(condition).any() else b
-    return chosen and _spread(chosen, context.node.output.shape)
+    return None if chosen is None else _spread(chosen, context.node.output.shape)
 
 
 @rule(P.outer(P.inner(P.x)), shared=True)

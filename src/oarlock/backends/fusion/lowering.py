@@ -16,7 +16,8 @@ def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple
     def definition(node: Node) -> Value | None:
         if isinstance(node.op, anchors):
             return None
-        return node.op.lower(*node.inputs) or _widened_scatter(node) or _separated_pool(node)
+        options = node.op.lower(*node.inputs), _widened_scatter(node), _separated_pool(node)
+        return next((y for y in options if y is not None), None)
 
     graph = _expanded(choose_kernels(graph), definition)
     if any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):  # out of a definition

@@ -85,7 +85,7 @@ class _Outline:
         return sorted(sizes.symbols_of(shapes), key=attrgetter("serial"))
 
     def _numbers(self, values: Iterable[Value | None]) -> tuple[int, ...]:
-        return tuple([self._values.setdefault(x, len(self._values)) if x else -1 for x in values])
+        return tuple([-1 if x is None else self._values.setdefault(x, len(self._values)) for x in values])
 
     def _site(self, site: Site) -> Hashable:
         nodes = [

@@ -77,7 +77,7 @@ class Uses:
             self._cost[value] = len(op.elements)
         elif isinstance(op, (ops.Iota, ops.IndexMap, ops.Pointwise)):
             self._cost[value] = 1 + sum(self._cost[x] for x in node.inputs)
-        totals = (x for x in node.inputs if x in self._from_totals and x.type.count == value.type.count)
+        totals = (x in self._from_totals and x.type.count == value.type.count for x in node.inputs)
         if isinstance(op, ops.Reduce) or (isinstance(op, (ops.Pointwise, ops.Reshape)) and any(totals)):
             self._from_totals.add(value)
 

@@ -79,13 +79,13 @@ def _entering(variables: Variables) -> dict[str, Carried]:
 
 
 def _assigned(variables: Variables) -> list[Carried]:
-    return [content for content in variables.values() if content]
+    return [content for content in variables.values() if content is not None]
 
 
 def _refilled(like: Variables, contents: Sequence[Carried]) -> Variables:
     """The inverse of `_assigned`."""
     rest = iter(contents)
-    return {name: content and next(rest) for name, content in like.items()}
+    return {name: None if content is None else next(rest) for name, content in like.items()}
 
 
 def _is_number(x: Value) -> bool:

@@ -70,7 +70,7 @@ def loop(
         return [go_on(i + 1, wanted), i + 1, *results]
 
     start, true = ops.constant(0, I64), ops.constant(True)
-    return tuple(lists.loop(go_on(start, cond or true), step, [start, *v_initial])[1:])
+    return tuple(lists.loop(go_on(start, true if cond is None else cond), step, [start, *v_initial])[1:])
 
 
 @maps("Scan", since=9)

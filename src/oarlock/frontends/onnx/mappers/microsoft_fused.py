@@ -123,7 +123,9 @@ def embed_layer_normalization(
     total = ops.take(words, input_ids) + ops.take(places, position_ids or ops.iota(input_ids.shape[1]))
     total = plus(total, segments and segment_ids and ops.take(segments, segment_ids))
     lengths = (
-        ops.reduce_sum(ops.cast(ops.equal(mask, 1), I32), 1) if mask else ops.full(total.shape[:1], 0, I32)
+        ops.reduce_sum(ops.cast(ops.equal(mask, 1), I32), 1)
+        if mask is not None
+        else ops.full(total.shape[:1], 0, I32)
     )
     return ops.layer_norm(total, gamma, beta, -1, epsilon), lengths, total
 
@@ -154,7 +156,7 @@ def attention(
         q @ ops.swap_axes(k, 2, 3) * (scale or ops.fixed(q.shape[-1], "a head's size") ** -0.5),
         attention_bias,
     )
-    if mask_index:
+    if mask_index is not None:
         if mask_index.rank == 1:
             is_seen = ops.positions(scores.shape, 3) < ops.along(ops.cast(mask_index, I64), 0, 4)
         else:

@@ -116,7 +116,7 @@ def pad(
     amounts = [by_axis.get(axis, (0, 0)) for axis in range(data.rank)]
     added, cropped = ([(end(a, 0), end(b, 0)) for a, b in amounts] for end in (sizes.maximum, sizes.minimum))
     if mode == "constant":  # a crop may reach into what the other end adds
-        fill = ops.cast(value, data.dtype) if value and value.type.count else 0
+        fill = ops.cast(value, data.dtype) if value is not None and value.type.count else 0
         y = ops.pad(data, added, fill)
         for axis, (before, after) in by_axis.items():
             y = ops.narrow(y, axis, sizes.maximum(-before, 0), data.shape[axis] + before + after)

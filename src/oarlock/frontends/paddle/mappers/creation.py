@@ -29,7 +29,8 @@ def fill_constant(
     """`str_value` holds what the float32 attribute `value` cannot."""
     if str_value:
         value = int(str_value) if str_value.removeprefix("-").isdigit() else float(str_value)
-    return ops.broadcast_to(as_tensor(ops.reshape(ValueTensor, ()) if ValueTensor else value, dtype), shape)
+    fill = value if ValueTensor is None else ops.reshape(ValueTensor, ())
+    return ops.broadcast_to(as_tensor(fill, dtype), shape)
 
 
 @maps("fill_constant_batch_size_like", "full_batch_size_like(Input)")

@@ -77,7 +77,9 @@ def set_value(
     values: Elements = (),
 ) -> Value:
     """Input[...] = value. The value broadcasts to the slice as Python sees it, indexed axes dropped."""
-    value = ops.cast(ValueTensor or assign_value(shape=shape, dtype=Input.dtype, values=values), Input.dtype)
+    if ValueTensor is None:
+        ValueTensor = assign_value(shape=shape, dtype=Input.dtype, values=values)
+    value = ops.cast(ValueTensor, Input.dtype)
     stops, steps = _stops(axes, starts, ends, decrease_axes), strides or (1,) * len(axes)
     target = ops.slice_axes(Input, axes, starts, stops, steps).shape
     seen: list[Size] = []

@@ -129,7 +129,7 @@ def expand(X: Value, *, shape: Shape) -> Value:
 
 @maps("expand_as_v2", "expand_as(X, Y)")
 def expand_as(X: Value, Y: Value | None = None, *, target_shape: Ints = ()) -> Value:
-    return expand(X, shape=Y.shape if Y else target_shape)
+    return expand(X, shape=target_shape if Y is None else Y.shape)
 
 
 @maps("broadcast_tensors", "broadcast_tensors(X)")
