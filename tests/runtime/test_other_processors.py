@@ -51,7 +51,8 @@ def test_the_kernel_tests_pass_on_neon():
         "tests/backend",
         "tests/dense",
         "tests/runtime/test_scheduler.py",
+        "tests/runtime/test_evaluator.py",
         "-k",
-        "not cuda and not benches",
+        "not cuda and not job_slots",  # that one starts a process, which would not be emulated
     ]
     subprocess.run([*aarch64.command(), "-m", "pytest", "-q", *tests], cwd=REPOSITORY, check=True)
