@@ -162,10 +162,11 @@ class _Instruction:
             cycles = lang.where(
                 self[at + 1] > 0, lang.cast(self[at + 1], f64), lang.cast(tasks, f64) * TASK_CYCLES
             )
-            grain, piece = (
+            grain, piece, longest = (
                 lang.clamp(lang.cast(lang.cast(tasks, f64) * n / cycles, i64), 1, _HUGE_BYTES)
-                for n in (TASK_CYCLES, scheduler.PIECE_CYCLES)
+                for n in (TASK_CYCLES, scheduler.PIECE_CYCLES, scheduler.LONGEST_PIECE_CYCLES)
             )
+            piece = lang.clamp(longest, 1, lang.maximum(piece, scheduler.PIECE_TASKS))
             row[Row.TASKS], row[Row.GRAIN], row[Row.PIECE] = tasks, grain, piece
             row[Row.CYCLES] = lang.minimum(cycles, scheduler.PIECE_CYCLES)
             most_grains.set(lang.maximum(most_grains.get(), lang.ceil_div(tasks, grain)))

@@ -39,8 +39,10 @@ from oarlock.program.records import (
     WorkerSlot,
 )
 
-#: The most work between two looks at whether to stop. On fresh pages it may take 100 times as long.
+#: The work between two looks at whether to stop. On fresh pages it may take 100 times as long.
 PIECE_CYCLES = 1 << 20
+#: Long tasks, such as the tiles of a deep product, share what they read, so they come in larger pieces.
+PIECE_TASKS, LONGEST_PIECE_CYCLES = 32, 1 << 25
 _CLOCK_CYCLES = 1 << 18  # the work between two looks at the clock
 _CALL_CYCLES = 200
 _NAP_MICROSECONDS = 50
