@@ -29,9 +29,10 @@ class Fork:
         """Those of all trips, or 0 if it is quicker to share out each launch of one loop after another."""
         bodies = [[x.work.cycles for x in loop.body.steps if isinstance(x, Launch)] for loop in self.loops]
         trips = [*map(sizes.total, bodies)]
-        in_turn = sizes.total(trips) + threads * LAUNCH_CYCLES * sum(map(len, bodies))
+        together = sizes.total(trips)
+        in_turn = together + threads * LAUNCH_CYCLES * sum(map(len, bodies))
         gain = in_turn - threads * reduce(sizes.maximum, trips)
-        return sizes.minimum(sizes.maximum(gain, 0), 1) * _trips(self.loops[0]) * sizes.total(trips)
+        return sizes.minimum(sizes.maximum(gain, 0), 1) * _trips(self.loops[0]) * together
 
 
 def with_forks(steps: Sequence[Step]) -> Iterator[Step | Fork]:

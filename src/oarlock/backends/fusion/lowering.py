@@ -16,8 +16,9 @@ def lower(graph: Graph, choose_kernels: Callable[[Graph], Graph], anchors: tuple
     def definition(node: Node) -> Value | None:
         if isinstance(node.op, anchors):
             return None
-        options = node.op.lower(*node.inputs), _widened_scatter(node), _separated_pool(node)
-        return next((y for y in options if y is not None), None)
+        if (lowered := node.op.lower(*node.inputs)) is not None:
+            return lowered
+        return _widened_scatter(node) if isinstance(node.op, ops.Scatter) else _separated_pool(node)
 
     graph = _expanded(choose_kernels(graph), definition)
     if any(isinstance(node.op, CONTRACTIONS) for node in graph.nodes):  # out of a definition
