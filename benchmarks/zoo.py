@@ -146,6 +146,15 @@ def _transformer(repository: str, task: str, file: str = "model.onnx") -> dict[s
     return {"onnx": lambda: _cached(f"{repository.replace('/', '-')}-onnx", export) / file}
 
 
+def _quantized(model: str, method: str) -> dict[str, Callable[[], Path]]:
+    """`model` after a function of `benchmarks.quantizing`."""
+
+    def quantize(folder: Path) -> None:
+        _python("benchmarks.quantizing", method, model, path(model, "onnx"), folder / "model.onnx")
+
+    return {"onnx": lambda: _cached(f"{model}-{method}", quantize) / "model.onnx"}
+
+
 def _v4(name: str, onnx_name: str | None = None) -> dict[str, Callable[[], Path]]:
     onnx_file = f"rapidocr_onnxruntime/models/{onnx_name or name}.onnx"
     return {
@@ -191,10 +200,22 @@ LARGE = {
     "bert": _transformer("google-bert/bert-base-uncased", "feature-extraction"),
     "xlm-r": _transformer("FacebookAI/xlm-roberta-base", "feature-extraction"),
     "smollm2": _transformer("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past"),
+    "distilgpt2": _transformer("distilbert/distilgpt2", "text-generation-with-past"),
     "detr": _transformer("facebook/detr-resnet-50", "object-detection"),
     "whisper-decoder": _transformer(
         "openai/whisper-tiny", "automatic-speech-recognition-with-past", "decoder_model_merged.onnx"
     ),
+}
+
+_CONVOLUTIONAL = "v4-det v4-rec cls v6-det v6-rec resnet50 mobilenetv3 unet dcgan".split()
+_CONVOLUTIONAL += "squeezenet1_1 resnext50_32x4d resnet18 mobilenet_v1 mobilenet_v2".split()
+_TRANSFORMERS = "minilm bert distilgpt2 smollm2 whisper-decoder".split()
+
+QUANTIZED = {
+    **{f"{model}-int8": _quantized(model, "static") for model in _CONVOLUTIONAL},
+    **{f"{model}-qlinear": _quantized(model, "operators") for model in _CONVOLUTIONAL},
+    **{f"{model}-int8": _quantized(model, "dynamic") for model in _TRANSFORMERS},
+    **{f"{model}-4bit": _quantized(model, "four_bits") for model in _TRANSFORMERS},
 }
 
 
@@ -206,13 +227,13 @@ def formats(model: str) -> list[str]:
 def path(model: str, format: str | None = None) -> Path:
     """Where a model lies: a folder for "paddle" (.pdmodel) and "pir" (.json), a file for "onnx".
 
-    `model` is a key of SOURCES or LARGE, or an architecture of `paddle.vision.models`.
+    `model` is a key of SOURCES, LARGE or QUANTIZED, or an architecture of `paddle.vision.models`.
     """
     return _sources(model)[format or formats(model)[0]]()
 
 
 def _sources(model: str) -> dict[str, Callable[[], Path]]:
-    return SOURCES.get(model) or LARGE.get(model) or _built(model)
+    return SOURCES.get(model) or LARGE.get(model) or QUANTIZED.get(model) or _built(model)
 
 
 def v4_alphabet() -> Path:
