@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import zoo
 from oarlock import passes
 from oarlock.cli.diagnosis import relative_error
 from oarlock.lang.elementwise import FUNCTIONS
@@ -70,13 +71,69 @@ def test_a_wrong_kernel_is_named(own_cache, tmp_path, monkeypatch, capsys):
     assert "First value to diverge: <sin" in result.out
 
 
-def test_a_model_that_magnifies_rounding_is_told_apart(tmp_path, capsys):
-    model = save_model(
-        tmp_path, "g (float[8] x, float[8] big) => (float[8] y) { s = Add(x, big) y = Sin(s) }"
-    )
-    np.save(tmp_path / "big.npy", np.full(8, 1e7, np.float32))
-    result = oarlock(capsys, "check", model, "8", tmp_path / "big.npy", "--no-peer", "--json")
+def check_on(capsys, folder, graph, *options, **arrays):
+    np.savez(folder / "inputs.npz", **arrays)
+    return oarlock(capsys, "check", save_model(folder, graph), folder / "inputs.npz", *options, "--json")
+
+
+# Each row of w has the same terms in another order, so the scores tie but for rounding.
+RANKING = """g (float[32, 256] w, float[256, 1] x) => (float[8, 1] best, int64[8, 1] places) {
+    k = Constant <value = int64[1] {8}> ()
+    s = MatMul(w, x)  t = Sin(s)  best, places = TopK <axis = 0> (t, k)
+}"""
+ONLY_PLACES = RANKING.replace("float[8, 1] best, ", "")
+
+
+def ties():
+    w = np.tile(np.linspace(0.1, 0.9, 256, dtype=np.float32) ** 2 / 80, (32, 1))
+    return dict(w=np.random.default_rng(0).permuted(w, axis=1), x=np.full((256, 1), 0.7, np.float32))
+
+
+INCONCLUSIVE = {  # a graph, its inputs, and part of a note
+    "scores that tie": (RANKING, ties(), "sorts, compares or rounds agree"),
+    "a sum that swallows a term": (
+        "g (float[8] x, float[8] big) => (float[8] y) { s = Add(x, big) y = Sin(s) }",
+        dict(x=np.linspace(0.1, 0.4, 8), big=np.full(8, 1e7)),
+        "rounding alone changes y by",
+    ),
+    "a map that is all but zero": (
+        "g (float[64] x) => (float[64] y) { y = Sigmoid(x) }",
+        dict(x=np.linspace(-17, -12, 64)),
+        "ONNX Runtime is further",
+    ),
+    "nothing found": (
+        """g (float[8] x, float least) => (float[?] y) {
+            e = Exp(x)  found = Greater(e, least)  y = Compress(x, found) }""",
+        dict(x=np.linspace(0, 1, 8), least=9.0),
+        "the outputs are empty",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", INCONCLUSIVE)
+def test_an_input_on_which_rounding_decides_is_no_difference(case, tmp_path, capsys):
+    graph, arrays, note = INCONCLUSIVE[case]
+    result = check_on(capsys, tmp_path, graph, **arrays)
+    assert (result.status, result.json["verdict"]) == (0, "inconclusive")
+    assert note in " ".join(result.json["notes"])
+
+
+@pytest.mark.parametrize("graph", [RANKING, ONLY_PLACES], ids=["with the scores", "without"])
+def test_ties_hide_no_fault(graph, own_cache, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(FUNCTIONS, "sin", FUNCTIONS["cos"])
+    result = check_on(capsys, tmp_path, graph, **ties())
+    assert (result.status, result.json["verdict"]) == (3, "differs")
+    assert "<sin" in result.json["culprit"]["value"]
+
+
+def test_a_tolerance_finer_than_the_floats_is_missed(tmp_path, capsys):
+    result = oarlock(capsys, "check", save_model(tmp_path, TWO_BRANCHES), "--tolerance", "1e-10", "--json")
     assert (result.status, result.json["culprit"]["kind"]) == (3, "rounding")
+
+
+@pytest.mark.slow
+def test_a_text_detector_on_noise_is_no_difference(capsys):
+    assert oarlock(capsys, "check", zoo.path("v6-det")).status == 0
 
 
 ERRORS = {

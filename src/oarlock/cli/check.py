@@ -11,14 +11,23 @@ import typer
 from oarlock import frontends
 from oarlock.api import compile, local_path
 from oarlock.cli import parameters as p
-from oarlock.cli.diagnosis import diagnose, relative_error
-from oarlock.cli.graphs import draws_numbers, nodes_within, read_graph, with_fixed_draws
+from oarlock.cli.diagnosis import diagnose, errors_between
+from oarlock.cli.graphs import draws_numbers, read_graph, with_fixed_draws
 from oarlock.cli.peers import peer_for
+from oarlock.cli.sensitivity import before_choices
 from oarlock.cli.terminal import print_json, print_table, say, status
-from oarlock.ir import BF16, F16, Array, Graph, interpret
+from oarlock.cli.verdicts import Judge, Verdict
+from oarlock.ir import interpret, is_float
 
 REFERENCE = "float64 reference"
 DIFFERENT = 3  # the exit status
+
+_CONCLUSIONS = {
+    Verdict.AGREES: "Agrees to within {:.0e}.",
+    Verdict.INCONCLUSIVE: "Inconclusive: no fault was found, but this input cannot show agreement to {:.0e}. "
+    "Try a real one.",
+    Verdict.DIFFERS: "DIFFERS by more than {:.0e}.",
+}
 
 
 def check(
@@ -47,11 +56,11 @@ def check(
     model = p.open_model(path, threads, precision, target)
     feeds = p.sample_inputs(model, inputs, pictures)
     files = frontends.locate(local_path(path))
+    compiled = partial(compile, threads=threads, precision=precision, target=target)
     with status("Running the reference interpreter"):
         graph = read_graph(files, feeds)
         if is_random := draws_numbers(graph):
-            graph = with_fixed_draws(graph)
-            model = compile(graph, threads, precision, target)
+            model = compiled(graph := with_fixed_draws(graph))
         # A second run shows what the first has left, unless the graph was read for the first state alone.
         runs = 2 if graph.state and all(map(graph.users.get, graph.inputs[len(feeds) :])) else 1
         for _ in range(runs):
@@ -62,52 +71,63 @@ def check(
             expected = interpret(graph, arrays, precise=True)
             expected, state = expected[: len(outputs)], expected[len(outputs) :]
 
-    def errors_against(others: list[Array]) -> dict[str, float]:
-        return {
-            port.name: relative_error(a, b) for port, a, b in zip(model.outputs, outputs, others, strict=True)
-        }
-
-    errors, notes = {REFERENCE: errors_against(expected)}, []
+    errors, notes = {REFERENCE: errors_between(outputs, expected)}, []
     name, run_peer = peer_for(files)
     if peer and is_random:
         notes.append(f"{name} draws other random numbers, so it was not compared.")
     elif peer and run_peer:
         try:
-            errors[name] = errors_against(run_peer(files, feeds, runs))
+            errors[name] = errors_between(outputs, run_peer(files, feeds, runs))
         except Exception as failure:  # another engine's errors have no common base
             notes.append(f"{name} could not run the model: {str(failure).strip()}")
     elif peer:
         notes.append(f"{name} is not installed, so it was not compared.")
 
-    if tolerance is None:
-        tolerance = _usual_tolerance(graph, precision)
-    differing = [judge for judge, found in errors.items() if max(found.values(), default=0) > tolerance]
-    report: dict[str, Any] = {"ok": not differing, "tolerance": tolerance, "errors": errors, "notes": notes}
-    if REFERENCE in differing:
+    names, judge = [port.name for port in model.outputs], Judge(graph, arrays, expected, tolerance, precision)
+    with status("Finding what rounding alone can change"):
+        verdicts = {rival: judge.verdict(found) for rival, found in errors.items()}
+        notes += judge.notes(names)
+        floats = [y for y in expected if is_float(y.dtype)]
+        if verdicts[REFERENCE] == Verdict.AGREES and floats and not any(y.size for y in floats):
+            verdicts[REFERENCE] = Verdict.INCONCLUSIVE
+            notes.append("For this input, the outputs are empty.")
+        if verdicts[REFERENCE] != Verdict.AGREES and (part := before_choices(graph)).outputs:
+            earlier = Judge(part, arrays, interpret(part, arrays, precise=True), judge.tolerance, precision)
+            match earlier.verdict(errors_between(compiled(part).run(arrays), earlier.expected)):
+                case Verdict.AGREES:
+                    notes.append("The values that the model sorts, compares or rounds agree.")
+                case Verdict.DIFFERS:
+                    notes.append("The values that the model sorts, compares or rounds differ.")
+                    judge, verdicts[REFERENCE] = earlier, Verdict.DIFFERS
+
+    verdict = max(verdicts.values())
+    report: dict[str, Any] = {
+        "ok": verdict != Verdict.DIFFERS,
+        "verdict": verdict.name.lower(),
+        "tolerance": judge.tolerance,
+        "errors": {rival: dict(zip(names, found)) for rival, found in errors.items()},
+        "notes": notes,
+    }
+    if verdicts[REFERENCE] == Verdict.DIFFERS:
         with status("Tracing the difference"):
-            as_is = partial(compile, threads=threads, precision=precision, target=target, passes=[])
-            report["culprit"] = asdict(diagnose(graph, arrays, tolerance, as_is))
-    elif differing:
+            as_is = partial(compiled, passes=[])
+            report["culprit"] = asdict(diagnose(judge.graph, arrays, judge.tolerance, as_is))
+    elif verdict == Verdict.DIFFERS:
         notes.append(f"Oarlock and {name} read the file differently.")
+    elif verdict != verdicts[REFERENCE]:
+        notes.append(f"Oarlock agrees with the {REFERENCE}, and {name} is further from it.")
     (print_json if as_json else _print)(report)
-    raise typer.Exit(DIFFERENT if differing else 0)
-
-
-def _usual_tolerance(graph: Graph, precision: str) -> float:
-    """By the narrowest floats that the model computes with."""
-    computed = (node for node in nodes_within(graph) if node.op.arithmetic)
-    dtypes = {value.dtype for node in computed for value in node.outputs}
-    return 1e-1 if precision == "bf16" or BF16 in dtypes else 1e-2 if F16 in dtypes else 1e-4
+    raise typer.Exit(0 if report["ok"] else DIFFERENT)
 
 
 def _print(report: dict[str, Any]) -> None:
     errors = report["errors"]
     print_table(
-        {"Output": "left", **{f"Error against {judge}": "right" for judge in errors}},
+        {"Output": "left", **{f"Error against {rival}": "right" for rival in errors}},
         ((name, *(f"{found[name]:.1e}" for found in errors.values())) for name in errors[REFERENCE]),
     )
     say("\n".join(["", *report["notes"]]))
-    say(f"{'Agrees to within' if report['ok'] else 'DIFFERS by more than'} {report['tolerance']:.0e}.")
+    say(_CONCLUSIONS[Verdict[report["verdict"].upper()]].format(report["tolerance"]))
     if culprit := report.get("culprit"):
         say(f"Cause ({culprit['kind']}): {culprit['explanation']}.")
         if culprit["value"]:

@@ -32,8 +32,12 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(difference / size if size else difference)
 
 
+def errors_between(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:
+    return [relative_error(a, b) for a, b in zip(actual, expected, strict=True)]
+
+
 def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
-    return max((relative_error(a, b) for a, b in zip(actual, expected, strict=True)), default=0.0)
+    return max(errors_between(actual, expected), default=0.0)
 
 
 @dataclass(frozen=True)

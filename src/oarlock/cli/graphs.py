@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from oarlock import frontends, ops
 from oarlock.errors import NeedsValues
 from oarlock.ir import Array, Graph, Node, Value, regions
+from oarlock.ir.graph import Visitor
 
 
 def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph:
@@ -37,11 +38,16 @@ def draws_numbers(graph: Graph) -> bool:
 
 def with_fixed_draws(graph: Graph) -> Graph:
     """The graph with a seed for each random op, so that two runs of it can be compared."""
+    return rebuilt_within(
+        graph, lambda old, new: [ops.Seed(old.serial)()] if isinstance(new.op, ops.Entropy) else None
+    )
 
-    def visit(old: Node, new: Node) -> Sequence[Value] | None:
-        if isinstance(new.op, ops.Entropy):
-            return [ops.Seed(old.serial)()]
-        fixed = {name: with_fixed_draws(region) for name, region in regions(new.op).items()}
-        return Node(new.op.replace(**fixed), new.inputs, new.where).outputs if fixed else None
 
-    return graph.rebuild(visit)
+def rebuilt_within(graph: Graph, visit: Visitor) -> Graph:
+    """`graph.rebuild(visit)`, in the regions too."""
+
+    def enter(old: Node, new: Node) -> Sequence[Value] | None:
+        inner = {name: rebuilt_within(region, visit) for name, region in regions(new.op).items()}
+        return Node(new.op.replace(**inner), new.inputs, new.where).outputs if inner else visit(old, new)
+
+    return graph.rebuild(enter)
