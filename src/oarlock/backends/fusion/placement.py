@@ -130,7 +130,9 @@ class Fusion:
 
     def _place(self, value: Value, view: View) -> bool:
         """Has a kernel store `value` in `view`, unless it has a place or `view`'s size is not yet known."""
-        if value in self.places or isinstance(value.op, Input | Constant) or value.op.opaque:
+        if value in self.places or isinstance(value.op, Input | Constant):
+            return False
+        if value.op.opaque and not (isinstance(value.op, ops.Control) and views.fills_buffer(view)):
             return False
         extent = self._extents.get(view.buffer, [view.buffer.count])
         needed = sizes.symbols_of((*extent, view.offset, *view.strides))
