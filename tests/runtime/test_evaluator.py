@@ -218,7 +218,16 @@ def decayed(x, reverse=False):
     )[1]
 
 
-PAIRS = {  # of x[time, width]; and the loops in each fork
+def mixed(x, seed):
+    """A product of three columns of x, in whole numbers."""
+    weights = np.random.default_rng(seed).integers(-2, 3, (3, 48)).astype("f")
+    return ops.narrow(x, 1, 0, 3) @ ops.constant(weights)
+
+
+PAIRS = {  # of x[time, width]; and the steps in each fork
+    "a product for each": (lambda x: [decayed(mixed(x, 0)), decayed(mixed(x, 1), True)], [2, 2]),
+    "one product feeds the other": (lambda x: [decayed(y := mixed(x, 0)), decayed(mixed(y, 1))], []),
+    "a reshaped result": (lambda x: ops.expand_dims(decayed(x), 1), []),
     "two directions": (lambda x: ops.concat([decayed(x * 2), decayed(x + 1, True)], 1), [2]),
     "one operand": (lambda x: [decayed(x), decayed(x, True)], [2]),
     "three": (lambda x: [decayed(x * factor) for factor in (2, 3, 4)], [3]),
@@ -234,7 +243,7 @@ def test_independent_loops_run_side_by_side(name, rng):
     graph = graph_of(function, x=[None, None])
     model = oarlock.compile(graph, threads=2)
     steps = with_forks(model._general.compiled.program.steps)
-    assert [len(step.loops) for step in steps if isinstance(step, Fork)] == counts
+    assert [len(step.steps) for step in steps if isinstance(step, Fork)] == counts
     for shape in (2, 3), (400, 40), (1, 5), (3, 300_000), (400, 41):
         x = rng.integers(-9, 9, shape).astype("f")
         expected = interpret(graph, [x])

@@ -88,6 +88,8 @@ class Launch:
     tasks: Size
     scratch_bytes: Size
     work: Work
+    #: If it is given, the only one of its buffers that it writes.
+    result: Buffer | None = None
 
     @property
     def buffers(self) -> list[Buffer]:

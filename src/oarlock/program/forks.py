@@ -1,6 +1,7 @@
-"""Which loops run side by side, each on one thread, as the two directions of a recurrent layer do.
+"""Which steps run side by side, each on one thread, as the two directions of a recurrent layer do.
 
-A small trip gains nothing from more threads, because they would wait for each other after every launch.
+A small trip gains nothing from more threads, because they would wait for each other after every launch. And
+a loop reads its operand soonest from the cache of the thread that made it.
 """
 
 from __future__ import annotations
@@ -17,26 +18,49 @@ from oarlock.program import Buffer, Launch, Loop, Step
 
 @dataclass(frozen=True)
 class Fork:
-    """Loops with equally many trips, none of which needs another's results."""
+    """Launches, or loops with equally many trips, none of which needs another's results."""
 
-    loops: tuple[Loop, ...]
+    steps: tuple[Launch, ...] | tuple[Loop, ...]
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [buffer for loop in self.loops for buffer in loop.buffers]
+        return [buffer for step in self.steps for buffer in step.buffers]
 
     def cycles(self, threads: Size) -> Size:
-        """Those of all trips, or 0 if it is quicker to share out each launch of one loop after another."""
-        bodies = [[x.work.cycles for x in loop.body.steps if isinstance(x, Launch)] for loop in self.loops]
+        """Those of all its steps, or 0 if it is quicker to share out each launch of one after another."""
+        parts = (step.body.steps if isinstance(step, Loop) else [step] for step in self.steps)
+        bodies = [[x.work.cycles for x in part if isinstance(x, Launch)] for part in parts]
         trips = [*map(sizes.total, bodies)]
         together = sizes.total(trips)
         in_turn = together + threads * LAUNCH_CYCLES * sum(map(len, bodies))
         gain = in_turn - threads * reduce(sizes.maximum, trips)
-        return sizes.minimum(sizes.maximum(gain, 0), 1) * _trips(self.loops[0]) * together
+        repeats = _trips(first) if isinstance(first := self.steps[0], Loop) else 1
+        return sizes.minimum(sizes.maximum(gain, 0), 1) * repeats * together
 
 
-def with_forks(steps: Sequence[Step]) -> Iterator[Step | Fork]:
-    """The steps, with such loops brought together. The launches between them go before or after the fork."""
+def with_forks(steps: Sequence[Step]) -> list[Step | Fork]:
+    """The steps, with a fork for such loops, and before it one for the launches that feed them."""
+    arranged: list[Step | Fork] = []
+    for step in _with_loops_together(steps):
+        if isinstance(step, Fork):
+            count = len(step.steps)
+            launches = tuple(x for x in arranged[-count:] if isinstance(x, Launch))
+            if len(launches) == count and _feed(launches, step):
+                arranged[-count:] = [Fork(launches)]
+        arranged.append(step)
+    return arranged
+
+
+def _feed(launches: Sequence[Launch], fork: Fork) -> bool:
+    """Whether each makes an operand of its own loop, which no other of them touches."""
+    return all(
+        x.result in loop.buffers and sum(x.result in other.buffers for other in launches) == 1
+        for x, loop in zip(launches, fork.steps, strict=True)
+    )
+
+
+def _with_loops_together(steps: Sequence[Step]) -> Iterator[Step | Fork]:
+    """The launches between the loops of a fork go before or after it."""
     loops: list[Loop] = []
     later: list[Step] = []
     read: set[Buffer] = set()  # by the loops

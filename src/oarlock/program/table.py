@@ -195,7 +195,7 @@ class _Writer:
             self._settle()
             for buffer in born[position]:
                 self.places[buffer] = blocks.get(buffer) or self._block(), Frame.ZERO
-            inner = part[0].loops if part and isinstance(part[0], Fork) else part
+            inner = part[0].steps if part and isinstance(part[0], Fork) else part
             results = {y.buffer for step in inner if isinstance(step, Branch | Loop) for y in step.results}
             self._part(part, [buffer for buffer in born[position] if buffer not in results])
             self.free_blocks += (self.places[buffer][0] for buffer in dying[position])
@@ -251,22 +251,22 @@ class _Writer:
         return segment
 
     def _fork(self, fork: Fork) -> None:
-        """One launch of the evaluator itself, with a task for each loop. Each has an arena of its own."""
+        """One launch of the evaluator itself, with a task for each step. Each has an arena of its own."""
         code, outer = self.code, (self.arena, self.free_blocks)
         code.symbols[threads := Symbol("threads")] = Frame.THREADS
         with code.remembered():
             segment, cycles = self._new_segment(1), code[fork.cycles(threads) + 1]
             code.emit(Opcode.MOVE, segment + Segment.ROWS + Row.KERNEL, Frame.FORK)
-            code.emit(Opcode.SHARE, segment, Frame.ZERO, code[len(fork.loops)], cycles, code[8])
+            code.emit(Opcode.SHARE, segment, Frame.ZERO, code[len(fork.steps)], cycles, code[8])
         code.emit(Opcode.RUN, segment)
         self.arguments[segment + Segment.ROWS] = arguments = [segment]
         with code.unless_at_most(Frame.ZERO):
-            for loop in fork.loops:
+            for step in fork.steps:
                 arguments.append(len(code.words))
                 with code.on_own_thread():
                     self.free_blocks = []
                     self.arena = self._block()
-                    self._loop(loop)
+                    self._part([step], [])
         self.arena, self.free_blocks = outer
 
     def _pass_in(self, parameters: Sequence[View], operands: Sequence[View]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from oarlock import lang
 from oarlock.backends.cpu.isa import Isa
@@ -37,7 +38,8 @@ class Dense(Op):
     def launch(self, site: Site, isa: Isa) -> Launch:
         with Kernel(isa) as k, flushing([site]):
             tasks = self.emit(k, site)
-        return k.launch(tasks, site.work(self.algorithm, self.flops))
+        launch = k.launch(tasks, site.work(self.algorithm, self.flops))
+        return replace(launch, result=site.views[site.result].buffer)
 
 
 def needs_unit_stride(node: Node, position: int) -> bool:
