@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from oarlock.ir import Array, DType, Guard, Node, Shape, Size, Symbol, TensorType, row_major_strides
@@ -89,7 +89,7 @@ class Launch:
     scratch_bytes: Size
     work: Work
     #: If it is given, the only one of its buffers that it writes.
-    result: Buffer | None = None
+    result: Buffer | None = field(default=None, kw_only=True)
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -20,7 +20,7 @@ from oarlock.program import Buffer, Launch, Loop, Step
 class Fork:
     """Launches, or loops with equally many trips, none of which needs another's results."""
 
-    steps: tuple[Launch, ...] | tuple[Loop, ...]
+    steps: tuple[Launch | Loop, ...]
 
     @property
     def buffers(self) -> list[Buffer]:
