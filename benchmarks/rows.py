@@ -8,6 +8,8 @@ import numpy as np
 from benchmarks import text
 from benchmarks.workload import Page, Start, Training, Workload
 
+_PAST = 32  # tokens in a decoder's cache
+
 
 def _times(shape) -> str:
     return "x".join(map(str, shape))
@@ -48,13 +50,36 @@ def encoder(title, model, batch, length, goal=None, has_types=True):
     return Workload(title, _times((batch, length)), feeds, model, goal=goal)
 
 
-def first_token(call):
-    """For SmolLM2, after one position of zeros."""
-    past = (f"past_key_values.{layer}.{part}" for layer in range(30) for part in ("key", "value"))
-    tokens = dict(
-        input_ids=np.int64([[1000]]), attention_mask=np.int64([[1, 1]]), position_ids=np.int64([[1]])
-    )
-    return tokens | dict.fromkeys(past, np.zeros((1, 3, 1, 64), np.float32))
+def _caches(layers, heads, **lengths):
+    """Keys and values as Optimum names them, with a length for each kind of attention."""
+    kinds = [(f"{kind}." if len(lengths) > 1 else "", length) for kind, length in lengths.items()]
+    shapes = {
+        f"past_key_values.{layer}.{kind}{part}": (1, heads, length, 64)
+        for layer in range(layers)
+        for kind, length in kinds
+        for part in ("key", "value")
+    }
+    return {name: x / 4 for name, x in noise(**shapes)(0).items()}
+
+
+def next_token(layers, heads, past):
+    def feeds(call):
+        mask, positions = np.ones((1, past + 1), np.int64), np.int64([[past]])
+        tokens = dict(input_ids=np.int64([[1000]]), attention_mask=mask, position_ids=positions)
+        return tokens | _caches(layers, heads, decoder=past)
+
+    return feeds
+
+
+def next_word(call):
+    """For Whisper-tiny, which also attends to 30 seconds of sound."""
+    sound = noise(encoder_hidden_states=(1, 1500, 384))(call)
+    caches = _caches(4, 6, decoder=_PAST, encoder=1500)
+    return {"input_ids": np.int64([[1000]]), **sound, **caches, "use_cache_branch": np.array([True])}
+
+
+def decoder(title, model, feeds, goal):
+    return Workload(title, f"1 token after {_PAST}", feeds, model, goal=goal, static=False)
 
 
 def starts(name, row):
@@ -230,6 +255,17 @@ LOOPS = {
     ),
 }
 
+_GPT2_STEP, _SMOLLM2_STEP = next_token(6, 12, _PAST), next_token(30, 3, _PAST)
+
+DECODERS = {
+    "distilgpt2": decoder("distilgpt2", "distilgpt2", _GPT2_STEP, goal=1.2),
+    "distilgpt2-int8": decoder("distilgpt2, int8", "distilgpt2-int8", _GPT2_STEP, goal=1.3),
+    "smollm2": decoder("SmolLM2-135M", "smollm2", _SMOLLM2_STEP, goal=1.6),
+    "smollm2-4bit": decoder("SmolLM2-135M, 4-bit", "smollm2-4bit", _SMOLLM2_STEP, goal=3.0),
+    "whisper": decoder("Whisper-tiny merged decoder", "whisper-decoder", next_word, goal=1.5),
+    "whisper-int8": decoder("Whisper-tiny merged decoder, int8", "whisper-decoder-int8", next_word, goal=1.5),
+}
+
 # Models and sizes that were picked after the kernels had been tuned.
 HELD_OUT = {
     "squeezenet": network("SqueezeNet 1.1", "squeezenet1_1", (1, 3, 227, 227), goal=1.0),
@@ -250,6 +286,7 @@ GROUPS = {
     "streams": STREAMS,
     "ops": OPS,
     "loops": LOOPS,
+    "decoders": DECODERS,
     "held-out": HELD_OUT,
     "extras": {
         "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),
@@ -269,7 +306,9 @@ GROUPS = {
         **starts("start", _DET),
         **starts("start-resnet50", MODELS["resnet50"]),
         **starts("start-bert", encoder("BERT-base", "bert", 1, 16)),
-        **starts("start-smollm2", Workload("SmolLM2-135M", "1x1", first_token, "smollm2", static=False)),
+        **starts(
+            "start-smollm2", Workload("SmolLM2-135M", "1x1", next_token(30, 3, 1), "smollm2", static=False)
+        ),
         **starts("start-xlm-r", encoder("XLM-R", "xlm-r", 1, 16, has_types=False)),
     },
     "crowded": {
