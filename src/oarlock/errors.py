@@ -50,3 +50,4 @@ class NeedsValues(Unsupported):
         self.outputs: dict[str, Any] = {}
         self.metadata: dict[str, str] = {}
         self.state: tuple[Any, ...] = ()  # as a graph's
+        self.signature: Any = None  # likewise

@@ -37,6 +37,8 @@ def cases():
 def _array(data):
     if isinstance(data, onnx.TensorProto):
         return onnx.numpy_helper.to_array(data)
+    if isinstance(data, list):
+        return list(map(_array, data))
     return np.asarray(data) if np.isscalar(data) else data
 
 

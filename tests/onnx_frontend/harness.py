@@ -12,6 +12,7 @@ import oarlock
 from oarlock import ir
 from oarlock.errors import NeedsValues
 from oarlock.frontends.onnx import translate
+from oarlock.ir.signature import as_tensors, ranks_given
 
 
 def parse(text, opset=21, domains=()):
@@ -41,11 +42,16 @@ def interpreted(model, feeds):
     while True:
         try:
             graph = translate(model, values)
-            break
+            if (ranks := ranks_given(graph.signature, feeds)).keys() <= values.keys():
+                break
+            values |= ranks
         except NeedsValues as error:
-            values.update({name: feeds[name] for name in error.names})
+            values |= ranks_given(error.signature, feeds)
+            values |= {name: feeds[name] for name in error.names if name not in values}
     ir.verify(graph)
-    return ir.interpret(graph, [feeds[name] for name in graph.input_names])
+    tensors, fed = as_tensors(graph.signature, feeds), len(graph.inputs) - len(graph.state)
+    outputs = ir.interpret(graph, [*(tensors[name] for name in graph.input_names[:fed]), *graph.state])
+    return outputs[: len(outputs) - len(graph.state)]
 
 
 @contextlib.contextmanager
@@ -74,7 +80,14 @@ def onnx_runtime(model, feeds):
 
 def assert_same(results, expected, rtol=1e-5, atol=1e-6):
     """Shapes, dtypes and integers must be equal."""
-    for result, wanted in zip(results, map(np.asarray, expected), strict=True):
+    for result, wanted in zip(results, expected, strict=True):
+        if wanted is None or result is None:
+            assert result is wanted
+            continue
+        if isinstance(result, list):
+            assert_same(result, wanted, rtol, atol)
+            continue
+        wanted = np.asarray(wanted)
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
         if ir.is_float(wanted.dtype):
             least = 2**-6 if wanted.dtype == ir.BF16 else 0  # two ULPs, as in ONNX's own test runner

@@ -231,7 +231,6 @@ REFUSED = {
     "a cycle": (one_node("a = Neg (y)  y = Neg (a)"), "depends on its own result"),
     "an undefined name": (one_node("y = Neg (z)"), "node 0, Neg\n  nothing defines 'z'"),
     "an absurd input": (one_node("y = Neg (x)", "[4000000000, 4000000000]"), "no memory can hold"),
-    "an input without a rank": (one_node("y = Neg (x)", "[]"), "has no rank"),
     "an unknown attribute": (one_node("y = Relu <leak = 1.0> (x)"), "leak"),
     "a missing operand": (one_node("y = Add (x)"), "B is required"),
     "a missing operand of a standard function": (one_node("y = Selu ()"), "input size 0"),

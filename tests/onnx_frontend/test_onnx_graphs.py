@@ -225,17 +225,45 @@ def test_upsampling_by_whole_factors_is_one_repeat(name):
 
 def test_random_numbers_have_their_distribution_and_differ_between_runs():
     proto = parse(
-        """g (float[n] x) => (float[n] a, float[n] b, float[n] u, float[n] seeded) {
+        """g (float[n] x) => (float[n] a, float[n] b, float[n] u) {
             a = RandomNormalLike <mean = 1.0, scale = 2.0> (x)
             b = RandomNormalLike <mean = 1.0, scale = 2.0> (x)
             u = RandomUniformLike <low = 2.0, high = 3.0> (x)
-            seeded = RandomUniformLike <seed = 5.0> (x)
         }"""
     )
     with loaded(proto) as model:
-        (a, b, u, seeded), again = (model(np.zeros(100_000, np.float32)) for _ in range(2))
+        (a, b, u), again = (model(np.zeros(100_000, np.float32)) for _ in range(2))
     # Each bound is over seven standard errors wide.
     assert (a.mean(), a.std(), np.corrcoef(a, b)[0, 1]) == pytest.approx((1, 2, 0), abs=0.05)
     assert (u.min(), u.mean(), u.max()) == pytest.approx((2, 2.5, 3), abs=0.01)
     assert not np.array_equal(a, again[0])
-    np.testing.assert_array_equal(seeded, again[3])
+
+
+SEEDED = {
+    "alone": "y = RandomUniformLike <seed = 5.0> (x)",
+    "in a loop": """n = Constant <value_int = 3> ()
+        y = Loop (n, "") <body = b (int64 i, bool c) => (bool d, float[4] r) {
+            d = Identity (c)  r = RandomNormal <seed = 5.0, shape = [4]> () }>""",
+    "in a scan": """y = Scan (x) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] r) {
+        r = RandomNormalLike <seed = 5.0> (row) }>""",
+}
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_seeded_numbers_go_on_and_start_again_with_each_load(name):
+    def draws():
+        with loaded(parse(f"g (float[3, 4] x) => (float[3, 4] y) {{ {SEEDED[name]} }}")) as model:
+            return np.stack([model(np.zeros((3, 4), np.float32)) for _ in range(3)])
+
+    first = draws()
+    assert np.unique(first).size == first.size
+    np.testing.assert_array_equal(draws(), first)
+
+
+def test_multinomial_draws_each_class_by_its_probability():
+    probabilities = np.float32([[0.2, 0.5, 0.3], [0.9, 1e-30, 0.1]])
+    proto = parse(
+        "g (float[2, n] x) => (int32[2, k] y) { y = Multinomial <sample_size = 20000, seed = 1.0> (x) }"
+    )
+    (y,) = interpreted(proto, {"x": np.log(probabilities) + 500})
+    np.testing.assert_allclose([np.bincount(row) / row.size for row in y], probabilities, atol=0.02)

@@ -8,6 +8,7 @@ from oarlock import frontends, ops
 from oarlock.errors import NeedsValues
 from oarlock.ir import Array, Graph, Node, Value, regions
 from oarlock.ir.graph import Visitor
+from oarlock.ir.signature import ranks_given
 
 
 def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph:
@@ -17,6 +18,7 @@ def read_graph(files: frontends.ModelFiles, feeds: Mapping[str, Array]) -> Graph
         try:
             return frontends.read(files, values or None)
         except NeedsValues as need:
+            feeds = {**ranks_given(need.signature, feeds), **feeds}
             feeds = dict(zip(reversed(need.inputs), reversed(need.state))) | dict(feeds)
             if not values.keys() < {*values, *need.names} <= feeds.keys():
                 need.hint = "give them after the model, as NAME=FILE.npy"

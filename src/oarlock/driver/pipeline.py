@@ -132,7 +132,7 @@ def _compile(
         from oarlock import passes
 
     graph = passes.widen_float16(source.read(values, lengths))
-    interface = graph.input_names, graph.output_names, graph.metadata, graph.state
+    interface = graph.input_names, graph.output_names, graph.metadata, graph.state, graph.signature
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
     tensor_data.release_pages()

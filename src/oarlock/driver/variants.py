@@ -1,6 +1,7 @@
 """Variants of a model for the few inputs that its general compilation cannot take.
 
-Those are inputs whose contents decide the graph's structure, such as axes, and shapes that fail a guard.
+Those are inputs whose contents decide the graph's structure, such as axes, shapes that fail a guard, and
+ranks that the file leaves open.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from oarlock.driver.sources import Source
 from oarlock.driver.targets import TARGETS
 from oarlock.errors import GraphError, InputError, NeedsValues
 from oarlock.frontends import Lengths
-from oarlock.ir import Array
-from oarlock.ir.graph import RANK_OF, with_own_ranks
+from oarlock.ir import Array, TensorType
+from oarlock.ir.signature import Declared, Signature, as_delivered, as_tensors, describes_another, ranks_given
 from oarlock.program import Compiled
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.ports import Port
@@ -33,6 +34,7 @@ Axis: TypeAlias = tuple[str, int]  # of an input, by name
 
 _MOST_VARIANTS = 8  # each has its own copy of the weights
 _MOST_REFUSALS = 256
+_WAITED = "a run had to wait for a variant of the model"
 
 _log = logging.getLogger("oarlock")
 
@@ -41,66 +43,115 @@ class Refused(InputError):
     """An op objects to the contents or the lengths that a variant was to be compiled for."""
 
 
-class _WithOwnRanks:
-    """A variant that finds the ranks of some outputs as it runs, and delivers them with those ranks."""
+class _Translating:
+    """A variant whose graph has other inputs or outputs than its caller sees."""
 
-    def __init__(self, variant: Variant) -> None:
-        self._variant, self.compiled = variant, variant.compiled
+    def __init__(self, variant: Variant, names: Sequence[str]) -> None:
+        self._variant, self._names, self.compiled = variant, names, variant.compiled
 
     def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
-        return with_own_ranks(self.compiled.output_names, self._variant.run(arrays, timings))
+        tensors = as_tensors(self.compiled.signature, dict(zip(self._names, arrays)))
+        return as_delivered(self.compiled.output_names, self._variant.run([*tensors.values()], timings))
+
+
+def _ports(edge: Iterable[tuple[str, Declared]]) -> tuple[Port, ...]:
+    return tuple(Port.of(name, x.type.shape, x.type.dtype, x.form) for name, x in edge)
 
 
 class Variants:
-    """Compiles a model for all inputs at once, and then the variants that inputs call for."""
+    """Compiles a model for all inputs at once, and then the variants that inputs call for.
 
-    def __init__(self, source: Source, options: Options, progress: Progress | None = None) -> None:
-        self.source = source
+    The constants that are `overridden`, each with its axes, count as inputs.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        progress: Progress | None = None,
+        overridden: Lengths | None = None,
+    ) -> None:
+        self.source, self._overridden = source, overridden or {}
         self._options, self._target = options, TARGETS[options.target]
-        self.general: Variant | None = None
         #: The inputs whose contents the graph's structure depends on, each with the op that needs them.
         self._valued: dict[str, str] = {}
-        edges: Iterable[Iterable[tuple[str, Any]]]
+        self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
+        self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
+        self._overriding: Bounded[tuple[str, ...], Variants] = Bounded(_MOST_VARIANTS)
+        self.general: Variant | None = None
         try:
-            compiled = pipeline.build(source, options, {}, {}, progress)
+            compiled = pipeline.build(source, options, {}, self._overridden, progress)
         except NeedsValues as need:
             self._valued = dict.fromkeys(need.names, need.where)
             self.metadata, self.state = dict(need.metadata), need.state
-            edges = need.inputs.items(), need.outputs.items()
+            self._declare(need.inputs.items(), need.outputs.items(), need.signature or Signature())
         else:
-            self.general, self.metadata, self.state = (
-                self._prepare(compiled),
-                compiled.metadata,
-                compiled.state,
-            )
-            program = compiled.program
+            self.metadata, self.state, program = compiled.metadata, compiled.state, compiled.program
             edges = zip(compiled.input_names, program.inputs), zip(compiled.output_names, program.outputs)
-        self.inputs, self.outputs = (
-            tuple(Port.of(name, x.shape, x.dtype) for name, x in edge if not name.startswith(RANK_OF))
-            for edge in edges
-        )
-        self._names = [port.name for port in self.inputs]
-        if not self.general or any(region.guards for region in self.general.compiled.program.regions()):
+            self._declare(*edges, compiled.signature or Signature())
+            variant = self._variants.remember((), self._prepare(compiled))
+            self.general = None if self._signature.inputs else variant
+        general = self.general
+        if not general or self.overridable or any(part.guards for part in general.compiled.program.regions()):
             source.keep()
-        self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
-        self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
+
+    def _declare(
+        self, inputs: Iterable[tuple[str, Any]], outputs: Iterable[tuple[str, Any]], signature: Signature
+    ) -> None:
+        def plain(x: Any) -> Declared:
+            return Declared(TensorType(x.dtype, x.shape))
+
+        self._signature = signature
+        self.inputs = _ports(signature.inputs.items() or ((name, plain(x)) for name, x in inputs))
+        self._names = [port.name for port in self.inputs]
+        self.overridable = _ports(signature.overridable.items())
+        self.outputs = _ports(
+            (name, signature.outputs.get(name) or plain(y))
+            for name, y in outputs
+            if not describes_another(name)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variants, (self.source, self._options)
+        return Variants, (self.source, self._options, None, self._overridden)
 
     def accept(self, port: Port, given: Any) -> Any:
-        return self._target.accept(port, given)
+        if given is None and port.form.is_optional:
+            return None
+        if not port.form.is_sequence:
+            return self._target.accept(port, given)
+        if not isinstance(given, list | tuple):
+            raise InputError(f"input {port.name!r} must be a list of arrays, not a {type(given).__name__}")
+        return [port.accept(item) for item in given]
+
+    def overriding(self, names: tuple[str, ...]) -> Variants:
+        def make() -> Variants:
+            if variants := self._overriding.get(names):  # another thread has just finished them
+                return variants
+            axes = {port.name: (None,) * len(port.shape) for port in self.overridable if port.name in names}
+            variants = Variants(self.source, self._options, None, axes)
+            _log.warning("%s: the constants %s are overridden", _WAITED, ", ".join(names))
+            return self._overriding.remember(names, variants)
+
+        return self._overriding.get(names) or once((self, "overriding", names), make)
 
     def _prepare(self, compiled: Compiled) -> Variant:
         variant = self._target.prepare(compiled, self._options.threads)
-        has_ranks = any(name.startswith(RANK_OF) for name in compiled.output_names)
-        return _WithOwnRanks(variant) if has_ranks else variant
+        is_plain = not self._signature.inputs and not any(map(describes_another, compiled.output_names))
+        return variant if is_plain else _Translating(variant, self._names)
+
+    def _values(self, arrays: Sequence[Any]) -> dict[str, Array]:
+        """What the graph's structure depends on."""
+        feeds = dict(zip(self._names, arrays))
+        contents = {
+            name: np.asarray(x) for name, x in feeds.items() if name in self._valued and x is not None
+        }
+        return ranks_given(self._signature, feeds) | contents
 
     def variant(self, arrays: Sequence[Array], lengths: Lengths | None = None, cause: str = "") -> Variant:
         """The variant for the contents of these inputs, with `lengths` in place of symbols for `cause`."""
         lengths = lengths or {}
         while True:
-            values = {name: np.asarray(x) for name, x in zip(self._names, arrays) if name in self._valued}
+            values = self._values(arrays)
             key = *lengths.items(), *((name, x.shape, x.tobytes()) for name, x in values.items())
             try:
                 return self._variants.get(key) or once(
@@ -116,10 +167,13 @@ class Variants:
             return variant
         if not (refusal := self._refusals.get(key)):
             try:
-                compiled = pipeline.build(self.source, self._options, values, lengths)
-                causes = [f"{self._valued[name]} needs {name} = {x.tolist()}" for name, x in values.items()]
+                compiled = pipeline.build(self.source, self._options, values, {**self._overridden, **lengths})
+                causes = [
+                    f"{self._valued.get(name) or 'it'} needs {name} = {x.tolist()}"
+                    for name, x in values.items()
+                ]
                 causes += [f"{cause} for the lengths {dict(lengths)}"] * bool(lengths)
-                _log.warning("a run had to wait for a variant of the model: %s", "; ".join(causes))
+                _log.warning("%s: %s", _WAITED, "; ".join(causes))
                 return self._variants.remember(key, self._prepare(compiled))
             except GraphError as error:
                 refusal = self._refusals.remember(key, (error.message, error.hint, error.where))
@@ -129,7 +183,8 @@ class Variants:
         self, variant: Variant, failure: GuardFailed, arrays: list[Array], timings: list[Timing] | None
     ) -> list[Array]:
         """Runs inputs that failed a guard of `variant`, or says why nothing can."""
-        shapes = {name: array.shape for name, array in zip(self._names, arrays)}
+        tensors = as_tensors(self._signature, dict(zip(self._names, arrays)))
+        shapes = {name: array.shape for name, array in tensors.items()}
         cause: InputError = failure  # later ones are copies, or their tracebacks would hold this frame
         fixed: set[Axis] = set()
         axes = _axes_to_fix(variant, failure, shapes)

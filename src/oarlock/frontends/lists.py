@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock import ops
 from oarlock.errors import Unsupported
+from oarlock.frontends import ranks
 from oarlock.ir import I64, DType, Shape, Size, Symbol, Value, require, sizes
+from oarlock.ir.signature import ABSENT
 
 #: The size that all items have on each axis, or None where they may differ.
 Shared: TypeAlias = tuple[Size | None, ...]
@@ -23,11 +25,15 @@ Shared: TypeAlias = tuple[Size | None, ...]
 
 @dataclass(frozen=True)
 class Packed:
-    """`table` has a row for each item: where it starts in the vector `elements`, and then its shape."""
+    """`table` has a row for each item: where it starts in the vector `elements`, and then its shape.
+
+    An item may lack up to `spare_axes` of the last axes, for which its row holds `ABSENT`.
+    """
 
     elements: Value
     table: Value
     shared: Shared
+    spare_axes: int = 0
 
     @classmethod
     def empty(cls, dtype: DType, shared: Shared) -> Packed:
@@ -49,30 +55,47 @@ class Packed:
     def length(self) -> Size:
         return self.table.shape[0]
 
-    def covering(self, dtype: DType, shape: Shared) -> Packed:
+    def covering(self, dtype: DType, shape: Shared, spare_axes: int = 0) -> Packed:
         """The same items, in a list that may also hold one of this dtype and shape."""
-        if (dtype, len(shape)) != (self.elements.dtype, len(self.shared)):
+        if dtype != self.elements.dtype:
             raise Unsupported(
-                "the items of a list differ in dtype or rank, and its length or a position in it is not fixed"
+                "the items of a list differ in dtype, and its length or a position in it is not fixed"
             )
-        return replace(self, shared=tuple(a if a == b else None for a, b in zip(self.shared, shape)))
+        rank = max(len(self.shared), len(shape))
+        least = min(len(self.shared) - self.spare_axes, len(shape) - spare_axes)
+        shared = [a if a == b else None for a, b in zip(self.shared[:least], shape)] + [None] * (rank - least)
+        added = rank - len(self.shared)
+        table = ops.pad(self.table, [(0, 0), (0, added)], ABSENT) if added else self.table
+        return Packed(self.elements, table, tuple(shared), rank - least)
 
     def extents(self, axis: int) -> Value:
+        self._require_one_rank()
         return self._column(1 + axis)
 
-    def read(self, index: Size) -> Value:
+    def read(self, index: Size) -> Value | ranks.Cases:
         start, *own = ops.sizes_of(ops.take(self.table, ops.size_tensor(index)))
         shape = [sizes.clamp(n, 0, sizes.LARGEST_SIZE) if m is None else m for n, m in zip(own, self.shared)]
-        return ops.reshape(ops.narrow(self.elements, 0, start, sizes.product(shape)), shape)
+
+        def item(rank: int) -> list[Value]:
+            return [
+                ops.reshape(ops.narrow(self.elements, 0, start, sizes.product(shape[:rank])), shape[:rank])
+            ]
+
+        least = len(shape) - self.spare_axes
+        rank = least + sizes.total(sizes.one_if_positive(n - ABSENT) for n in own[least:])
+        steps = {r: partial(item, r) for r in range(len(shape), least - 1, -1)}
+        y: Value | ranks.Cases = ranks.choose(rank, steps)[0]
+        return y
 
     def inserted(self, index: Size, item: Value) -> Packed:
+        wider = self.covering(item.dtype, item.shape)
         before, after = (
-            ops.narrow(self.table, 0, 0, index),
-            ops.narrow(self.table, 0, index, self.length - index),
+            ops.narrow(wider.table, 0, 0, index),
+            ops.narrow(wider.table, 0, index, self.length - index),
         )
-        table = _joined(before, _rows([self.elements.shape[0]], [item]), after)
+        table = _joined(before, wider.rows([self.elements.shape[0]], [item]), after)
         elements = _joined(self.elements, ops.reshape(item, [item.type.count]))
-        return replace(self.covering(item.dtype, item.shape), elements=elements, table=table)
+        return replace(wider, elements=elements, table=table)
 
     def written(self, index: Size, item: Value) -> Packed:
         """With `item` after the last, or in place of the one at `index`: in its elements, if they suffice."""
@@ -80,16 +103,16 @@ class Packed:
             return self.inserted(index, item)
         wider = self.covering(item.dtype, item.shape)
         count, end, at = item.type.count, self.elements.shape[0], ops.size_tensor(index)
-        table = _grown(self.table, sizes.one_if_positive(index + 1 - self.length))
+        table = _grown(wider.table, sizes.one_if_positive(index + 1 - self.length))
         old = ops.take(table, at)
-        room = ops.reduce_prod(ops.narrow(old, 0, 1, item.rank))
+        room = abs(ops.reduce_prod(ops.narrow(old, 0, 1, len(wider.shared))))
         fits = (at < self.length) & (room >= ops.size_tensor(count))
         (start,) = ops.sizes_of(ops.where(fits, ops.narrow(old, 0, 0, 1), end))
         elements = _grown(self.elements, sizes.clamp(start + count - end, 0, count))
         return replace(
             wider,
             elements=ops.scatter(elements, ops.iota(count) + start, ops.reshape(item, [count])),
-            table=ops.scatter(table, at, ops.size_tensor([start, *item.shape])),
+            table=ops.scatter(table, at, ops.squeeze(wider.rows([start], [item]), 0)),
         )
 
     def erased(self, index: Size) -> Packed:
@@ -108,11 +131,21 @@ class Packed:
         shape = (*others[:axis], _length(ops.reduce_sum(self.extents(axis))), *others[axis:])
         return ops.reshape(ops.take(elements, self._places(shape, axis)), shape)
 
+    def rows(self, starts: Sequence[Size], items: Sequence[Value]) -> Value:
+        """Those that the table would have for these items."""
+        shapes = ((*x.shape, *[ABSENT] * (len(self.shared) - x.rank)) for x in items)
+        return ops.size_tensor(np.array([[start, *shape] for start, shape in zip(starts, shapes)], object))
+
+    def _require_one_rank(self) -> None:
+        if self.spare_axes:
+            raise Unsupported("the items of a list are joined, but may differ in rank")
+
     def _column(self, column: int) -> Value:
         return ops.reshape(ops.narrow(self.table, 1, column, 1), [self.length])
 
     def _alike(self, axes: Sequence[int]) -> tuple[Value, Shape]:
         """The elements, guarded that the items agree on `axes`, and their sizes there."""
+        self._require_one_rank()
         elements, shape = self.elements, []
         for axis in axes:
             if (n := self.shared[axis]) is None:
@@ -131,10 +164,6 @@ class Packed:
         rows = ops.iota(shape[axis]) - ops.take(firsts, owner)
         rows += ops.expand_dims(ops.iota(sizes.product(shape[:axis])), 1) * ops.take(lengths, owner)
         return ops.expand_dims(ops.take(self._column(0), owner) + rows * inner, 2) + ops.iota(inner)
-
-
-def _rows(starts: Sequence[Size], items: Sequence[Value]) -> Value:
-    return ops.size_tensor(np.array([[start, *x.shape] for start, x in zip(starts, items)], object))
 
 
 def _length(x: Value) -> Size:
@@ -160,34 +189,39 @@ class TensorList:
     def length(self) -> Size:
         return self.packed.length if self.packed else len(self.items)
 
-    def read(self, index: Size) -> Value:
+    @property
+    def dtype_of_items(self) -> DType | None:
+        """None if nothing has been put into the list."""
+        return self.packed.elements.dtype if self.packed else self.items[0].dtype if self.items else None
+
+    def read(self, index: Size) -> Value | ranks.Cases:
         if self._is_listed(index):
             return self.items[sizes.as_int(self._position(index, self.length - 1))]
-        return self._pack().read(index)
+        return self.pack().read(index)
 
     def inserted(self, index: Size, item: Value) -> TensorList:
         at = self._position(index, self.length)
         if self._is_listed(at):
             return TensorList((*self.items[: sizes.as_int(at)], item, *self.items[sizes.as_int(at) :]))
-        return TensorList(packed=self._pack(item).inserted(at, item))
+        return TensorList(packed=self.pack(item).inserted(at, item))
 
     def written(self, index: Size, item: Value) -> TensorList:
         """With `item` in place of the one at `index`, or after the last."""
         at = self._position(index, self.length)
         if self._is_listed(at):
             return TensorList(ops.replaced(self.items, sizes.as_int(at), item))
-        return TensorList(packed=self._pack(item).written(at, item))
+        return TensorList(packed=self.pack(item).written(at, item))
 
     def erased(self, index: Size) -> TensorList:
         at = self._position(index, self.length - 1)
         if self._is_listed(at):
             return TensorList(ops.replaced(self.items, sizes.as_int(at)))
-        return TensorList(packed=self._pack().erased(at))
+        return TensorList(packed=self.pack().erased(at))
 
     def sliced(self, start: Size, stop: Size) -> TensorList:
         if self._is_listed(start) and self._is_listed(stop):
             return TensorList(self.items[sizes.as_int(start) : sizes.as_int(stop)])
-        packed = self._pack()
+        packed = self.pack()
         return TensorList(packed=replace(packed, table=ops.slice_axis(packed.table, 0, start, stop)))
 
     def joined(self, axis: int, stack: bool) -> Value:
@@ -215,7 +249,7 @@ class TensorList:
             require(0 <= at <= last, f"a list of {self.length} has no position {index}")
         return at
 
-    def _pack(self, like: Value | None = None) -> Packed:
+    def pack(self, like: Value | None = None) -> Packed:
         if self.packed:
             return self.packed
         if (like := self.items[0] if self.items else like) is None:
@@ -224,11 +258,9 @@ class TensorList:
         if not self.items:
             return start
         firsts = sizes.offsets(x.type.count for x in self.items)
-        return replace(
-            reduce(lambda packed, x: packed.covering(x.dtype, x.shape), self.items, start),
-            elements=ops.concat([ops.reshape(x, [x.type.count]) for x in self.items]),
-            table=_rows(firsts, self.items),
-        )
+        wide = reduce(lambda packed, x: packed.covering(x.dtype, x.shape), self.items, start)
+        elements = ops.concat([ops.reshape(x, [x.type.count]) for x in self.items])
+        return replace(wide, elements=elements, table=wide.rows(firsts, self.items))
 
 
 def if_else(
@@ -274,7 +306,9 @@ def loop(condition: Value, body: Callable[..., Sequence[Any]], state: Sequence[A
             raise _Widened
         return [again, *_tensors([_covering(y, x, since) for x, y in zip(initial, after)]), *emitted]
 
-    while True:  # it ends, since a list only gains a type and then loses shared sizes
+    while (
+        True
+    ):  # it ends, since a list only gains a type, and then ranks up to a limit, and loses shared sizes
         try:
             results = iter(ops.loop(condition, step, _tensors(initial)))
             return [*_refilled(initial, results), *results]
@@ -284,7 +318,7 @@ def loop(condition: Value, body: Callable[..., Sequence[Any]], state: Sequence[A
 
 def _covering(x: Any, other: Any, since: Symbol) -> Any:
     """x in a form that can stand for `other` too, outside a region whose symbols are newer than `since`."""
-    if isinstance(x, Value) and isinstance(other, Value):
+    if (isinstance(x, Value) and isinstance(other, Value)) or x is other is None:
         return x
     if not (isinstance(x, TensorList) and isinstance(other, TensorList)):
         raise Unsupported(
@@ -292,10 +326,10 @@ def _covering(x: Any, other: Any, since: Symbol) -> Any:
         )
     if x.length == 0 and not x.packed and other.length == 0 and not other.packed:
         return x
-    like = (other if other.packed or other.items else x)._pack()
+    like = (other if other.packed or other.items else x).pack()
     shared = tuple(n if n is not None and exists_before(n, since) else None for n in like.shared)
-    packed = x._pack() if x.packed or x.items else Packed.empty(like.elements.dtype, shared)
-    return TensorList(packed=packed.covering(like.elements.dtype, shared))
+    packed = x.pack() if x.packed or x.items else Packed.empty(like.elements.dtype, shared)
+    return TensorList(packed=packed.covering(like.elements.dtype, shared, like.spare_axes))
 
 
 def exists_before(size: Size, since: Symbol) -> bool:
@@ -303,13 +337,13 @@ def exists_before(size: Size, since: Symbol) -> bool:
     return all(symbol.serial < since.serial for symbol in sizes.symbols_of([size]))
 
 
-def _form(x: Value | TensorList) -> Shared | None:
-    return x.packed.shared if isinstance(x, TensorList) and x.packed else None
+def _form(x: Value | TensorList) -> tuple[Shared, int] | None:
+    return (x.packed.shared, x.packed.spare_axes) if isinstance(x, TensorList) and x.packed else None
 
 
 def _tensors(contents: Sequence[Value | TensorList]) -> list[Value]:
     def parts(x: Value | TensorList) -> list[Value]:
-        return [x] if isinstance(x, Value) else [x.packed.elements, x.packed.table] if x.packed else []
+        return [x] if isinstance(x, Value) else [x.packed.elements, x.packed.table] if x and x.packed else []
 
     return [part for x in contents for part in parts(x)]
 
@@ -320,6 +354,8 @@ def _refilled(like: Sequence[Value | TensorList], tensors: Iterator[Value]) -> l
     def refilled(x: Value | TensorList) -> Value | TensorList:
         if isinstance(x, Value):
             return next(tensors)
-        return TensorList(packed=Packed(next(tensors), next(tensors), x.packed.shared)) if x.packed else x
+        if not (x and x.packed):  # an empty optional, or a list that nothing has been put into
+            return x
+        return TensorList(packed=replace(x.packed, elements=next(tensors), table=next(tensors)))
 
     return list(map(refilled, like))

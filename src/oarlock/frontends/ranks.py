@@ -18,10 +18,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import ops
-from oarlock.errors import NeedsValues, OarlockError, Unsupported
+from oarlock.errors import NeedsValues, OarlockError
 from oarlock.frontends.mapping import located
-from oarlock.ir import I64, Size, Value, next_serial, sizes
-from oarlock.ir.graph import RANK_OF
+from oarlock.ir import Size, Value, next_serial, sizes
 from oarlock.ir.guards import location
 
 #: Maps an op: its operands to its results.
@@ -97,7 +96,7 @@ def apply(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
     if not (varying := [x for x in operands if isinstance(x, Cases)]):
         return step(*operands)
     selector = varying[0].fork.selector
-    if math.prod({x.fork.selector: len(list(_leaves(x))) for x in varying}.values()) > _MOST_DRAFTS:
+    if math.prod({x.fork.selector: len(list(leaves(x))) for x in varying}.values()) > _MOST_DRAFTS:
         return apply(step, [*map(settled, operands)])
     related = {x: x.drafts for x in varying if x.fork.selector == selector}
     cases = [case for case in varying[0].drafts if all(case in drafts for drafts in related.values())]
@@ -113,38 +112,18 @@ def apply(step: Step, operands: Sequence[Any]) -> Sequence[Any]:
 
 def settled(x: Any) -> Any:
     """x in its likeliest case, for a place that has one rank, such as a loop's state."""
-    return next(_leaves(x))
-
-
-def as_outputs(named: Sequence[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A model's outputs, each with the highest rank of its cases, and then the ranks that vary."""
-
-    def padded(x: Any, rank: int) -> Sequence[Value]:
-        if isinstance(x, Cases):
-            return _switch([x], lambda y: padded(y, rank))
-        return [ops.reshape(x, (1,) * (rank - x.rank) + x.shape), ops.constant(x.rank, I64)]
-
-    outputs: list[tuple[str, Any]] = []
-    ranks = []
-    for name, x in named:
-        if name.startswith(RANK_OF):
-            raise Unsupported(f"the name of the output {name!r} is reserved", hint="rename it")
-        if isinstance(x, Cases) and all(isinstance(y, Value) for y in _leaves(x)):
-            possible = {y.rank for y in _leaves(x)}
-            x, rank = padded(x, max(possible))
-            ranks += [(f"{RANK_OF}{len(outputs)}", rank)] * (len(possible) > 1)
-        outputs.append((name, x))
-    return outputs + ranks
+    return next(leaves(x))
 
 
 def _follows(x: Any, selector: Size) -> bool:
     return isinstance(x, Cases) and x.fork.selector == selector
 
 
-def _leaves(x: Any) -> Iterator[Any]:
+def leaves(x: Any) -> Iterator[Any]:
+    """What x is in each of its cases."""
     if isinstance(x, Cases):
         for draft in x.drafts.values():
-            yield from _leaves(draft)
+            yield from leaves(draft)
     else:
         yield x
 
@@ -186,12 +165,12 @@ def _joined(fork: _Fork) -> list[Any]:
                 alike.append(x)
             elif all(c is not None and np.array_equal(c, contents[0]) for c in contents):  # type: ignore[arg-type]
                 results[x.index] = drafts[0]
-    for x, y in zip(alike, _switch(alike, lambda *ys: ys) if alike else ()):
+    for x, y in zip(alike, switch(alike, lambda *ys: ys) if alike else ()):
         results[x.index] = y
     return results
 
 
-def _switch(results: Sequence[Cases], then: Step) -> Sequence[Value]:
+def switch(results: Sequence[Cases], then: Step) -> Sequence[Value]:
     """then(*results), for results of one fork, in a branch for each case."""
     fork = results[0].fork
 

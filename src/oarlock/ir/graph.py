@@ -13,14 +13,12 @@ from oarlock.ir.dtypes import Array
 from oarlock.ir.guards import Guard, located, require
 from oarlock.ir.nodes import Input, Node, Op, Value
 from oarlock.ir.printer import format_graph
+from oarlock.ir.signature import Signature
 from oarlock.ir.sizes import Size, Symbol, substitute, symbols_of
 
 #: (a node of the old graph, its copy on the new operands) -> what replaces it, or None for the copy.
 Visitor: TypeAlias = Callable[[Node, Node], Sequence[Value] | None]
 
-#: Begins the name of an output that holds the rank of the output whose position follows. That one has leading
-#: axes of length 1 up to the highest rank that it can have.
-RANK_OF = "<rank of output> "
 #: Whether the nodes being made replace those of a graph.
 is_rewriting: ContextVar[bool] = ContextVar("is_rewriting", default=False)
 
@@ -47,6 +45,7 @@ class Graph:
         guards: Iterable[Guard] = (),
         binders: Mapping[Symbol, Node] | None = None,
         state: Sequence[Array] = (),
+        signature: Signature | None = None,
     ) -> None:
         self.name = name
         self.inputs = tuple(inputs)
@@ -54,6 +53,7 @@ class Graph:
         self.output_names = tuple(output_names) or tuple(f"output_{i}" for i in range(len(outputs)))
         self.metadata = dict(metadata or {})
         self.state = tuple(state)
+        self.signature = signature
 
         binder = attrgetter("binder") if binders is None else binders.get
 
@@ -130,6 +130,7 @@ class Graph:
             guards=[guard for guard in guards if guard.symbols],
             binders=binders,
             state=self.state,
+            signature=self.signature,
         )
 
     def substitute(self, sizes: Mapping[Symbol, Size]) -> Graph:
@@ -138,6 +139,7 @@ class Graph:
         inherited = [guard for guard in self.guards if guard not in own]
         bare = Graph(self.inputs, self.outputs, self.output_names, name=self.name, binders=self.binders)
         bare.metadata, bare.state, bare.guards = self.metadata, self.state, tuple(inherited)
+        bare.signature = self.signature
 
         def visit(old: Node, new: Node) -> None:
             new.serial = old.serial  # `_require_unread` goes by the order in which the model made them
@@ -167,16 +169,6 @@ class Graph:
 def regions(op: Op) -> dict[str, Graph]:
     """The op's attributes that are graphs."""
     return {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
-
-
-def with_own_ranks(names: Sequence[str], outputs: Sequence[Array]) -> list[Array]:
-    """A graph's outputs as its caller sees them: without the axes and outputs that `RANK_OF` adds."""
-    kept = [y for name, y in zip(names, outputs, strict=True) if not name.startswith(RANK_OF)]
-    for name, rank in zip(names, outputs, strict=True):
-        if name.startswith(RANK_OF):
-            y = kept[position := int(name.removeprefix(RANK_OF))]
-            kept[position] = y.reshape(y.shape[y.ndim - int(rank) :])
-    return kept
 
 
 def ancestors(values: Iterable[Value]) -> tuple[Node, ...]:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.ir.dtypes import F64, Array, DType, compute_dtype, is_float
-from oarlock.ir.graph import Graph, regions, with_own_ranks
+from oarlock.ir.graph import Graph, regions
 from oarlock.ir.guards import located
 from oarlock.ir.nodes import Node, Value
+from oarlock.ir.signature import as_delivered
 from oarlock.ir.sizes import Symbol
 
 
@@ -41,7 +42,7 @@ def interpret(
             readers_left[value] -= 1
             if not readers_left[value] and value not in kept:
                 del values[value]
-    return with_own_ranks(graph.output_names, [values[value] for value in graph.outputs])
+    return as_delivered(graph.output_names, [values[value] for value in graph.outputs])
 
 
 def run_node(

@@ -24,6 +24,7 @@ from oarlock.ops.reshaping import reshape
 from oarlock.ops.sources import constant, iota
 
 _U64 = np.dtype(np.uint64)
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, in 64 bits
 
 
 class Entropy(Op, eq=False):
@@ -60,9 +61,17 @@ def _mix(z: Value) -> Value:
     return z ^ (z >> 31)
 
 
-def _bits(shape: Shape, seed: int | None) -> Value:
-    key = Entropy()() if seed is None else _mix(Seed(int(seed))())
-    return _mix(key + reshape(cast(iota(sizes.product(shape)) + 1, _U64), shape) * 0x9E3779B97F4A7C15)
+def random_key(seed: int, *counters: Value) -> Value:
+    """A seed that gives other numbers for each value of the counters."""
+    key = _mix(Seed(int(seed))())
+    for counter in counters:
+        key = _mix(key + cast(counter + 1, _U64) * _GOLDEN_RATIO)
+    return key
+
+
+def _bits(shape: Shape, seed: int | Value | None) -> Value:
+    key = Entropy()() if seed is None else seed if isinstance(seed, Value) else random_key(seed)
+    return _mix(key + reshape(cast(iota(sizes.product(shape)) + 1, _U64), shape) * _GOLDEN_RATIO)
 
 
 def _fraction(bits: Value, dtype: DType) -> Value:
@@ -73,9 +82,9 @@ def _fraction(bits: Value, dtype: DType) -> Value:
 
 
 def random_uniform(
-    shape: Shape, dtype: DType, seed: int | None = None, low: float = 0, high: float = 1
+    shape: Shape, dtype: DType, seed: int | Value | None = None, low: float = 0, high: float = 1
 ) -> Value:
-    """In [low, high). With a `seed`, every run gives the same numbers."""
+    """In [low, high). The same `seed`, a number or a `random_key`, gives the same numbers."""
     u = _fraction(_bits(shape, seed), dtype)
     drawn = cast((u * (high / 2 - low / 2) + low / 2) * 2, dtype)  # high - low may overflow
     with np.errstate(over="ignore"):
@@ -84,7 +93,7 @@ def random_uniform(
 
 
 def random_normal(
-    shape: Shape, dtype: DType, seed: int | None = None, mean: float = 0, deviation: float = 1
+    shape: Shape, dtype: DType, seed: int | Value | None = None, mean: float = 0, deviation: float = 1
 ) -> Value:
     """By the Box-Muller transform."""
     bits = _bits(shape, seed)

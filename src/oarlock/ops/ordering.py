@@ -7,16 +7,16 @@ import numpy as np
 from oarlock.ir import I64, Array, Op, Size, TensorType, Value, require, require_at_least, sizes
 from oarlock.ops.axes import normalize_axis, numbers, replaced
 from oarlock.ops.combiners import Combiner
-from oarlock.ops.control import fold
-from oarlock.ops.elementwise import cast, equal, not_equal, where
+from oarlock.ops.control import fold, while_loop
+from oarlock.ops.elementwise import cast, clz, equal, minimum, not_equal, where
 from oarlock.ops.indexing import nonzero, scatter, take, take_along_axis
 from oarlock.ops.maths import is_nan
 from oarlock.ops.reduction import reduce, reduce_any
-from oarlock.ops.reshaping import flatten, move_axis, positions, reshape
+from oarlock.ops.reshaping import flatten, full, move_axis, positions, reshape
 from oarlock.ops.scans import cumsum
 from oarlock.ops.shapes import expect_at_least
-from oarlock.ops.slicing import concat, narrow
-from oarlock.ops.sources import iota, size_tensor
+from oarlock.ops.slicing import concat, narrow, pad
+from oarlock.ops.sources import constant, iota, size_tensor
 
 
 class ArgSort(Op):
@@ -92,3 +92,26 @@ def argmax(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> V
 
 def argmin(x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:
     return _arg_extreme("minimum", x, axis, keepdims, last)
+
+
+def search_sorted(sorted: Value, x: Value, right: bool = False) -> Value:
+    """How many elements of each row of `sorted` lie before x, and if `right` also at it. By bisection.
+
+    The rows are along the last axis. One row serves all of x; otherwise x has as many rows. NaN lies last.
+    """
+    n = sorted.shape[-1]
+    if n == 0:
+        return full(x.shape, 0, I64)
+    row = sorted if isinstance(n, int) else pad(sorted, [*[(0, 0)] * (sorted.rank - 1), (0, 1)])
+
+    def advanced(count: Value, step: Value) -> list[Value]:
+        last = minimum(count + step, n) - 1
+        seen = take(row, last) if row.rank == 1 else take_along_axis(row, last, -1)
+        return [where(~(x < seen) if right else ~(x <= seen), last + 1, count), step >> 1]
+
+    state = [full(x.shape, 0, I64), constant(1, I64) << (63 - clz(size_tensor(sizes.maximum(n, 1))))]
+    if not isinstance(n, int):
+        return while_loop(lambda _, step: step > 0, advanced, state)[0]
+    for _ in range(n.bit_length()):
+        state = advanced(*state)
+    return state[0]

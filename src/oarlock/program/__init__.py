@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from oarlock.ir import Array, DType, Guard, Node, Shape, Size, Symbol, TensorType, row_major_strides
+from oarlock.ir.signature import Signature
 from oarlock.ir.sizes import total
 
 #: Where a CPU's constants, temporaries, outputs and scratch begin. Inputs are aligned only to their elements.
@@ -233,3 +234,4 @@ class Compiled:
     output_names: tuple[str, ...]
     metadata: dict[str, str]
     state: tuple[Array, ...]
+    signature: Signature | None = None

@@ -103,7 +103,8 @@ class _Writer:
             case Graph():  # its nodes go first, which keeps the recursion shallow and their serials in order
                 nodes = tuple(sorted(thing.nodes, key=attrgetter("serial")))
                 edges = thing.inputs, thing.outputs, thing.output_names
-                return ["graph", nodes, *edges, thing.name, thing.metadata, thing.guards, thing.state]
+                facts = thing.name, thing.metadata, thing.guards, thing.state, thing.signature
+                return ["graph", nodes, *edges, *facts]
         kind = type(thing)
         if not (dataclasses.is_dataclass(kind) and kind.__module__.startswith("oarlock.")):
             raise TypeError(f"a {kind.__name__} cannot be archived")
@@ -142,7 +143,7 @@ def _make(kind: str, parts: list[Any]) -> Any:
             return node.outputs[index]
         case "node", _:
             return Node(*parts)
-        case "graph", [nodes, inputs, outputs, names, name, metadata, guards, state]:
+        case "graph", [nodes, inputs, outputs, names, name, metadata, guards, state, signature]:
             binders = {symbol: node for node in nodes for symbol in node.op.binds}
             return Graph(
                 inputs,
@@ -153,6 +154,7 @@ def _make(kind: str, parts: list[Any]) -> Any:
                 guards=guards,
                 binders=binders,
                 state=state,
+                signature=signature,
             )
         case _ if kind in _BINARIES:
             return _BINARIES[kind].of(*parts)

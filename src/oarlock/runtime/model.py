@@ -25,6 +25,7 @@ class Variants(Protocol):
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    overridable: tuple[Port, ...]
     metadata: dict[str, str]
     state: tuple[Array, ...]
     #: The variant for all inputs, unless their contents decide the graph's structure.
@@ -32,6 +33,9 @@ class Variants(Protocol):
 
     def accept(self, port: Port, given: Any) -> Any:
         """`given` as an array that the variants take."""
+
+    def overriding(self, names: tuple[str, ...]) -> Variants:
+        """Those of the model in which these of its `overridable` constants are inputs."""
 
     def variant(self, arrays: Sequence[Array]) -> Variant:
         """The variant for the contents of these inputs."""
@@ -47,17 +51,22 @@ class Model:
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    #: Constants that `run` also takes by name, in place of the file's values.
+    overridable: tuple[Port, ...]
     metadata: dict[str, str]
 
     def __init__(self, variants: Variants) -> None:
         self._variants, self._general, self.metadata = variants, variants.general, variants.metadata
         edges, state = (variants.inputs, variants.outputs), variants.state
         self.inputs, self.outputs = (ports[: len(ports) - len(state)] for ports in edges)
+        self.overridable = variants.overridable
         self._names = tuple(port.name for port in self.inputs)
         self._state = State(state) if state else None
 
     def run(self, feeds: Feeds) -> list[Array]:
         """The outputs, which belong to the caller, for inputs given by name or in order."""
+        if self.overridable and (other := self._overriding(feeds)):
+            return other.run(feeds)
         arrays = self._in_order(feeds)
         return self._state.advance(self._run, arrays) if self._state else self._run(arrays)
 
@@ -68,6 +77,8 @@ class Model:
 
     def profile(self, feeds: Feeds, runs: int = 10) -> list[Timing]:
         """Each step's median time within whole runs, after one run to warm up. State stays as it is."""
+        if other := self._overriding(feeds):
+            return other.profile(feeds, runs)
         arrays, state = self._in_order(feeds), self._state.arrays if self._state else ()
         self._run(arrays, state)
         records: list[list[Timing]] = [[] for _ in range(runs)]
@@ -91,6 +102,16 @@ class Model:
         """A model with the same code and weights, and with state of its own as it was at first."""
         return Model(self._variants) if self._state else self
 
+    def _overriding(self, feeds: Feeds) -> Model | None:
+        """The model that takes the constants among `feeds` as inputs, if there are any."""
+        if not isinstance(feeds, Mapping) or tuple(feeds) == self._names:
+            return None
+        if not (names := tuple(port.name for port in self.overridable if port.name in feeds)):
+            return None
+        model = Model(self._variants.overriding(names))
+        model._state = self._state
+        return model
+
     def _in_order(self, feeds: Feeds) -> Sequence[Any]:
         if type(feeds) is dict and tuple(feeds) == self._names:  # the usual call, and the quickest
             return tuple(feeds.values())
@@ -100,6 +121,7 @@ class Model:
             hint = "call the model itself to pass arrays in order"
             raise InputError(f"run takes a dict of inputs by name, not a {type(feeds).__name__}", hint)
         names = self._names
+        feeds = {**{port.name: None for port in self.inputs if port.form.is_optional}, **feeds}
         if feeds.keys() == set(names):
             return [feeds[name] for name in names]
         problems = [f"there is no input {name!r}" for name in feeds if name not in names]

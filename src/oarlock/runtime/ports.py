@@ -11,6 +11,7 @@ import numpy as np
 
 from oarlock.errors import InputError
 from oarlock.ir import BF16, BOOL, Array, DType, Shape, Symbol, fits, is_float, is_integer
+from oarlock.ir.signature import PLAIN, Form
 from oarlock.runtime.dlpack import from_dlpack
 
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
@@ -23,13 +24,16 @@ class Port:
     name: str
     shape: tuple[int | str, ...]
     dtype: DType
+    form: Form = PLAIN
 
     @classmethod
-    def of(cls, name: str, shape: Shape, dtype: DType) -> Port:
-        return cls(name, tuple(size if isinstance(size, int) else str(size) for size in shape), dtype)
+    def of(cls, name: str, shape: Shape, dtype: DType, form: Form = PLAIN) -> Port:
+        return cls(name, tuple(size if isinstance(size, int) else str(size) for size in shape), dtype, form)
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        sizes = ", ".join(map(str, self.shape)) if self.form.has_rank else "..."
+        wrappers = "optional " * self.form.is_optional + "sequence of " * self.form.is_sequence
+        return f"{self.name}: {wrappers}{self.dtype.name}[{sizes}]"
 
     def accept(self, given: Any) -> Array:
         """`given` as an array of this port's dtype, in the same memory unless its bytes must be swapped."""

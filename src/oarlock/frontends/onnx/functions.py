@@ -10,6 +10,7 @@ import onnx
 from onnx import FunctionProto, NodeProto, helper
 
 from oarlock.errors import ModelFileError, Unsupported
+from oarlock.frontends.onnx.draws import is_seeded
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.ir import Value
 
@@ -83,6 +84,8 @@ class Library:
         self._functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self._weights: dict[int, int] = {}
         self._missing: list[tuple[str, int]] = []
+        #: Whether some node of the model draws random numbers from a seed.
+        self.is_seeded = False
         if self._weigh(model.graph.node, opsets_of(model), 0) > _MOST_NODES:
             raise Unsupported(f"with its functions expanded, the model has over {_MOST_NODES} nodes")
         registry.require(self._missing)
@@ -98,6 +101,7 @@ class Library:
         for node in nodes:
             if (version := opsets.get(domain_of(node), -1)) < 0:
                 raise ModelFileError(f"{name_of(node)} is used, but no opset is declared for its domain")
+            self.is_seeded |= is_seeded(node)
             if function := self.find(node):
                 if id(function) not in self._weights:
                     inner = {**opsets, **opsets_of(function)}

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextvars
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
@@ -17,13 +19,21 @@ from oarlock import ops
 from oarlock.errors import GraphError, ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.mapping import MOST_AXES, located
-from oarlock.frontends.onnx import functions
+from oarlock.frontends.onnx import draws, functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.ratios import Assumptions, assumptions
 from oarlock.frontends.onnx.registry import inputs_read_as_sizes, small_inputs
-from oarlock.frontends.onnx.signature import declare_input, declared_type, merge_namesakes
+from oarlock.frontends.onnx.signature import (
+    declare_input,
+    declared,
+    declared_constant,
+    declared_output,
+    merge_namesakes,
+)
 from oarlock.frontends.onnx.tensors import array_of
-from oarlock.ir import Array, Graph, Value, is_integer, sizes
+from oarlock.frontends.outputs import as_outputs
+from oarlock.ir import I64, Array, Graph, Value, is_integer, sizes
+from oarlock.ir.signature import PLAIN, Declared, Signature, ranks_name
 
 _SMALL_COUNTS = range(65)
 
@@ -47,57 +57,99 @@ class Importer:
     def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         if not model.graph.output:
             raise ModelFileError("it has no graph with outputs", hint="is it an ONNX model, and all of one?")
-        self.model = model
+        self.model, self.graph = model, model.graph
         self.path = path
         self.library = functions.Library(model)
 
     def translate(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
-        """An input that also has an initializer is a constant."""
-        proto = self.model.graph
-        stored = _initializers(proto)
-        inputs = {info.name: declare_input(info, lengths) for info in proto.input if info.name not in stored}
-        given = {name: ops.constant(array, inputs[name].dtype) for name, array in values.items()}
+        """An input that also has an initializer is a constant, unless `lengths` names it."""
+        proto = self.graph
+        fed, overridable = self._declared_inputs(lengths)
+        seen, inputs = {}, {}
+        for name, x in fed.items():
+            seen[name], tensors = declare_input(name, x, values, lengths)
+            inputs.update(tensors)
+        small = {name: x for name, x in seen.items() if isinstance(x, Value) and _is_small(x)}
+        seen |= {
+            name: ops.constant(array, inputs[name].dtype) for name, array in values.items() if name in fed
+        }
+        state = {draws.RUNS: ops.parameter(draws.RUNS, I64, ())} if self.library.is_seeded else {}
+        fed |= {name: Declared(x.type) for name, x in state.items()}
+        initial = tuple(np.zeros((), I64) for _ in state)
         place = self.path.name if self.path else proto.name
-        scope = Scope(ChainMap(inputs | given), functions.opsets_of(self.model), {}, place)
+        scope = Scope(ChainMap(seen), functions.opsets_of(self.model), {}, place)
         metadata = {entry.key: entry.value for entry in self.model.metadata_props}
         assumed = Assumptions(sizes.symbols_of(n for x in inputs.values() for n in x.shape))
         context = contextvars.copy_context()
-        context.run(small_inputs.set, {name: x for name, x in inputs.items() if _is_small(x)})
+        context.run(small_inputs.set, small)
         context.run(assumptions.set, assumed)
+        context.run(draws.counters.set, tuple(state.values()))
+        signature = Signature(fed if any(x.form != PLAIN for x in fed.values()) else {}, {}, overridable)
         try:
-            names, outputs = zip(*context.run(self._outputs, scope))
+            open_ranks = (name for name, x in fed.items() if not x.form.has_rank)
+            if unknown := tuple(name for name in map(ranks_name, open_ranks) if name not in values):
+                raise NeedsValues(unknown)
+            results, outputs = context.run(self._outputs, scope)
         except NeedsValues as need:
-            need.inputs = {name: x.type for name, x in inputs.items()}
-            need.outputs = {info.name: declared_type(info) for info in proto.output}
-            need.metadata = metadata
+            promised = {info.name: declared_output(info) for info in proto.output}
+            need.inputs = {name: x.type for name, x in fed.items()}
+            need.outputs = {name: y.type for name, y in (promised | state).items()}
+            need.metadata, need.state, need.signature = (
+                metadata,
+                initial,
+                replace(signature, outputs=promised),
+            )
             raise
-        for name, output in zip(names, outputs, strict=True):
-            if not isinstance(output, Value):
-                raise Unsupported(f"the output {name!r} is not a tensor")
+        outputs += [(name, runs + 1) for name, runs in state.items()]
+        unusual = {
+            info.name: declared_output(info, y)
+            for info, y in zip(proto.output, results)
+            if info.type.HasField("optional_type") or not all(isinstance(x, Value) for x in ranks.leaves(y))
+        }
         return merge_namesakes(
             Graph(
-                list(inputs.values()),
-                outputs,
-                names,
+                [*inputs.values(), *state.values()],
+                [y for _, y in outputs],
+                [name for name, _ in outputs],
                 name=proto.name,
                 metadata=metadata,
                 guards=assumed.guards,
+                state=initial,
+                signature=replace(signature, outputs=unusual),
             )
         )
 
-    def _outputs(self, scope: Scope) -> list[tuple[str, Any]]:
-        """If an op cannot do with symbols, as for a filter's taps, the sizes passed in become numbers."""
+    def _declared_inputs(self, overridden: Container[str]) -> tuple[dict[str, Declared], dict[str, Declared]]:
+        """Those that must be fed, and those that may be. Before IR version 4, every initializer is listed."""
+        stored = _initializers(self.graph)
+        fed, overridable = dict[str, Declared](), dict[str, Declared]()
+        for info in self.graph.input:
+            if info.name not in stored:
+                fed[info.name] = declared(info)
+            elif self.model.ir_version >= 4:
+                with suppress(Unsupported):  # a type that only a constant can have
+                    x = declared_constant(info, len(stored[info.name].dims))
+                    (fed if info.name in overridden else overridable)[info.name] = x
+        return fed, overridable
+
+    def _outputs(self, scope: Scope) -> tuple[list[Any], list[tuple[str, Value]]]:
+        """The model's results, and the outputs of the graph that stand for them.
+
+        If an op cannot do with symbols, as for a filter's taps, the sizes passed in become numbers.
+        """
         inputs_read_as_sizes.set(read := set[str]())
         try:
-            outputs = self._graph(self.model.graph, scope)
-            return ranks.as_outputs([(info.name, y) for info, y in zip(self.model.graph.output, outputs)])
+            results = self._graph(self.graph, scope)
+            return results, as_outputs([(info.name, y) for info, y in zip(self.graph.output, results)])
         except (GraphError, Unsupported) as error:
             if isinstance(error, NeedsValues) or not read:
                 raise
             raise NeedsValues(tuple(sorted(read)), error.where) from None
 
     def _graph(self, graph: GraphProto, outer: Scope, *operands: Any) -> list[Any]:
-        names = {name: ops.constant(array_of(t, self.path)) for name, t in _initializers(graph).items()}
+        fed = outer.values if graph is self.graph else ()
+        stored = {name: t for name, t in _initializers(graph).items() if name not in fed}
+        names = {name: ops.constant(array_of(t, self.path)) for name, t in stored.items()}
         if operands:
             names.update(zip((info.name for info in graph.input), operands, strict=True))
         scope = replace(outer, values=outer.values.new_child(names))

@@ -14,6 +14,7 @@ from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.mapping import MOST_AXES, located
+from oarlock.frontends.outputs import as_outputs
 from oarlock.frontends.paddle import assertions, control, variables
 from oarlock.frontends.paddle.layouts import Layouts
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
@@ -75,7 +76,7 @@ def _trace(
         error.outputs = {name: _input(y).type for name, y in zip(names, (*program.declared_outputs, *state))}
         raise
     with located(program.name):
-        results = ranks.as_outputs([(name, _fetch(scope, variable)) for name, variable in program.outputs])
+        results = as_outputs([(name, _fetch(scope, variable)) for name, variable in program.outputs])
         outputs = [y for _, y in results]
         outputs += [_as_state(ranks.settled(_fetch(scope, x.name)), inputs[x.name], x.name) for x in state]
         names[: len(program.outputs)] = [name for name, _ in results]

@@ -9,6 +9,7 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     microsoft_fused,
     microsoft_quantized,
     movement,
+    optionals,
     quantization,
     recurrent,
     reductions,

@@ -10,7 +10,7 @@ from oarlock.ir import Shape, Size, Symbol, Value, require, sizes
 
 
 @maps("Identity")
-def identity(input: Any) -> Any:
+def identity(input: Any = None) -> Any:
     return input
 
 

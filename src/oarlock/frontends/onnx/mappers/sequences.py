@@ -8,6 +8,7 @@ from typing import Any
 from oarlock import ops
 from oarlock.frontends import lists, ranks
 from oarlock.frontends.lists import Packed, TensorList
+from oarlock.frontends.onnx import draws
 from oarlock.frontends.onnx.mappers.movement import chunks
 from oarlock.frontends.onnx.registry import Subgraph, maps, shape, size
 from oarlock.ir import I64, Size, Value, sizes
@@ -36,7 +37,7 @@ def sequence_erase(sequence: TensorList, position: Size = -1) -> TensorList:
 
 
 @maps("SequenceAt")
-def sequence_at(sequence: TensorList, position: Size) -> Value:
+def sequence_at(sequence: TensorList, position: Size) -> Value | ranks.Cases:
     return sequence.read(position)
 
 
@@ -48,7 +49,8 @@ def sequence_length(sequence: TensorList) -> Value:
 @maps("SequenceMap")
 def sequence_map(first: TensorList, *others: Any, body: Subgraph, outputs: int) -> tuple[TensorList, ...]:
     def appended(results: Sequence[TensorList], index: Size) -> list[TensorList]:
-        items = body(*(x.read(index) if isinstance(x, TensorList) else x for x in (first, *others)))
+        with draws.in_trip(ops.size_tensor(index)):
+            items = body(*(x.read(index) if isinstance(x, TensorList) else x for x in (first, *others)))
         return [y.inserted(y.length, ranks.settled(item)) for y, item in zip(results, items, strict=True)]
 
     def step(i: Value, *results: TensorList) -> list[Any]:

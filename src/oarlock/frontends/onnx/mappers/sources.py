@@ -6,8 +6,9 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.errors import Unsupported
+from oarlock.frontends.onnx import draws
 from oarlock.frontends.onnx.registry import maps, size
-from oarlock.ir import F32, F64, I64, Array, DType, Shape, Value, compute_dtype, is_float, require, sizes
+from oarlock.ir import F32, F64, I32, I64, Array, DType, Shape, Value, compute_dtype, is_float, require, sizes
 
 
 @maps("Constant")
@@ -53,16 +54,14 @@ def arange(start: Value, limit: Value, delta: Value) -> Value:
     return ops.cast(steps * ops.cast(step, wide) + ops.cast(first, wide), first.dtype)
 
 
-def _key(seed: float | None) -> int | None:
-    return None if seed is None else int(np.float32(seed).view(np.uint32))
-
-
 @maps("RandomUniform")
 def random_uniform(
     *, shape: Shape, dtype: DType = F32, high: float = 1.0, low: float = 0.0, seed: float | None = None
 ) -> Value:
     require(is_float(dtype), f"random numbers must be floats, not {dtype}")
-    return ops.cast(ops.random_uniform(shape, compute_dtype(dtype), _key(seed)) * (high - low) + low, dtype)
+    return ops.cast(
+        ops.random_uniform(shape, compute_dtype(dtype), draws.key(seed)) * (high - low) + low, dtype
+    )
 
 
 @maps("RandomNormal")
@@ -70,7 +69,7 @@ def random_normal(
     *, shape: Shape, dtype: DType = F32, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
     require(is_float(dtype), f"random numbers must be floats, not {dtype}")
-    return ops.cast(ops.random_normal(shape, compute_dtype(dtype), _key(seed)) * scale + mean, dtype)
+    return ops.cast(ops.random_normal(shape, compute_dtype(dtype), draws.key(seed)) * scale + mean, dtype)
 
 
 @maps("RandomUniformLike")
@@ -81,3 +80,14 @@ def random_uniform_like(input: Value, *, dtype: DType | None = None, **attribute
 @maps("RandomNormalLike")
 def random_normal_like(input: Value, *, dtype: DType | None = None, **attributes: float) -> Value:
     return random_normal(shape=input.shape, dtype=dtype or input.dtype, **attributes)
+
+
+@maps("Multinomial")
+def multinomial(
+    input: Value, *, dtype: DType = I32, sample_size: int = 1, seed: float | None = None
+) -> Value:
+    """The class in whose part of the cumulative distribution each uniform number falls."""
+    logits = ops.cast(input, F64)
+    ends = ops.cumsum(ops.exp(logits - ops.reduce_max(logits, 1, keepdims=True)), 1)
+    u = ops.random_uniform((input.shape[0], sample_size), F64, draws.key(seed))
+    return ops.cast(ops.search_sorted(ends, u * ops.slice_axis(ends, 1, -1, None), right=True), dtype)

@@ -1,6 +1,7 @@
 """Ops that read or write part of a tensor: slices, gathers and scatters."""
 
 from oarlock import ops
+from oarlock.frontends import ranks
 from oarlock.frontends.lists import TensorList
 from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors, is_from_data
 from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
@@ -41,7 +42,7 @@ def slice_(
     ends: Shape,
     strides: Shape = (),
     decrease_axis: Ints = (),
-) -> Value | TensorList:
+) -> Value | TensorList | ranks.Cases:
     if isinstance(Input, TensorList):
         return Input.read(starts[0]) if decrease_axis else Input.sliced(starts[0], ends[0])
     x = Input

@@ -1,6 +1,7 @@
 """The ops on tensor arrays, which is what Python lists become in a traced model."""
 
 from oarlock import ops
+from oarlock.frontends import ranks
 from oarlock.frontends.lists import TensorList
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import I32, Size, Value
@@ -17,7 +18,7 @@ def length(X: TensorList) -> Value:
 
 
 @maps("read_from_array", "array_read slice_array_dense(X, I)", I="starts")
-def read(X: TensorList, I: Size) -> Value:
+def read(X: TensorList, I: Size) -> Value | ranks.Cases:
     return X.read(I)
 
 
