@@ -94,13 +94,13 @@ def test_a_chain_gives_the_same_bits_on_any_number_of_threads(rng):
 
 
 @pytest.mark.parametrize("length", [1, 40, 131])
-def test_attention_never_stores_its_scores(length, rng):
-    def attention(x):
+def test_products_of_run_time_matrices_never_store_what_passes_between_them(length, rng):
+    def mixing(x):
         q, k, v = (ops.narrow(x, -1, 16 * i, 16) for i in range(3))
-        return ops.softmax(q @ ops.transpose(k, [0, 1, 3, 2]) * 0.25) @ v
+        return ops.softmax(q @ ops.transpose(k, [0, 1, 3, 2]) * 0.25) ** 2 @ v
 
     x = ops.parameter("x", "float32", [Symbol("n"), 3, Symbol("length"), 48])
-    graph, array = Graph([x], [attention(x)]), rng.standard_normal((2, 3, length, 48), np.float32)
+    graph, array = Graph([x], [mixing(x)]), rng.standard_normal((2, 3, length, 48), np.float32)
     model = oarlock.compile(graph)
     np.testing.assert_allclose(model(array), interpret(graph, [array], precise=True)[0], atol=5e-6)
     last = model.profile({"x": array}, runs=1)[-1].work

@@ -24,7 +24,7 @@ _ADDITIONS = frozenset({"add", "subtract"})
 _FLAT = frozenset({"negative", "abs", "cast", "maximum", "minimum"})  # no slope is above 1
 # No standard fixes the last bits of these. The first kind magnify no error, and the second may.
 _SQUASHING = frozenset({"sigmoid", "tanh", "erf"})
-_STEEP = frozenset({"exp", "expm1", "softmax", "standardize"})
+_STEEP = frozenset({"exp", "expm1", "softmax", "standardize", "attention"})
 
 _LARGE_FACTOR = 16.0
 _WILD_FACTOR = 2.0**20

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from oarlock import ops
 from oarlock.backends.cpu import algorithms, dense
+from oarlock.backends.cpu.attention import launches as attention
+from oarlock.backends.cpu.attention.op import Attention
+from oarlock.backends.cpu.attention.recognition import with_attention
 from oarlock.backends.cpu.control import control_step
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.loops import nest_kernel
@@ -45,6 +48,7 @@ class CpuBackend:
     anchors = Anchors((dense.Dense,), dense.needs_unit_stride)
 
     def choose_kernels(self, graph: Graph) -> Graph:
+        graph = with_attention(graph, needs_cache=self.precision == "bf16" and self.isa.has_bf16_dot)
         return algorithms.choose_kernels(graph, self.isa, self.precision)
 
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
@@ -60,6 +64,8 @@ class CpuBackend:
         if step := control_step(part, compile_region):
             return [step]
         op = part.anchor.op
+        if isinstance(op, Attention):
+            return self._repeats.launches([part], lambda: attention.launches(part, self.isa))
         if isinstance(op, dense.Dense):
             return self._repeats.launches([part], lambda: [op.launch(part, self.isa)])
         if type(op) not in KERNELS:

@@ -1,0 +1,37 @@
+"""The kernels of an attention site. If the number of queries is open, it gives tasks to just one kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from oarlock.backends.cpu.attention.few_queries import FewQueries
+from oarlock.backends.cpu.attention.many_queries import ManyQueries
+from oarlock.backends.cpu.attention.op import Heads
+from oarlock.backends.cpu.dense import flushing
+from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.fusion.sites import Site
+from oarlock.ir import F32, Size, sizes
+from oarlock.program import Launch, Work
+
+
+def launches(site: Site, isa: Isa) -> Iterator[Launch]:
+    def launch(emit: Callable[[Kernel], Size], work: Work, share: Size) -> Launch:
+        with Kernel(isa) as k, flushing([site]):
+            tasks = emit(k)
+        work = replace(work, flops=work.flops * share, traffic_bytes=work.traffic_bytes * share)
+        return k.launch(tasks * share, work)
+
+    heads = Heads(site)
+    # An open sequence that attends to itself is seldom short. A floor needs the largest score of all.
+    may_be_few = (isinstance(heads.queries, int) or heads.queries != heads.keys) and heads.op.floor is None
+    are_many = sizes.one_if_positive(heads.queries - isa.lanes(F32) // 2) if may_be_few else 1
+    if are_many != 0:
+        work = site.work("blocks of queries", heads.op.flops)
+        yield launch(lambda k: ManyQueries(k, heads).emit(), work, are_many)
+    if are_many != 1:
+        few = FewQueries(isa, heads, 1 - are_many)
+        yield launch(few.emit_chunks, site.work("chunks of keys", heads.op.flops), 1 - are_many)
+        work = replace(site.work("joining chunks"), operands=(), traffic_bytes=few.partials.size_bytes)
+        yield launch(few.emit_join, work, 1 - are_many)

@@ -1,0 +1,158 @@
+"""Attention for a block of queries, which lie along the lanes.
+
+Keys and values are then spread over registers one number at a time, so they need no packing, and the softmax
+needs no sum across lanes. Only the queries, the result and a mask are turned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from oarlock import lang
+from oarlock.backends.cpu.attention.op import Heads, has_columns, has_rows, in_vectors, larger
+from oarlock.backends.cpu.gemm.tile import Sums
+from oarlock.backends.cpu.indices import Bindings, split_index
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.cpu.loops.transposition import transposed
+from oarlock.ir import F32, Size, sizes
+from oarlock.lang import Index, Ptr, Val, fma, loop, register
+from oarlock.program import Buffer, View, aligned
+
+_VECTORS = 2  # of queries
+_BLOCK = 96  # keys whose scores and values stay in L1
+
+
+class ManyQueries:
+    """Each array of scratch memory has a column for each query of the block."""
+
+    def __init__(self, k: Kernel, heads: Heads) -> None:
+        self.k, self.heads, self.lanes = k, heads, k.isa.lanes(F32)
+        self.span, self.height = _VECTORS * self.lanes, 8 if k.isa.registers > 16 else 6
+        self.vectors = range(0, self.span, self.lanes)
+        self.q, self.sums = (self._scratch(aligned(n, self.lanes)) for n in (heads.depth, heads.width))
+        self.masks = {view: self._scratch(_BLOCK) for view in heads.others if has_rows(view)}
+        self.scores = self._scratch(heads.keys)
+
+    def _scratch(self, rows: Size) -> Ptr:
+        return self.k.pointer(Buffer(F32, rows * self.span, private=True))
+
+    def emit(self) -> Size:
+        """Returns the number of tasks."""
+        k, heads = self.k, self.heads
+        shape = heads.batch.limit, heads.count, sizes.ceil_div(heads.queries, self.span)
+        with loop(k.begin, k.end) as task:
+            batch, head, block = split_index(k, task, shape)
+            at = {heads.batch: batch, heads.head: head, heads.query: block * self.span}
+
+            def query(row: Index, start: Index, count: Index) -> Val:
+                return heads.row(k, heads.q, at, row).load(start, self.lanes, count)
+
+            self._turn(at, query, heads.depth, self.q)
+            self._finish(at, self._weigh(at, self._score(at)))
+        return sizes.product(shape)
+
+    def _turn(self, at: Bindings, read: Callable[[Index, Index, Index], Val], length: Index, to: Ptr) -> None:
+        """to[i, query] = element i of the row that `read` gives. Queries past the last one repeat it."""
+        first, last = at[self.heads.query], self.k.size(self.heads.queries) - 1
+        is_even = isinstance(length, int) and length % self.lanes == 0
+        with loop(0, self.span, self.lanes) as j, loop(0, length, self.lanes) as start:
+            count = self.lanes if is_even else length - start
+            rows = [read(lang.minimum(first + j + i, last), start, count) for i in range(self.lanes)]
+            for i, column in enumerate(transposed(rows)):
+                to.store((start + i) * self.span + j, column)
+
+    def _product(self, a: Ptr, strides: tuple[Index, Index], rows: int, b: Ptr, depth: Index) -> Sums:
+        """a[rows, depth] @ b[depth, span], in registers."""
+        sums = [[register(0.0, F32, self.lanes) for _ in self.vectors] for _ in range(rows)]
+        with loop(depth) as step:
+            b_row = [b.load(step * self.span + j, self.lanes) for j in self.vectors]
+            for i, row in enumerate(sums):
+                factor = lang.splat((a + step * strides[1])[i * strides[0]], self.lanes)
+                for total, vector in zip(row, b_row, strict=True):
+                    total.set(fma(factor, vector, total.get()))
+        return sums
+
+    def _score(self, at: Bindings) -> list[Val]:
+        """Fills in the scores, and returns each query's largest."""
+        k, heads, keys = self.k, self.heads, self.k.size(self.heads.keys)
+        largest = [register(float("-inf"), F32, self.lanes) for _ in self.vectors]
+        with loop(0, keys, _BLOCK) as first:
+            end = lang.minimum(first + _BLOCK, keys)
+            whole = end - lang.divide_index(end - first, self.height)[1]
+            for begin, stop, height in (first, whole, self.height), (whole, end, 1):
+                with loop(begin, stop, height) as key:
+                    strides = k.size(heads.k.strides[-2]), 1
+                    sums = self._product(heads.row(k, heads.k, at, key), strides, height, self.q, heads.depth)
+                    for i, row in enumerate(sums):
+                        for j, total in zip(self.vectors, row, strict=True):
+                            self.scores.store((key + i) * self.span + j, total.get())
+            for view, turned in self.masks.items():
+                self._turn_mask(at, view, first, end, turned)
+            with loop(first, end) as key:
+                for j, best in zip(self.vectors, largest, strict=True):
+                    best.set(larger(self._adjust(at, first, key, j), best.get()))
+        return [best.get() for best in largest]
+
+    def _turn_mask(self, at: Bindings, view: View, first: Index, end: Index, to: Ptr) -> None:
+        def read(query: Index, start: Index, count: Index) -> Val:
+            return self.heads.along_keys(self.k, view, at, query, first + start, count)
+
+        self._turn(at, read, end - first, to)
+
+    def _adjust(self, at: Bindings, first: Index, key: Index, j: int) -> Val:
+        def read(view: View) -> Val:
+            if view in self.masks:
+                return self.masks[view].load((key - first) * self.span + j, self.lanes)
+            return lang.splat(
+                self.heads.row(self.k, view, at, 0)[key if has_columns(view) else 0], self.lanes
+            )
+
+        scores = self.heads.adjusted(self.scores.load(key * self.span + j, self.lanes), read)
+        if self.heads.op.steps:
+            self.scores.store(key * self.span + j, scores)
+        return scores
+
+    def _weigh(self, at: Bindings, largest: list[Val]) -> list[Val]:
+        """Sums the weighted values a block at a time, which bounds the error. Returns the weights' totals."""
+        k, heads, keys = self.k, self.heads, self.k.size(self.heads.keys)
+        totals = [register(0.0, F32, self.lanes) for _ in self.vectors]
+        with loop(0, aligned(heads.width, self.lanes) * self.span, self.lanes) as i:
+            self.sums.store(i, lang.const(0.0, F32, self.lanes))
+        with loop(0, keys, _BLOCK) as first:
+            count, weights = lang.minimum(keys - first, _BLOCK), self.scores + first * self.span
+            parts = [register(0.0, F32, self.lanes) for _ in self.vectors]
+            with loop(count) as key:
+                for j, part, best in zip(self.vectors, parts, largest, strict=True):
+                    weight = heads.weight(weights.load(key * self.span + j, self.lanes), best)
+                    weights.store(key * self.span + j, weight)
+                    part.set(part.get() + weight)
+            for total, part in zip(totals, parts, strict=True):
+                total.set(total.get() + part.get())
+
+            def add(column: Index, rows: list[int]) -> None:
+                values, strides = heads.row(k, heads.v, at, first) + column, (1, k.size(heads.v.strides[-2]))
+                for i, row in enumerate(self._product(values, strides, len(rows), weights, count)):
+                    for j, part in zip(self.vectors, row, strict=True):
+                        place = self.sums + (column + i) * self.span + j
+                        place.store(0, place.load(0, self.lanes) + part.get())
+
+            in_vectors(heads.width, 1, self.height, add)
+        return [total.get() for total in totals]
+
+    def _finish(self, at: Bindings, totals: list[Val]) -> None:
+        k, heads, lanes = self.k, self.heads, self.lanes
+        write, tile = heads.writer(k), lang.stack_array(F32, lanes * lanes)
+        for start, total in zip(self.vectors, totals, strict=True):
+            with loop(heads.width) as column:
+                place = self.sums + column * self.span + start
+                place.store(0, heads.normalised(place.load(0, lanes), total))
+        first = at[heads.query]
+        rows = lang.minimum(k.size(heads.queries) - first, self.span)
+        with loop(0, rows, lanes) as j, loop(0, heads.width, lanes) as column:
+            columns = [self.sums.load((column + i) * self.span + j, lanes) for i in range(lanes)]
+            for i, row in enumerate(transposed(columns)):
+                tile.store(i * lanes, row)
+            count = heads.width - column if heads.width % lanes else None
+            with loop(lang.minimum(rows - j, lanes)) as n:
+                here = {**at, heads.query: first + j + n, heads.column: column}
+                write(here, tile.load(n * lanes, lanes), count)
