@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver.assembling import Progress
 from oarlock.driver.options import Options
-from oarlock.driver.sources import FileSource, GraphSource
+from oarlock.driver.sources import BytesSource, FileSource, GraphSource, Source
+from oarlock.driver.targets import TARGETS
 from oarlock.driver.variants import Variants
-from oarlock.errors import ModelFileError, OarlockError
-from oarlock.frontends import locate
+from oarlock.errors import ModelFileError, OarlockError, Unsupported
+from oarlock.frontends import ModelBytes, locate
+from oarlock.frontends.in_memory import Bytes
 from oarlock.ir import Graph
 from oarlock.runtime.model import Model
 
@@ -20,21 +22,35 @@ _HUB = "hf://"
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Bytes,
     threads: int | None = None,
     precision: str = "fp32",
     target: str = "cpu",
     *,
-    parameters: str | os.PathLike[str] | None = None,
+    parameters: str | os.PathLike[str] | Bytes | Mapping[str, Bytes] | None = None,
+    cache_bytes: bool = False,
     progress: Progress | None = None,
 ) -> Model:
-    """Compiles a Paddle or ONNX model: its folder, one of its files, or "hf://owner/repo[@revision][/file]".
+    """Compiles a Paddle or ONNX model: its folder, one of its files, "hf://owner/repo[@revision][/file]", or
+    the bytes of its program.
 
     `threads` defaults to every core that the process may use. `parameters` names Paddle's parameter file
-    if it is not the program's namesake. `progress` hears (kernels compiled, kernels to compile).
+    if it is not the program's namesake. With bytes it holds that file's, or those of each file of ONNX's
+    external data by its location. Nothing of a model that is given as bytes is written to disk, unless
+    `cache_bytes` allows it. `progress` hears (kernels compiled, kernels to compile).
     """
     options = Options(threads, precision, target)
-    return Model(Variants(FileSource.of(locate(local_path(path), parameters)), options, progress))
+    source: Source
+    if isinstance(path, Bytes):
+        source = BytesSource(ModelBytes.of(path, parameters), is_secret=not cache_bytes)
+    elif isinstance(parameters, str | os.PathLike | None):
+        source = FileSource.of(locate(local_path(path), parameters))
+    else:
+        raise ModelFileError("the program is given by its path, so its `parameters` must be too")
+    if source.is_secret and not TARGETS[target].assembles_ahead:
+        message = f"target={target!r} keeps kernels on disk, and they can hold some of a model's numbers"
+        raise Unsupported(message, hint="allow that with cache_bytes=True")
+    return Model(Variants(source, options, progress))
 
 
 def compile(
@@ -65,5 +81,5 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
         return download(path.removeprefix(_HUB))
     if not isinstance(path, str | os.PathLike):
-        raise ModelFileError(f"a model's path must be a string or a Path, not a {type(path).__name__}")
+        raise ModelFileError(f"a model is given by a string, a Path or bytes, not a {type(path).__name__}")
     return Path(path)

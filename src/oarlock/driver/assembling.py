@@ -33,8 +33,8 @@ class Assembler:
     `concurrent.futures` will not do: it refuses work once the main thread has ended.
     """
 
-    def __init__(self, isa: Isa) -> None:
-        self._isa = isa
+    def __init__(self, isa: Isa, may_cache: bool = True) -> None:
+        self._isa, self._may_cache = isa, may_cache  # a kernel may hold a model's scalars
         self._keys: dict[str, str] = {}  # of each text in the disk cache
         self._objects: dict[str, Array] = {}
         self._missed = 0
@@ -85,7 +85,8 @@ class Assembler:
         ):
             text, job = work
             self._objects[text] = np.frombuffer(job.result(), np.uint8)
-            disk_cache.store(self._keys[text], self._objects[text])
+            if self._may_cache:
+                disk_cache.store(self._keys[text], self._objects[text])
             report()
 
     def _assist(self) -> None:

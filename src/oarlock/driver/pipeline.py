@@ -17,7 +17,7 @@ from oarlock.driver import disk_cache, weight_files
 from oarlock.driver.assembling import Assembler, Progress
 from oarlock.driver.once import once
 from oarlock.driver.options import Options
-from oarlock.driver.sources import FileSource, Source, weight_bytes
+from oarlock.driver.sources import GraphSource, Source, weight_bytes
 from oarlock.driver.targets import TARGETS
 from oarlock.driver.weight_files import WeightFile
 from oarlock.errors import NeedsValues, OarlockError, Unsupported
@@ -62,11 +62,12 @@ def build(
         if not TARGETS[options.target].assembles_ahead:
             return make()
         choices = _choices(options, values, lengths)
-        if isinstance(source, FileSource):
+        if isinstance(source, GraphSource) or source.is_secret:
+            origin = source.graph if isinstance(source, GraphSource) else source
+            contents, files = once((origin, choices), partial(_archived, make, source, None))
+        else:
             key = disk_cache.key(source.digest, disk_cache.source_fingerprint(), choices)
             contents, files = once(key, partial(_archived, make, source, key))
-        else:
-            contents, files = once((source.graph, choices), partial(_archived, make, source, None))
     except OarlockError as error:
         _clear_frames(error, callers_error)
         tidy(source.weight_bytes)
@@ -101,7 +102,7 @@ def _archived(
 
 
 def _packed(make: Callable[[], Compiled], source: Source, may_cache: bool) -> tuple[Array, list[WeightFile]]:
-    family = source.family if source.weight_bytes >= _LEAST_MAPPED_BYTES else None
+    family = source.family if source.weight_bytes >= _LEAST_MAPPED_BYTES and not source.is_secret else None
     try:
         with weight_files.Writer(family, may_cache) as writer, constants.stored_by(writer.store):
             writer.expect(source.weight_bytes)
@@ -139,7 +140,7 @@ def _compile(
     tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
     if not TARGETS[options.target].assembles_ahead:
         return Compiled(lower(graph, options), {}, *interface)
-    with Assembler(isa_of(options)) as assembler:
+    with Assembler(isa_of(options), may_cache=not source.is_secret) as assembler:
         program = lower(graph, options, lambda launch: assembler.submit(launch.code))
         objects = assembler.finish(progress)
     names = {text: f"kernel {index}" for index, text in enumerate(objects)}

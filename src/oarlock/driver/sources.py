@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import sys
 import weakref
@@ -16,8 +17,9 @@ import numpy as np
 from oarlock import frontends
 from oarlock.driver import digests, disk_cache, snapshot
 from oarlock.errors import ModelFileError
-from oarlock.frontends import Lengths, ModelFiles
+from oarlock.frontends import Lengths, ModelBytes, ModelFiles
 from oarlock.ir import Array, Constant, Graph, Symbol, regions
+from oarlock.ir.caching import cached_property
 from oarlock.program import archive
 from oarlock.runtime.memory import tidy
 
@@ -30,6 +32,7 @@ class FileSource:
     digest: str
     weight_bytes: int
     _snapshot: snapshot.Snapshot | None = None
+    is_secret = False
 
     @classmethod
     def of(cls, files: ModelFiles) -> FileSource:
@@ -38,8 +41,7 @@ class FileSource:
 
     @property
     def family(self) -> str:
-        """Names the compilations that may share weights."""
-        return disk_cache.key(self.digest, disk_cache.source_fingerprint())[:32]
+        return _family(self.digest)
 
     def keep(self) -> None:
         """Makes sure that it can be read later, whatever becomes of the files."""
@@ -71,6 +73,11 @@ class FileSource:
         return FileSource, (self.files, self.digest, self.weight_bytes, copy)
 
 
+def _family(digest: str) -> str:
+    """Names the compilations that may share weights."""
+    return disk_cache.key(digest, disk_cache.source_fingerprint())[:32]
+
+
 def _survey(files: ModelFiles) -> tuple[str, int]:
     """The digest of the files, and their size in bytes."""
     try:
@@ -78,6 +85,29 @@ def _survey(files: ModelFiles) -> tuple[str, int]:
         return digests.of_files(paths), sum(path.stat().st_size for path in paths)
     except OSError as error:
         raise ModelFileError(f"{error.filename} cannot be read: {error.strerror}") from error
+
+
+class BytesSource:
+    """A model in memory. If it `is_secret`, nothing that is made from it may be written to a file."""
+
+    def __init__(self, files: ModelBytes, is_secret: bool) -> None:
+        self.files, self.is_secret = files, is_secret
+        self.weight_bytes = sum(len(part.contents) for part in files.parts)
+
+    @cached_property
+    def digest(self) -> str:
+        parts = self.files.parts
+        return disk_cache.key(*(x.name + hashlib.sha256(x.contents).hexdigest() for x in parts))
+
+    @property
+    def family(self) -> str:
+        return _family(self.digest)
+
+    def keep(self) -> None:
+        """Bytes cannot change."""
+
+    def read(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+        return frontends.read(self.files, values, lengths)
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -88,6 +118,8 @@ def weight_bytes(graph: Graph) -> int:
 
 
 class GraphSource:
+    is_secret = False
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.weight_bytes = weight_bytes(graph)
@@ -116,4 +148,4 @@ def _unpack_graph(contents: bytes) -> GraphSource:
     return GraphSource(archive.unpack(np.frombuffer(contents, np.uint8)))
 
 
-Source: TypeAlias = FileSource | GraphSource
+Source: TypeAlias = FileSource | BytesSource | GraphSource

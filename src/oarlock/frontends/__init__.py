@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from oarlock.frontends.files import ModelFiles, locate
+from oarlock.frontends.files import ModelBytes, ModelFiles, locate
 from oarlock.importing import importing
 
 if TYPE_CHECKING:
@@ -13,14 +13,16 @@ if TYPE_CHECKING:
 
     from oarlock.ir import Graph
 
-__all__ = ["Lengths", "ModelFiles", "locate", "read"]
+__all__ = ["Lengths", "ModelBytes", "ModelFiles", "locate", "read"]
 
 #: For some inputs, the length of each axis that is to be fixed; None leaves an axis as the file has it.
 Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
 
 
 def read(
-    files: ModelFiles, values: Mapping[str, np.ndarray] | None = None, lengths: Lengths | None = None
+    files: ModelFiles | ModelBytes,
+    values: Mapping[str, np.ndarray] | None = None,
+    lengths: Lengths | None = None,
 ) -> Graph:
     """The graph of a model, with the file's inputs and outputs in the file's order.
 

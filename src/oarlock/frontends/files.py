@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import BufferedReader
@@ -13,6 +13,7 @@ from typing import Literal
 
 from oarlock.errors import ModelFileError
 from oarlock.frontends import external, skeleton
+from oarlock.frontends.in_memory import Bytes, File, InMemory
 
 Format = Literal["legacy", "pir", "onnx"]
 
@@ -57,6 +58,41 @@ class ModelFiles:
         return [self.program, self.parameters]
 
 
+@dataclass(frozen=True)
+class ModelBytes:
+    """A model in memory. `parameters` is what Paddle's combined file would hold."""
+
+    format: Format
+    program: InMemory
+    parameters: InMemory | None = None
+
+    @classmethod
+    def of(cls, program: Bytes, parameters: object = None) -> ModelBytes:
+        """For ONNX, `parameters` may map the locations of external data to their bytes."""
+        name, contents = "the model in memory", bytes(program)  # the caller may wipe a buffer afterwards
+        format = _format_by(contents[:_HEAD_BYTES])
+        if format == "legacy" and not _LEGACY.match(contents):
+            _require_contents(InMemory(name, contents), contents[:_HEAD_BYTES])
+            hint = "pass the contents of an .onnx, .pdmodel or .json file, decrypted and unpacked"
+            raise ModelFileError(f"these {len(contents)} bytes do not begin as a model does", hint)
+        if format == "onnx":
+            data = {} if parameters is None else parameters
+            if not (isinstance(data, Mapping) and all(isinstance(x, Bytes) for x in data.values())):
+                raise ModelFileError(
+                    "an ONNX model's `parameters` map each external file's name to its bytes"
+                )
+            neighbours = {location: InMemory(location, bytes(x)) for location, x in data.items()}
+            return cls(format, InMemory(name, contents, neighbours))
+        if not isinstance(parameters, Bytes | None):
+            raise ModelFileError("the program is given as bytes, so its `parameters` must be too")
+        weights = InMemory("the parameters in memory", bytes(parameters)) if parameters else None
+        return cls(format, InMemory(name, contents), weights)
+
+    @property
+    def parts(self) -> list[InMemory]:
+        return [self.program, *self.program.neighbours.values(), *filter(None, [self.parameters])]
+
+
 def locate(path: str | os.PathLike[str], parameters: str | os.PathLike[str] | None = None) -> ModelFiles:
     """The model that `path` names: its folder, one of its files, or their common prefix.
 
@@ -77,7 +113,7 @@ def locate(path: str | os.PathLike[str], parameters: str | os.PathLike[str] | No
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BufferedReader]:
+def opened(path: File) -> Iterator[BufferedReader]:
     """A model file, unless it is one of the things that downloads leave instead."""
     try:
         with path.open("rb") as file:
@@ -91,24 +127,29 @@ def opened(path: Path) -> Iterator[BufferedReader]:
         raise ModelFileError(f"{path} does not fit in this process's memory") from None
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: File) -> bytes:
     with opened(path) as file:
         return file.read()
 
 
-def read_skeleton(model: Path) -> bytes:
+def read_skeleton(model: File) -> bytes:
     with opened(model) as file:
         return skeleton.read(file)
 
 
-def external_file(location: str, model: Path) -> Path:
+def external_file(location: str, model: File) -> File:
     """The file of an ONNX model's external data, on the same terms."""
+    if isinstance(model, InMemory):
+        if location not in model.neighbours:
+            hint = f"pass parameters={{{location!r}: its bytes}}, or load the model by its path"
+            raise ModelFileError(f"the external data {location!r} is missing", hint)
+        return model.neighbours[location]
     path = external.file_at(location, model)
     _require_contents(path, _head(path))
     return path
 
 
-def _require_contents(path: Path, head: bytes) -> None:
+def _require_contents(path: File, head: bytes) -> None:
     head = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if head.startswith(b"version https://git-lfs"):
         raise ModelFileError(f"{path} is a Git LFS pointer, not the file itself", hint="run `git lfs pull`")
@@ -130,9 +171,10 @@ def _suffix(path: Path) -> str:
 
 
 def _format_of(program: Path) -> Format:
-    if format := _FORMATS.get(_suffix(program)):
-        return format
-    head = _head(program)
+    return _FORMATS.get(_suffix(program)) or _format_by(_head(program))
+
+
+def _format_by(head: bytes) -> Format:
     return "onnx" if _ONNX.match(head) else "pir" if _PIR.match(head) else "legacy"
 
 

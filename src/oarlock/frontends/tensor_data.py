@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from oarlock.errors import ModelFileError
+from oarlock.frontends.in_memory import File, InMemory
 from oarlock.ir import Array
 
 _LEAST_MAPPED_BYTES = 16 << 20
@@ -22,8 +23,12 @@ _MOST_MAPPED_FILES = 16
 _mappings: ContextVar[_Mappings | None] = ContextVar("the files that are mapped", default=None)
 
 
-def read(path: Path, offset: int, count: int) -> Array:
+def read(path: File, offset: int, count: int) -> Array:
     """`count` bytes, or EOFError."""
+    if isinstance(path, InMemory):
+        if min(offset, count) < 0 or offset + count > len(path.contents):
+            raise EOFError
+        return np.ndarray(count, np.uint8, path.contents, offset)
     pages = mappings.of(path) if (mappings := _mappings.get()) else None
     if min(offset, count) < 0 or offset + count > (len(pages) if pages else path.stat().st_size):
         raise EOFError

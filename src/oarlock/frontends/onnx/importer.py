@@ -8,7 +8,6 @@ from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from oarlock import ops
 from oarlock.errors import GraphError, ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths, ranks
+from oarlock.frontends.in_memory import File
 from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.onnx import draws, functions
 from oarlock.frontends.onnx.mappers import registry
@@ -54,7 +54,7 @@ class Scope:
 
 
 class Importer:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: File | None) -> None:
         if not model.graph.output:
             raise ModelFileError("it has no graph with outputs", hint="is it an ONNX model, and all of one?")
         self.model, self.graph = model, model.graph

@@ -2,7 +2,6 @@
 
 import math
 import os
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends import tensor_data
 from oarlock.frontends.files import external_file
+from oarlock.frontends.in_memory import File, size_of
 from oarlock.frontends.skeleton import LEFT_IN_FILE
 from oarlock.ir import Array, DType, as_dtype
 
@@ -28,7 +28,7 @@ def dtype_of(code: int) -> DType:
         ) from None
 
 
-def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: Path | None) -> Array:
+def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: File | None) -> Array:
     """The tensor's contents. `model` is the file that it comes from."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, model)
@@ -47,7 +47,7 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: Path | None) -
         raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
 
 
-def _external(tensor: TensorProto, dtype: DType, model: Path | None) -> Array:
+def _external(tensor: TensorProto, dtype: DType, model: File | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = os.fsdecode(entries.get("location", ""))
     if model is None:
@@ -57,7 +57,7 @@ def _external(tensor: TensorProto, dtype: DType, model: Path | None) -> Array:
     size_bytes = count * dtype.itemsize
     if min(offset, *tensor.dims, 0) < 0 or length not in (0, size_bytes):
         raise ValueError(f"{length} bytes at offset {offset} are no {dtype}{list(tensor.dims)}")
-    if offset + size_bytes > file.stat().st_size:
+    if offset + size_bytes > size_of(file):
         raise ModelFileError(
             f"the tensor {tensor.name!r} cannot be read: {file} is cut off before byte {offset + size_bytes}",
             hint="download it again; the model and its data must come from the same export",
@@ -65,7 +65,7 @@ def _external(tensor: TensorProto, dtype: DType, model: Path | None) -> Array:
     return tensor_data.read(file, offset, size_bytes).view(dtype).reshape(tensor.dims)
 
 
-def _densified(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:
+def _densified(tensor: onnx.SparseTensorProto, model: File | None) -> Array:
     if math.prod(tensor.dims) > _MOST_SPARSE_ELEMENTS:
         raise Unsupported(f"a sparse tensor of shape {list(tensor.dims)} is too large to fill in")
     values, indices = array_of(tensor.values, model), array_of(tensor.indices, model)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.frontends import Lengths
-from oarlock.frontends.files import ModelFiles, read_bytes
+from oarlock.frontends.files import ModelBytes, ModelFiles, read_bytes
 from oarlock.frontends.mapping import located
 from oarlock.frontends.paddle import legacy, mappers, pir
 from oarlock.frontends.paddle.importer import STRUCTURAL_OPS, to_graph
@@ -29,14 +29,14 @@ __all__ = [
 ]
 
 
-def parse(files: ModelFiles) -> Program:
+def parse(files: ModelFiles | ModelBytes) -> Program:
     data = read_bytes(files.program)
     with located(str(files.program)):
         return (pir.parse if files.format == "pir" else legacy.parse)(data, files.program.name)
 
 
 def read(
-    files: ModelFiles, values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
+    files: ModelFiles | ModelBytes, values: Mapping[str, Array] | None = None, lengths: Lengths | None = None
 ) -> Graph:
     program = parse(files)
     with located(str(files.program)):

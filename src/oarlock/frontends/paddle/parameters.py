@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from oarlock.errors import ModelFileError
 from oarlock.frontends import tensor_data
 from oarlock.frontends.files import opened
+from oarlock.frontends.in_memory import File, InMemory, size_of
 from oarlock.frontends.paddle.program import Variable, dtype_of
 from oarlock.frontends.paddle.schema import TensorDesc
 
@@ -22,7 +23,7 @@ _MISMATCH_HINT = "the program and the parameters must come from the same export"
 
 
 def read_parameters(
-    declared: Sequence[Variable], source: Path | None, written: Collection[str]
+    declared: Sequence[Variable], source: File | None, written: Collection[str]
 ) -> dict[str, np.ndarray]:
     """Those that the program has `written` may have any shape: it declares that of their last write."""
     if not declared:
@@ -30,9 +31,9 @@ def read_parameters(
     if source is None:
         raise ModelFileError(
             f"the .pdiparams file with its {len(declared)} parameters is missing",
-            hint="put it beside the program, under the same name",
+            hint="put it beside the program, under the same name, or pass it as `parameters`",
         )
-    if not source.is_dir():
+    if isinstance(source, InMemory) or not source.is_dir():
         return _read_file(source, sorted(declared, key=lambda variable: variable.name), written)
     weights: dict[str, np.ndarray] = {}
     for variable in declared:
@@ -45,7 +46,7 @@ def read_parameters(
     return weights
 
 
-def _read_file(path: Path, variables: Sequence[Variable], written: Collection[str]) -> dict[str, np.ndarray]:
+def _read_file(path: File, variables: Sequence[Variable], written: Collection[str]) -> dict[str, np.ndarray]:
     """A file is records back to back with no names, so the program says which is which."""
     with opened(path) as file:
         records = _Records(path, file)
@@ -62,9 +63,9 @@ def _read_file(path: Path, variables: Sequence[Variable], written: Collection[st
 class _Records:
     """A record is: version 0, level-of-detail tables, version 0, a TensorDesc, the elements."""
 
-    def __init__(self, path: Path, file: BufferedReader) -> None:
+    def __init__(self, path: File, file: BufferedReader) -> None:
         self.path, self._file = path, file
-        self._size_bytes = os.fstat(file.fileno()).st_size
+        self._size_bytes = size_of(path)
         if file.peek(1).startswith(b"\x80"):
             raise ModelFileError(
                 f"{path} is a pickle, such as a training checkpoint, and not inference parameters",
