@@ -18,6 +18,7 @@ from oarlock.lang.control import (
     while_loop,
 )
 from oarlock.lang.emitter import at_entry, target
+from oarlock.lang.integers import dot_integers, map_bytes
 from oarlock.lang.memory import Ptr, fence, pointer_at, select_pointer, stack_array, table
 from oarlock.lang.modes import float_mode
 from oarlock.lang.module import Module
@@ -80,6 +81,7 @@ __all__ = [
     "count_bits",
     "cycle_counter",
     "divide_index",
+    "dot_integers",
     "dot_pairs",
     "extract",
     "f16",
@@ -100,6 +102,7 @@ __all__ = [
     "lane_bits",
     "loop",
     "lowest_bit",
+    "map_bytes",
     "maximum",
     "minimum",
     "otherwise",

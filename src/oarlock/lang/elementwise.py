@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from oarlock.lang import exponential, trigonometric
+from oarlock.lang import exponential, integers, trigonometric
 from oarlock.lang.arithmetic import fma, maximum, minimum, where
 from oarlock.lang.casts import bitcast, cast, widened
 from oarlock.lang.control import register, while_loop
@@ -136,4 +136,6 @@ _ARITHMETIC: dict[str, Callable[..., Val]] = {
 FUNCTIONS: dict[str, Callable[..., Val]] = {
     **{name: _on_common_type(function) for name, function in _ARITHMETIC.items()},
     "where": where,  # it moves bits, so it keeps 16-bit floats as they are
+    "quantize": integers.quantize,
+    "dequantize": integers.dequantize,
 }

@@ -44,6 +44,8 @@ class Target:
     has_fma: bool = False
     has_f16c: bool = False  # converts between fp32 and fp16 in one instruction
     has_bf16_dot: bool = False  # AVX512-BF16
+    has_byte_dot: bool = False  # VNNI, or Arm's dot products
+    has_byte_permutes: bool = False  # AVX512-VBMI
 
 
 @dataclass(frozen=True)

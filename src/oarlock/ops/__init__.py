@@ -24,6 +24,7 @@ from oarlock.ops.ordering import *
 from oarlock.ops.patterns import *
 from oarlock.ops.pooling import *
 from oarlock.ops.products import *
+from oarlock.ops.quantization import *
 from oarlock.ops.rearranging import *
 from oarlock.ops.recurrent import *
 from oarlock.ops.reduction import *

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from collections.abc import Callable
 from typing import Any
 
 from oarlock.ir import BOOL, Array, Op, TensorType, Value, require, require_equal
@@ -36,7 +37,11 @@ def transposed_if(condition: bool, x: Value) -> Value:
 
 def matmul(left: Operand, right: Operand) -> Value:
     """NumPy's matmul: a vector counts as a row on the left and as a column on the right."""
-    a, b = as_values(left, right)
+    return on_matrices(MatMul(), *as_values(left, right))
+
+
+def on_matrices(product: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """A product of matrices, extended to vectors as `matmul` is."""
     rows, columns = expand_dims(a, 0) if a.rank == 1 else a, expand_dims(b, 1) if b.rank == 1 else b
-    y = MatMul()(*broadcastable(rows, columns, matrices=True))
+    y = product(*broadcastable(rows, columns, matrices=True))
     return squeeze(y, [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1])

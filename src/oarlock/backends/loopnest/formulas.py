@@ -50,6 +50,13 @@ class Apply(Formula):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Mapped(Apply):
+    """entries[its operand]."""
+
+    entries: bytes
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Memory(Formula):
     """An access to buffer[sizes[0]]."""
 

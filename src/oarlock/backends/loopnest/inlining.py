@@ -15,6 +15,7 @@ from oarlock.backends.loopnest.formulas import (
     Literal,
     Load,
     Lookup,
+    Mapped,
     Position,
 )
 from oarlock.ir import I64, DType, Node, Shape, Size, Symbol, Value, compute_dtype, ravel, sizes
@@ -109,6 +110,10 @@ def _apply(node: Node, operands: list[Formula]) -> Formula:
             return Apply(dtype, tuple(operands), function="bitcast")
         case ops.Where():
             return Apply(dtype, tuple(operands), function="where")
+        case ops.MapBytes(entries):
+            return Mapped(dtype, tuple(operands), function=node.op.name, entries=entries)
+        case ops.Quantize(low, high):
+            operands += [Literal(dtype, number=low), Literal(dtype, number=high)]
     return Apply(compute_dtype(dtype), tuple(operands), function=node.op.name)
 
 

@@ -18,6 +18,7 @@ from oarlock.backends.loopnest.formulas import (
     Literal,
     Load,
     Lookup,
+    Mapped,
     Memory,
     Position,
     Store,
@@ -98,6 +99,8 @@ class Scope:
                 return lang.cast(self.value(part.operands[0]), part.dtype)
             case Apply(function="bitcast"):
                 return lang.bitcast(self.value(part.operands[0]), part.dtype)
+            case Mapped():
+                return lang.cast(lang.map_bytes(part.entries, self.value(part.operands[0])), part.dtype)
             case Apply():
                 return FUNCTIONS[part.function](*map(self.value, part.operands))
             case Literal():

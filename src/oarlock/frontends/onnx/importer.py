@@ -30,7 +30,7 @@ from oarlock.frontends.onnx.signature import (
     declared_output,
     merge_namesakes,
 )
-from oarlock.frontends.onnx.tensors import array_of
+from oarlock.frontends.onnx.tensors import array_of, as_constant
 from oarlock.frontends.outputs import as_outputs
 from oarlock.ir import I64, Array, Graph, Value, is_integer, sizes
 from oarlock.ir.signature import PLAIN, Declared, Signature, ranks_name
@@ -149,7 +149,7 @@ class Importer:
     def _graph(self, graph: GraphProto, outer: Scope, *operands: Any) -> list[Any]:
         fed = outer.values if graph is self.graph else ()
         stored = {name: t for name, t in _initializers(graph).items() if name not in fed}
-        names = {name: ops.constant(array_of(t, self.path)) for name, t in stored.items()}
+        names = {name: as_constant(array_of(t, self.path)) for name, t in stored.items()}
         if operands:
             names.update(zip((info.name for info in graph.input), operands, strict=True))
         scope = replace(outer, values=outer.values.new_child(names))

@@ -7,14 +7,27 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends import tensor_data
 from oarlock.frontends.files import external_file
 from oarlock.frontends.in_memory import File, size_of
 from oarlock.frontends.skeleton import LEFT_IN_FILE
-from oarlock.ir import Array, DType, as_dtype
+from oarlock.ir import Array, Constant, DType, Value, as_dtype
 
 _MOST_SPARSE_ELEMENTS = 1 << 28
+
+#: The types of four bits, and those in which we hold them.
+WIDENED: dict[int, DType] = {TensorProto.INT4: np.dtype("int8"), TensorProto.UINT4: np.dtype("uint8")}
+
+
+class FourBits(Constant, eq=False):
+    """A constant whose type in the file has four bits. It is held in bytes until a kernel packs it."""
+
+
+def as_constant(array: Array) -> Value:
+    widened = WIDENED.get(helper.np_dtype_to_tensor_dtype(array.dtype))
+    return ops.constant(array) if widened is None else FourBits(array.astype(widened))()
 
 
 def dtype_of(code: int) -> DType:
@@ -32,6 +45,8 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: File | None) -
     """The tensor's contents. `model` is the file that it comes from."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, model)
+    if tensor.data_type in WIDENED:
+        return _unpacked(tensor, model)
     dtype = dtype_of(tensor.data_type)
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -45,6 +60,16 @@ def array_of(tensor: TensorProto | onnx.SparseTensorProto, model: File | None) -
         raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: its file is cut off") from None
     except (ValueError, OSError) as error:
         raise ModelFileError(f"the tensor {tensor.name!r} cannot be read: {error}") from None
+
+
+def _unpacked(tensor: TensorProto, model: File | None) -> Array:
+    """Two elements share a byte, the first in its low bits."""
+    pairs, count = TensorProto(), math.prod(tensor.dims)
+    pairs.CopyFrom(tensor)
+    pairs.data_type, pairs.dims[:] = TensorProto.UINT8, [-(-count // 2)]
+    packed = array_of(pairs, model)
+    nibbles = np.stack([packed & 15, packed >> 4], -1).reshape(-1)[:count]
+    return nibbles.view(helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
 
 
 def _external(tensor: TensorProto, dtype: DType, model: File | None) -> Array:

@@ -9,14 +9,16 @@ from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.mappers import windows
 from oarlock.frontends.onnx.mappers.microsoft_fused import plus
 from oarlock.frontends.onnx.mappers.quantization import (
-    centred,
     dequantize,
     dynamic_quantize,
     matmul_integer,
+    matmul_to_float,
     quantize,
 )
 from oarlock.frontends.onnx.registry import maps, registry
 from oarlock.ir import F32, Value
+
+_IN_BYTES = 4  # the accuracy level at which activations may be rounded to 8 bits
 
 
 def _quantized_like(x: Value, y: Value, scale: Value, zero_point: Value | None = None) -> Value:
@@ -89,7 +91,7 @@ def matmul_integer_to_float(
     b_zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    y = centred(A, a_zero_point, -2) @ centred(B, b_zero_point) * ops.cast(a_scale * b_scale, F32)
+    y = matmul_to_float(A, B, a_scale, b_scale, a_zero_point, b_zero_point)
     return plus(ops.cast(y, a_scale.dtype), bias)
 
 
@@ -101,7 +103,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(a, B, a_scale, b_scale, a_zero_point, b_zero_point, bias)
 
 
-@maps("com.microsoft.MatMulNBits", ignores={"accuracy_level"})
+@maps("com.microsoft.MatMulNBits")
 def matmul_n_bits(
     A: Value,
     B: Value,
@@ -114,18 +116,29 @@ def matmul_n_bits(
     N: int,
     bits: int = 4,
     block_size: int,
+    accuracy_level: int = 0,
 ) -> Value:
     """B[N, blocks, bytes] holds the weights' codes, with a scale and a zero point for each block."""
     if g_idx or bits not in (2, 4, 8):
         raise Unsupported("only 2, 4 or 8 bits without g_idx are supported")
 
-    def codes(packed: Value) -> Value:
-        shifts = ops.constant(range(0, 8, bits), packed.dtype)  # the lowest bits come first
-        return ops.reshape(ops.cast(ops.expand_dims(packed, -1) >> shifts & 2**bits - 1, A.dtype), [N, -1])
+    def codes(packed: Value, count: int) -> Value:
+        """[count, N]. The lowest bits of a byte come first."""
+        parts = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+        return ops.swap_axes(ops.narrow(ops.reshape(ops.stack(parts, -1), [N, -1]), 1, 0, count), 0, 1)
+
+    def by_block(parameter: Value) -> Value:
+        return ops.cast(ops.swap_axes(ops.reshape(parameter, [N, blocks]), 0, 1), F32)
 
     blocks = -(-K // block_size)
-    if zero_points and zero_points.dtype != A.dtype:
-        zero_points = ops.narrow(codes(zero_points), 1, 0, blocks)
-    zeros = ops.reshape(zero_points, [N, blocks, 1]) if zero_points else 2 ** (bits - 1)
-    weights = (ops.reshape(codes(B), [N, blocks, block_size]) - zeros) * ops.reshape(scales, [N, blocks, 1])
-    return plus(A @ ops.swap_axes(ops.narrow(ops.reshape(weights, [N, -1]), 1, 0, K), 0, 1), bias)
+    if zero_points and zero_points.dtype != B.dtype:  # they need not be whole numbers
+        zeros, steps = (
+            ops.spread_blocks(by_block(p), codes(B, K), 0, block_size) for p in (zero_points, scales)
+        )
+        weights = (ops.cast(codes(B, K), F32) - zeros) * steps
+    else:
+        zeros = codes(zero_points, blocks) if zero_points else ops.constant(2 ** (bits - 1), B.dtype)
+        weights = ops.DequantizeBlocks(0, block_size)(codes(B, K), by_block(scales), zeros)
+    a = ops.cast(A, F32)
+    y = (ops.Roundable()(a) if accuracy_level == _IN_BYTES else a) @ weights
+    return plus(ops.narrowed(y, A.dtype), bias)

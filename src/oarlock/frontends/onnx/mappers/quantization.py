@@ -1,32 +1,23 @@
-"""Quantised tensors. Their products are worked out in floats, which hold the integers exactly."""
+"""Quantised tensors, and the convolutions and products that take them."""
 
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from oarlock import ops
-from oarlock.frontends.onnx.mappers.windows import conv
+from oarlock.frontends.onnx.mappers.windows import Window
 from oarlock.frontends.onnx.registry import maps
-from oarlock.frontends.onnx.tensors import dtype_of
-from oarlock.ir import F32, F64, I32, Constant, Value, is_integer, require, sizes
-
-_EXACT_IN_FLOAT32 = 2**24
+from oarlock.frontends.onnx.tensors import WIDENED, FourBits, dtype_of
+from oarlock.ir import F32, Value, is_integer, require
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for the tensor, for each index on `axis` or for each block, to broadcast to x."""
     if parameter.type.count == 1:
         return ops.reshape(parameter, ())
-    if not block_size:
-        return ops.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter
-    return ops.take(parameter, ops.iota(x.shape[axis]) // block_size, axis)
-
-
-def centred(x: Value, zero_point: Value | None, axis: int = -1, block_size: int = 0) -> Value:
-    """x - zero_point as float32."""
-    wide = ops.cast(x, F32)
-    return wide - ops.cast(_spread(zero_point, x, axis, block_size), F32) if zero_point else wide
+    if block_size:
+        return ops.spread_blocks(parameter, x, ops.normalize_axis(axis, x.rank), block_size)
+    return ops.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter
 
 
 @maps("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -39,8 +30,13 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    y = centred(x, x_zero_point, axis, block_size) * ops.cast(_spread(x_scale, x, axis, block_size), F32)
-    return ops.cast(y, dtype_of(output_dtype) if output_dtype else x_scale.dtype)
+    zero_point = x_zero_point or ops.constant(0, x.dtype)
+    if block_size and x_scale.type.count != 1:
+        blocks = ops.DequantizeBlocks(ops.normalize_axis(axis, x.rank), block_size)
+        y = blocks(x, ops.cast(x_scale, F32), zero_point)
+    else:
+        y = ops.dequantize(x, _spread(x_scale, x, axis), _spread(zero_point, x, axis))
+    return ops.narrowed(y, dtype_of(output_dtype) if output_dtype else x_scale.dtype)
 
 
 @maps("QuantizeLinear", "com.microsoft.QuantizeLinear", ignores={"saturate"})
@@ -54,46 +50,42 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
 ) -> Value:
-    dtype = y_zero_point.dtype if y_zero_point else dtype_of(output_dtype or TensorProto.UINT8)
-    require(is_integer(dtype), f"{dtype} is not a quantised type")
-    wide = dtype_of(precision) if precision else F32 if is_integer(y_scale.dtype) else y_scale.dtype
-    y = ops.rint(ops.cast(ops.cast(x, wide) / ops.cast(_spread(y_scale, x, axis, block_size), wide), F32))
-    if y_zero_point:
-        y = y + ops.cast(_spread(y_zero_point, x, axis, block_size), F32)
-    if least := np.iinfo(dtype).min:  # which is what NaN becomes, as from 0 over a scale of 0
-        y = ops.where(y > least, y, least)
-    return ops.cast(y, dtype)  # which saturates
+    code = output_dtype or TensorProto.UINT8
+    given = y_zero_point or ops.constant(0, WIDENED[code] if code in WIDENED else dtype_of(code))
+    scale, zero_point = (_spread(parameter, x, axis, block_size) for parameter in (y_scale, given))
+    wide = dtype_of(precision) if precision else F32 if is_integer(scale.dtype) else scale.dtype
+    if wide != F32:
+        x, scale = ops.cast(x, wide) / ops.cast(scale, wide), ops.constant(1.0)
+    return ops.quantize(
+        x, scale, zero_point, 4 if code in WIDENED or isinstance(given.op, FourBits) else None
+    )
 
 
 @maps("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
-    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)  # all zeros must not divide by zero
-    zero_point = ops.cast(ops.rint(-low / scale), "uint8")
-    return quantize(x, scale, zero_point), scale, zero_point
-
-
-def _heaviest_column(B: Value, zero_point: Value | None) -> float:
-    """A bound on the sum of |B - zero_point| down a column."""
-    zero = ops.known(zero_point) if zero_point else 0
-    if isinstance(B.op, Constant) and B.rank == 2 and zero is not None:
-        return float(np.abs(B.op.array.astype(np.int16) - zero).sum(0).max(initial=0))
-    return 255 * sizes.interval(B.shape[max(B.rank - 2, 0)])[1]
+    return ops.quantize_dynamically(x)
 
 
 @maps("MatMulInteger")
 def matmul_integer(
     A: Value, B: Value, a_zero_point: Value | None = None, b_zero_point: Value | None = None
 ) -> Value:
-    """In float32 where every partial sum is exact there, if need be with A cut into two digits."""
-    a, b = centred(A, a_zero_point, -2), centred(B, b_zero_point)
-    heaviest = _heaviest_column(B, b_zero_point)
-    if 255 * heaviest <= _EXACT_IN_FLOAT32:
-        return ops.cast(a @ b, I32)
-    if 15 * heaviest > _EXACT_IN_FLOAT32:
-        return ops.cast(a, I32) @ ops.cast(b, I32)
-    high = ops.trunc(a / 16)
-    return ops.cast(high @ b, I32) * 16 + ops.cast((a - high * 16) @ b, I32)
+    def product(a: Value, b: Value) -> Value:
+        a_zero, b_zero = (
+            a_zero_point and _spread(a_zero_point, a, -2),
+            b_zero_point and _spread(b_zero_point, b, -1),
+        )
+        return ops.integer_layer(ops.MatMul(), a, a_zero, b, b_zero)
+
+    return ops.on_matrices(product, A, B)
+
+
+def matmul_to_float(
+    A: Value, B: Value, a_scale: Value, b_scale: Value, a_zero: Value | None, b_zero: Value | None
+) -> Value:
+    """The product of the dequantised operands, in float32."""
+    sums = ops.cast(matmul_integer(A, B, a_zero, b_zero), F32)
+    return sums * (ops.cast(_spread(a_scale, A, -2), F32) * ops.cast(_spread(b_scale, B, -1), F32))
 
 
 @maps("ConvInteger", ignores={"kernel_shape"})
@@ -102,16 +94,23 @@ def conv_integer(
     w: Value,
     x_zero_point: Value | None = None,
     w_zero_point: Value | None = None,
-    **attributes: Any,
+    *,
+    group: int = 1,
+    **window: Any,
 ) -> Value:
-    y = conv(
-        ops.cast(centred(x, x_zero_point), F64), ops.cast(centred(w, w_zero_point, 0), F64), **attributes
+    require(x.rank == w.rank > 2, f"a convolution cannot take the input {x.type} with the filter {w.type}")
+    conv = ops.Conv(*ops.window_attributes(x.rank, **Window(w.shape[2:], **window).over(x.shape[2:])), group)
+    x, w = ops.move_axis(x, 1, -1), ops.transpose(w, [*range(2, w.rank), 1, 0])
+    x_zero, w_zero = (
+        x_zero_point and ops.reshape(x_zero_point, ()),
+        w_zero_point and _spread(w_zero_point, w, -1),
     )
-    return ops.cast(ops.rint(y), I32)
+    return ops.move_axis(ops.integer_layer(conv, x, x_zero, w, w_zero), -1, 1)
 
 
-def _requantized(y: Value, scale: Value, zero_point: Value) -> Value:
-    return ops.cast(ops.rint(y * scale) + ops.cast(ops.reshape(zero_point, ()), F32), zero_point.dtype)
+def requantized(sums: Value, factor: Value, zero_point: Value) -> Value:
+    """As ONNX Runtime has it, with one multiplication by the three scales together."""
+    return ops.quantize(ops.cast(sums, F32) * factor, ops.constant(1.0), ops.reshape(zero_point, ()))
 
 
 @maps("QLinearMatMul")
@@ -126,8 +125,8 @@ def qlinear_matmul(
     y_zero_point: Value,
 ) -> Value:
     scale = ops.cast(_spread(a_scale, a, -2), F32) * ops.cast(_spread(b_scale, b, -1), F32)
-    y = centred(a, a_zero_point, -2) @ centred(b, b_zero_point)
-    return _requantized(y, scale / ops.cast(ops.reshape(y_scale, ()), F32), y_zero_point)
+    sums = matmul_integer(a, b, a_zero_point, b_zero_point)
+    return requantized(sums, scale / ops.cast(ops.reshape(y_scale, ()), F32), y_zero_point)
 
 
 @maps("QLinearConv", ignores={"kernel_shape"})
@@ -143,5 +142,6 @@ def qlinear_conv(
     B: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    y = conv(centred(x, x_zero_point), centred(w, w_zero_point, 0), B and ops.cast(B, F32), **attributes)
-    return _requantized(y, _spread(x_scale * w_scale / y_scale, y, 1), y_zero_point)
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, **attributes)
+    biased = sums + ops.along(B, 1, sums.rank) if B else sums
+    return requantized(biased, _spread(x_scale * w_scale / y_scale, sums, 1), y_zero_point)

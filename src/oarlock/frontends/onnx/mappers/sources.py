@@ -8,6 +8,7 @@ from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx import draws
 from oarlock.frontends.onnx.registry import maps, size
+from oarlock.frontends.onnx.tensors import as_constant
 from oarlock.ir import F32, F64, I32, I64, Array, DType, Shape, Value, compute_dtype, is_float, require, sizes
 
 
@@ -16,7 +17,9 @@ def constant(**attributes: Any) -> Value:
     ((name, value),) = attributes.items()
     if name.startswith("value_string"):
         raise Unsupported("tensors of STRING are not supported")
-    return ops.constant(value, I64 if name.startswith("value_int") else F32 if "float" in name else None)
+    if isinstance(value, np.ndarray):
+        return as_constant(value)
+    return ops.constant(value, I64 if name.startswith("value_int") else F32)
 
 
 @maps("ConstantOfShape")
