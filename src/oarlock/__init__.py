@@ -16,12 +16,25 @@ if TYPE_CHECKING:
     from oarlock.integrations import use_in
     from oarlock.passes.gradients import vjp
     from oarlock.runtime.model import Model
+    from oarlock.runtime.stream import Stream
 
-__all__ = ["Model", "NetBuilder", "OarlockError", "compile", "inference", "load", "testing", "use_in", "vjp"]
+__all__ = [
+    "Model",
+    "NetBuilder",
+    "OarlockError",
+    "Stream",
+    "compile",
+    "inference",
+    "load",
+    "testing",
+    "use_in",
+    "vjp",
+]
 
 _HOMES = {
     "Model": "runtime.model",
     "NetBuilder": "frontends.builder",
+    "Stream": "runtime.stream",
     "compile": "api",
     "load": "api",
     "use_in": "integrations",

@@ -156,7 +156,9 @@ IN_PLACE = ["appends", "appends along the middle", "appends along the end", "sca
 @pytest.mark.parametrize("name", IN_PLACE)
 def test_a_trip_copies_no_state(name):
     (loop,) = (
-        s for s in oarlock.compile(loop_graph(name))._general.compiled.program.steps if isinstance(s, Loop)
+        s
+        for s in oarlock.compile(loop_graph(name))._variants.general.compiled.program.steps
+        if isinstance(s, Loop)
     )
     assert loop.body.outputs[2].buffer is loop.body.inputs[1].buffer
 
@@ -242,7 +244,7 @@ def test_independent_loops_run_side_by_side(name, rng):
     function, counts = PAIRS[name]
     graph = graph_of(function, x=[None, None])
     model = oarlock.compile(graph, threads=2)
-    steps = with_forks(model._general.compiled.program.steps)
+    steps = with_forks(model._variants.general.compiled.program.steps)
     assert [len(step.steps) for step in steps if isinstance(step, Fork)] == counts
     for shape in (2, 3), (400, 40), (1, 5), (3, 300_000), (400, 41):
         x = rng.integers(-9, 9, shape).astype("f")

@@ -69,7 +69,7 @@ def test_a_dropped_model_frees_its_memory_and_code_without_the_collector():
         graph_of(lambda x: ops.softmax(x @ np.ones((9, 77), "f"), 1) * 1.2345, x=[None, 9])
     )
     model(np.ones((5000, 9), "f"))
-    device = model._general
+    device = model._variants.general
     parts = [*device._kernels.values(), *device._constants, *device._idle]
     alive = [weakref.ref(part) for part in parts]
     gc.disable()
@@ -105,7 +105,7 @@ def test_memory_is_in_proportion_to_the_pixels():
 
     def arena_bytes(height):
         model(picture(height, 300))
-        return model._general._idle[0].words[Frame.ARENA + Block.CAPACITY]
+        return model._variants.general._idle[0].words[Frame.ARENA + Block.CAPACITY]
 
     usual = arena_bytes(100)
     assert arena_bytes(1000) <= 10.5 * usual

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Protocol, TypeAlias, TypeVar
 
 from oarlock.backends.fusion.grouping import Schedule, schedule
+from oarlock.backends.fusion.in_place import Pairs
 from oarlock.backends.fusion.lowering import lower
 from oarlock.backends.fusion.placement import Anchors
 from oarlock.backends.fusion.sites import Site
@@ -39,9 +40,11 @@ def compile_graph(
     graph: Graph,
     carried: int = 0,
     on_launch: Callable[[Launch], object] = lambda launch: None,
+    kept: Pairs = (),
 ) -> Program:
     """The steps that compute `graph`. `on_launch` sees each kernel as soon as it is written."""
-    plan = schedule(lower(graph, backend.choose_kernels, backend.anchors.types), backend.anchors, carried)
+    graph = lower(graph, backend.choose_kernels, backend.anchors.types)
+    plan = schedule(graph, backend.anchors, carried, kept)
     compile_region = partial(compile_graph, backend, on_launch=on_launch)
     steps: list[Step] = []
     for part in backend.join(plan):

@@ -19,6 +19,7 @@ class Options:
     target: str = "cpu"
     isa: Isa | None = None  # None: the widest that the machine runs, or the one that OARLOCK_ISA names
     passes: tuple[str, ...] | None = None  # the only rules that may fire; None: all
+    kept: tuple[tuple[str, str], ...] = ()  # in a stream: each state's input and output
 
     def __post_init__(self) -> None:
         if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):

@@ -36,9 +36,11 @@ def lower(
     """The kernels, as LLVM text, for a graph that is not optimised any further."""
     with importing:
         from oarlock.backends.interface import compile_graph
+        from oarlock.passes.streams import foreseeable
 
-    backend = TARGETS[options.target].backend(isa_of(options), options.precision)
-    return compile_graph(backend, graph, on_launch=on_launch)
+    target = TARGETS[options.target]
+    kept = foreseeable(graph, options.kept) if target.keeps_in_place else ()
+    return compile_graph(target.backend(isa_of(options), options.precision), graph, 0, on_launch, kept)
 
 
 def isa_of(options: Options) -> Isa:
@@ -131,8 +133,11 @@ def _compile(
 ) -> Compiled:
     with importing:
         from oarlock import passes
+        from oarlock.passes.streams import with_common_lengths
 
     graph = passes.widen_float16(source.read(values, lengths))
+    if options.kept:
+        graph = with_common_lengths(graph, options.kept)
     interface = graph.input_names, graph.output_names, graph.metadata, graph.state, graph.signature
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)

@@ -28,6 +28,8 @@ class TargetInfo:
     prepare: Callable[[Compiled, int | None], Variant]
     #: What a caller gave, as an array that the target takes.
     accept: Callable[[Port, Any], Any] = Port.accept
+    #: Whether a stream's state can stay in its buffers.
+    keeps_in_place: bool = False
 
 
 def _cpu(isa: Isa, precision: str) -> Backend[Any]:
@@ -58,6 +60,6 @@ def _accept_on_gpu(port: Port, given: Any) -> Any:
 
 
 TARGETS = {
-    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True, prepare=on_cpu),
+    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True, prepare=on_cpu, keeps_in_place=True),
     "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu),
 }

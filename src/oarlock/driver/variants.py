@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +26,7 @@ from oarlock.frontends import Lengths
 from oarlock.ir import Array, TensorType
 from oarlock.ir.signature import Declared, Signature, as_delivered, as_tensors, describes_another, ranks_given
 from oarlock.program import Compiled
+from oarlock.runtime.caches import InPlace
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.ports import Port
 from oarlock.runtime.timing import Timing
@@ -61,7 +63,8 @@ def _ports(edge: Iterable[tuple[str, Declared]]) -> tuple[Port, ...]:
 class Variants:
     """Compiles a model for all inputs at once, and then the variants that inputs call for.
 
-    The constants that are `overridden`, each with its axes, count as inputs.
+    The constants that are `overridden`, each with its axes, count as inputs. The inputs that are
+    `fixed` always have those contents.
     """
 
     def __init__(
@@ -70,17 +73,19 @@ class Variants:
         options: Options,
         progress: Progress | None = None,
         overridden: Lengths | None = None,
+        fixed: Mapping[str, Array] | None = None,
     ) -> None:
-        self.source, self._overridden = source, overridden or {}
+        self.source, self._overridden, self._fixed = source, overridden or {}, fixed or {}
         self._options, self._target = options, TARGETS[options.target]
         #: The inputs whose contents the graph's structure depends on, each with the op that needs them.
         self._valued: dict[str, str] = {}
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
         self._overriding: Bounded[tuple[str, ...], Variants] = Bounded(_MOST_VARIANTS)
+        self._keeping: Bounded[Any, Variants] = Bounded(_MOST_VARIANTS)
         self.general: Variant | None = None
         try:
-            compiled = pipeline.build(source, options, {}, self._overridden, progress)
+            compiled = pipeline.build(source, options, self._fixed, self._overridden, progress)
         except NeedsValues as need:
             self._valued = dict.fromkeys(need.names, need.where)
             self.metadata, self.state = dict(need.metadata), need.state
@@ -112,7 +117,7 @@ class Variants:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Variants, (self.source, self._options, None, self._overridden)
+        return Variants, (self.source, self._options, None, self._overridden, self._fixed)
 
     def accept(self, port: Port, given: Any) -> Any:
         if given is None and port.form.is_optional:
@@ -134,8 +139,20 @@ class Variants:
 
         return self._overriding.get(names) or once((self, "overriding", names), make)
 
+    def keeping(self, kept: tuple[tuple[str, str], ...], switch: str | None) -> Variants:
+        def make() -> Variants:
+            options, fixed = replace(self._options, kept=kept), {switch: np.array([True])} if switch else {}
+            return self._keeping.get(kept) or self._keeping.remember(
+                kept, Variants(self.source, options, None, self._overridden, fixed)
+            )
+
+        return self._keeping.get(kept) or once((self, "keeping", kept), make)
+
     def _prepare(self, compiled: Compiled) -> Variant:
-        variant = self._target.prepare(compiled, self._options.threads)
+        def prepare(compiled: Compiled) -> Variant:
+            return self._target.prepare(compiled, self._options.threads)
+
+        variant = InPlace(compiled, prepare) if self._options.kept else prepare(compiled)
         is_plain = not self._signature.inputs and not any(map(describes_another, compiled.output_names))
         return variant if is_plain else _Translating(variant, self._names)
 
@@ -167,7 +184,9 @@ class Variants:
             return variant
         if not (refusal := self._refusals.get(key)):
             try:
-                compiled = pipeline.build(self.source, self._options, values, {**self._overridden, **lengths})
+                compiled = pipeline.build(
+                    self.source, self._options, {**self._fixed, **values}, {**self._overridden, **lengths}
+                )
                 causes = [
                     f"{self._valued.get(name) or 'it'} needs {name} = {x.tolist()}"
                     for name, x in values.items()

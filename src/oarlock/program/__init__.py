@@ -152,7 +152,7 @@ class Loop(Control):
 
 @dataclass(frozen=True)
 class Growth:
-    """A loop's state is appended to along `axis`, where its buffer has room for `capacity` entries."""
+    """A state is appended to along `axis`, where its buffer has room for `capacity` entries."""
 
     state: int
     axis: int
@@ -178,13 +178,16 @@ Step: TypeAlias = Launch | ReadSizes | Draw | Branch | Loop | HostCall
 
 @dataclass(frozen=True)
 class Program:
-    """Steps that run in order. Each input and output is row-major and fills a buffer of its own."""
+    """Steps that run in order. Each input and output is row-major and fills a buffer of its own.
+
+    A state that stays in place is the exception: its input and its output are views of one buffer.
+    """
 
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     steps: tuple[Step, ...]
     guards: tuple[Guard, ...]
-    growths: tuple[Growth, ...] = ()  # if it is a loop's body
+    growths: tuple[Growth, ...] = ()  # if it is a loop's body or a stream's step
 
     def regions(self) -> Iterator[Program]:
         """Itself, and every program inside it."""

@@ -104,7 +104,11 @@ class GuardedVariant(CpuVariant):
     def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
         """An input is aligned only to its elements, so it touches the guard page."""
         try:
-            return [y.copy() for y in super().run([self._keep(x, x.itemsize) for x in arrays], timings)]
+            copies = [self._keep(x, x.itemsize) for x in arrays]
+            outputs = [y.copy() for y in super().run(copies, timings)]
+            for growth in self.compiled.program.growths:
+                arrays[growth.state][...] = copies[growth.state]
+            return outputs
         finally:
             self._idle.clear()
             for spares in self._spares:

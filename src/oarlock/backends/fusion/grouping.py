@@ -10,6 +10,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.backends.fusion import in_place, views
 from oarlock.backends.fusion.accesses import INLINABLE, is_immediate
+from oarlock.backends.fusion.in_place import Pairs
 from oarlock.backends.fusion.placement import Anchors, Fusion, copy_of
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import Constant, Graph, Guard, Input, Node, Value
@@ -28,22 +29,26 @@ class Schedule:
     growths: tuple[Growth, ...]
 
 
-def schedule(graph: Graph, anchors: Anchors, carried: int = 0) -> Schedule:
-    """The sites of a lowered graph. If it is a loop's body, its first `carried` inputs are the state."""
-    graph = _with_own_outputs(graph, carried)
-    places, growths = in_place.state_places(graph, carried)
+def schedule(graph: Graph, anchors: Anchors, carried: int = 0, kept: Pairs = ()) -> Schedule:
+    """The sites of a lowered graph.
+
+    If it is a loop's body, its first `carried` inputs are the state. If it is a stream's step, `kept` is.
+    """
+    pairs = kept or [(state, 1 + state) for state in range(carried)]
+    graph = _with_own_outputs(graph, pairs)
+    places, growths = in_place.state_places(graph, pairs, shares_capacity=bool(kept))
     scheduler = _Scheduler(Fusion(graph, anchors, places), Rounding(graph, anchors.types))
     sites = [site for node in graph.nodes for site in scheduler.visit(node)]
     inputs, outputs = ([scheduler.views[x] for x in values] for values in (graph.inputs, graph.outputs))
     if names := in_place.scatter_in_place(sites, inputs, outputs, carried):
         outputs = [in_place.renamed(view, names) for view in outputs]
         sites = [replace(s, views={x: in_place.renamed(v, names) for x, v in s.views.items()}) for s in sites]
-    return Schedule(tuple(inputs), tuple(outputs), tuple(sites), graph.guards, growths)
+    return Schedule(tuple(inputs), tuple(outputs), tuple(sites), graph.guards, tuple(growths))
 
 
-def _with_own_outputs(graph: Graph, carried: int) -> Graph:
+def _with_own_outputs(graph: Graph, pairs: Pairs) -> Graph:
     """An output that is an input, a constant or another output becomes a copy, but for unchanged state."""
-    unchanged = {i for i, x in enumerate(graph.inputs[:carried], 1) if graph.outputs[i] is x}
+    unchanged = {result for state, result in pairs if graph.outputs[result] is graph.inputs[state]}
     outputs: dict[Value, None] = {}
     for i, value in enumerate(graph.outputs):
         is_shared = value in outputs or isinstance(value.op, Input | Constant)

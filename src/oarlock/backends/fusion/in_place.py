@@ -1,9 +1,10 @@
-"""Results that take over an operand's memory: scatters, and the state that a loop keeps or appends to."""
+"""Results that take over an operand's memory: scatters, and the state of a loop or a stream."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from oarlock import ops
 from oarlock.backends.fusion import views
@@ -11,25 +12,39 @@ from oarlock.backends.fusion.sites import Site
 from oarlock.ir import Graph, Symbol, Value, row_major_strides, sizes
 from oarlock.program import Buffer, Growth, View
 
+#: For each state, the positions of its input and of the output that takes that one's place.
+Pairs: TypeAlias = Sequence[tuple[int, int]]
 
-def state_places(body: Graph, carried: int) -> tuple[dict[Value, View], tuple[Growth, ...]]:
-    """One buffer for each state that a loop's body leaves as it is, or appends to.
 
-    The axis that grows has a capacity, so that the elements already there stay where they are.
+def state_places(graph: Graph, pairs: Pairs, shares_capacity: bool) -> tuple[dict[Value, View], list[Growth]]:
+    """One buffer for each state that the graph leaves as it is, or appends to.
+
+    The axis that grows has a capacity, so that the elements already there stay where they are. With
+    `shares_capacity`, states of one length have the same.
     """
     places: dict[Value, View] = {}
-    growths = []
-    for state, (x, y) in enumerate(zip(body.inputs[:carried], body.outputs[1:])):
+    growths, capacities = [], dict[object, Symbol]()
+    for state, result in pairs:
+        x, y = graph.inputs[state], graph.outputs[result]
+        longer = y.node.inputs[0] if _overwrites_concat(graph, y) else y
         if y is x:
             places[x] = View.allocate(x.type)
-        elif (
-            isinstance(y.op, ops.Concat) and y.node.inputs[0] is x and isinstance(x.shape[y.op.axis], Symbol)
-        ):
-            growths.append(growth := Growth(state, y.op.axis, Symbol("capacity")))
-            room = ops.replaced(x.shape, growth.axis, growth.capacity)
+        elif isinstance(longer.op, ops.Concat) and longer.node.inputs[0] is x:
+            if not isinstance(length := x.shape[axis := longer.op.axis], Symbol):
+                continue
+            key = (length, y.shape[axis]) if shares_capacity else state
+            growths.append(Growth(state, axis, capacities.setdefault(key, Symbol("capacity"))))
+            room = ops.replaced(x.shape, axis, capacities[key])
             buffer, strides = Buffer(x.dtype, sizes.product(room)), row_major_strides(room)
-            places |= {value: View(buffer, value.shape, strides) for value in (x, y)}
-    return places, tuple(growths)
+            places |= {value: View(buffer, value.shape, strides) for value in (x, longer, y)}
+    return places, growths
+
+
+def _overwrites_concat(graph: Graph, y: Value) -> bool:
+    """Whether it scatters into a concatenation, and nothing else needs that or its first part."""
+    if not (isinstance(y.op, ops.Scatter) and isinstance((longer := y.node.inputs[0]).op, ops.Concat)):
+        return False
+    return all(len(graph.users[x]) == 1 and x not in graph.outputs for x in (longer, longer.node.inputs[0]))
 
 
 def scatter_in_place(

@@ -36,7 +36,7 @@ class Fusion:
     """The decisions for one graph."""
 
     def __init__(self, graph: Graph, anchors: Anchors, states: Mapping[Value, View]) -> None:
-        """`states` are the places of a loop's state, before and after a trip, where they share a buffer."""
+        """`states` are the places of each state, before and after, where they share a buffer."""
         self.anchors = anchors
         self.order = {node: position for position, node in enumerate(graph.nodes)}
         found = find_epilogues(graph, anchors.types, self.order)
@@ -54,6 +54,7 @@ class Fusion:
         self._in_epilogue = {value for epilogue in found for value in epilogue.values[:-1]}
         self._bound_at = {symbol: self.order[node] for symbol, node in graph.binders.items()}
         self._extents = {view.buffer: view.shape for view in states.values()}  # after the trip
+        self._overwritten = {y.node.inputs[0] for y in states if isinstance(y.op, ops.Scatter)}
         self._uses = Uses(graph.nodes, self.epilogues)
         self._wanted: dict[Value, bool] = {}  # as a view; and whether with unit stride
         self._strided: dict[Value, View] = {}
@@ -112,7 +113,9 @@ class Fusion:
         parts = value.node.inputs
         for part, start in zip(parts, sizes.offsets(part.shape[axis] for part in parts)):
             place = views.part_of(view, axis, start, part.shape)
-            if self.places.get(part) != place and not self._place(part, place):
+            if self.places.get(part) != place and (
+                value in self._overwritten or not self._place(part, place)
+            ):
                 copy = copy_of(part)
                 self.copies[value].append(copy)
                 self.places[copy] = place
