@@ -16,7 +16,7 @@ import typer
 from onnx.backend.test.loader import load_model_tests
 
 from oarlock.errors import Unsupported
-from tests.onnx_frontend.harness import assert_same, compiled, interpreted
+from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime
 
 EXCEPTIONS = Path(__file__).with_suffix(".json")
 #: Cases whose tolerance is tighter than their own arithmetic. They do not count as passed.
@@ -25,13 +25,18 @@ OUT_OF_REACH = {
     r"dft_inverse(_opset19)?$": "it expects the reference's rounding error, 2e-7, where the answer is 0",
     r"attention_4d_causal_fp16": "it expects a softmax whose every step is rounded to float16",
 }
+#: Cases in which the result is ONNX Runtime's, which is not the one that they expect.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "it counts the overhang",
+}
+DRAWN = r"bernoulli|training_dropout(?!_zero_ratio)"
 
 
 @functools.cache
 def cases():
     """All but those whose expected result is one draw of random numbers."""
     with warnings.catch_warnings(action="ignore"):
-        return {case.name: case for case in load_model_tests(kind="node") if "bernoulli" not in case.name}
+        return {case.name: case for case in load_model_tests(kind="node") if not re.search(DRAWN, case.name)}
 
 
 def _array(data):
@@ -51,11 +56,14 @@ def _differs_by_rounding(results, expected):
 
 
 def outcome(case, run):
-    """("passed", "refused", "rounding" or "FAILED", and why). The tolerances are the case's own."""
+    """("passed", "refused", "rounding", "disputed" or "FAILED", and why), by the case's own tolerances."""
     ((inputs, outputs),) = case.data_sets
     feeds = {info.name: _array(data) for info, data in zip(case.model.graph.input, inputs, strict=True)}
     try:
         results, expected = run(case.model, feeds), list(map(_array, outputs))
+        if case.name in DISPUTED:
+            assert_same(results, onnx_runtime(case.model, feeds), case.rtol, case.atol)
+            return "disputed", DISPUTED[case.name]
         assert_same(results, expected, case.rtol, case.atol)
     except Unsupported as error:
         return "refused", error.message
@@ -75,7 +83,8 @@ def _heading(verdict, run):
 def listed(run):
     """The verdict of each case that does not pass."""
     lists = json.loads(EXCEPTIONS.read_text())
-    return {name: verdict for verdict in ("refused", "rounding") for name in lists[_heading(verdict, run)]}
+    known = {name: verdict for verdict in ("refused", "rounding") for name in lists[_heading(verdict, run)]}
+    return known | dict.fromkeys(DISPUTED, "disputed")
 
 
 def _update(verdicts, run):

@@ -247,12 +247,7 @@ def pooling(d):
     return d.pick(
         case("MaxPool", x, **how),
         case("MaxPool", x, outputs=2, storage_order=d.flag(), **how),
-        case(
-            "AveragePool",
-            x,
-            count_include_pad=d.flag() * (not how["dilations"] or not how["ceil_mode"]),
-            **how,
-        ),
+        case("AveragePool", x, count_include_pad=d.flag(), **how),
         case("AveragePool", x, count_include_pad=d.flag(), **how | dict(opset=11, dilations=None)),
         case("LpPool", x, p=d.int(1, 3), **how),
     )

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-from oarlock.errors import OarlockError
 from tests.onnx_frontend.edges import FAMILIES, LARGEST, Draw, case, f32, i64
 from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, single_op
 
@@ -112,14 +111,6 @@ def test_case(name):
     np.testing.assert_allclose(results[-1].ravel(), expected, rtol=1e-3)
     if name in CASES:
         assert_same(results, onnx_runtime(model, feeds))
-
-
-def test_a_divisor_that_is_disputed_is_refused():
-    window = dict(kernel_shape=[2], dilations=[2], strides=[2], ceil_mode=1, count_include_pad=1)
-    model = single_op("AveragePool", ones(1, 1, 5), **window)
-    assert_same(compiled(model, {"x": ones(1, 1, 5)}), [ones(1, 1, 2)])
-    with pytest.raises(OarlockError, match="disagree on the divisor"):
-        compiled(model, {"x": ones(1, 1, 6)})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

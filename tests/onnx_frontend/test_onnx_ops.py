@@ -41,6 +41,14 @@ OLD_OPSETS = {
     "nearest resize that shrinks": case("Resize", image, f32([1, 1, 0.6, 1.5]), opset=10),
 }
 WINDOWS = {
+    "boxes pooled by whole pixels": case(
+        "MaxRoiPool",
+        image,
+        f32([[1, 0, 1, 9, 11], [0, 3, 3, 2, 2], [1, -8, 5, 5, 30]]),
+        pooled_shape=[3, 2],
+        spatial_scale=0.5,
+        opset=20,
+    ),
     "same lower": case("Conv", image, floats(6, 2, 4, 2), auto_pad="SAME_LOWER", strides=[2, 3], group=2),
     "transposed, same": case(
         "ConvTranspose", image, floats(4, 3, 3, 4), auto_pad="SAME_UPPER", strides=[2, 2]

@@ -200,6 +200,9 @@ SHAPING = {
     "eye": (lambda x: x @ paddle.eye(4, 3), X),
 }
 
+EDGES = given([[0, 1, 1, 1, 2.5], [-3, 0, 0, 4, 9]], "float32")
+SOUGHT = given([[1, 0, -1, 3, np.inf, np.nan], [0, 9, 9.5, -4, -np.inf, 2]], "float32")
+
 INDEXING = {
     "slice": (lambda x: [x[1:], x[:, -2:, :100], x[0, 1], x[..., -1], x[0, 1, 2], x[:, None, 1]], X),
     "slice by a size": (lambda x: x[:, :, : paddle.shape(x)[0]], X),
@@ -234,6 +237,28 @@ INDEXING = {
     "one_hot": (lambda i: F.one_hot(i, 4), given([[0, 1], [3, 1]])),
     "nonzero": (lambda x: paddle.nonzero(x > 0), X),
     "masked_select": (lambda x: paddle.masked_select(x, x > 0), X),
+    "diagonal": (lambda x: [paddle.diagonal(x, k, 2, 0) for k in (-1, 0, 1, 5)], feed(-3, 2, -4)),
+    "trace": (lambda x: paddle.trace(x, 1, 1, 2), X),
+    "index_add": (lambda x, i, v: paddle.index_add(x, i, 1, v), X, given([2, 0, 2]), Y),
+    "searchsorted": (
+        lambda s, x: [paddle.searchsorted(s, x), paddle.searchsorted(s, x, True, True)],
+        EDGES,
+        SOUGHT,
+    ),
+    "searchsorted in one open row": (
+        lambda s, x: [paddle.searchsorted(s, x, right=right) for right in (False, True)],
+        Feed(EDGES.array[1], [-1]),
+        SOUGHT,
+    ),
+    "gather_tree": (
+        F.gather_tree,
+        feed(-5, 2, 3, dtype="int64", low=0, high=99),
+        feed(-5, 2, 3, dtype="int64", low=0, high=3),
+    ),
+    "unique rows and columns": (
+        lambda x: [paddle.unique(x, True, True, True, axis) for axis in (0, -1)],
+        feed(-9, -3, dtype="int64", low=0, high=2),
+    ),
 }
 
 
@@ -316,6 +341,18 @@ NETWORK = {
     "lstm with lengths": (
         lambda x, n: evaluated(lambda: nn.LSTM(4, 3, 1, "bidirect"))(x, None, n),
         *(feed(3, -5, 4), given([5, 2, 3], "int32")),
+    ),
+    "swiglu": (lambda x, y: [F.swiglu(x), F.swiglu(x, y)], feed(-2, 6), feed(-2, 6, high=3)),
+    "frobenius_norm": (
+        lambda x: [paddle.linalg.norm(x, "fro", [1, 2]), paddle.linalg.matrix_norm(x, keepdim=True)],
+        X,
+    ),
+    "det": (paddle.linalg.det, feed(-2, 4, 4)),
+    "roi_pool": (
+        lambda x, boxes, counts: vision.roi_pool(x, boxes, counts, (3, 2), 0.5),
+        IMAGE,
+        Feed(np.float32([[0, 1, 9, 11], [3, 3, 2, 2], [-8, 5, 5, 30], [20, 20, 24, 24]]), [-1, 4]),
+        given([1, 3], "int32"),
     ),
 }
 
@@ -422,10 +459,96 @@ CONTROL = {
     "while with a tensor array": (grown_array, UNIT, given([3], "int64")),
 }
 
-CASES = ELEMENTWISE | REDUCING | SHAPING | INDEXING | NETWORK | DETECTION | CONTROL
+
+def smoothed(mode, corners):
+    def function(x):
+        asked = [
+            dict(size=[3, 4]),
+            dict(size=[1, 19]),
+            dict(size=[2, 17]),
+            dict(scale_factor=0.6),
+            dict(scale_factor=[1.05, 1.7]),
+        ]
+        return [F.interpolate(x, mode=mode, antialias=True, align_corners=corners, **how) for how in asked]
+
+    return function, feed(-2, 2, -13, -17)
+
+
+def spectra(x):
+    calls = [
+        paddle.fft.rfft(x, norm="ortho"),
+        paddle.fft.rfft(x, 7, axis=1),
+        paddle.fft.fft2(x, s=[5, 9]),
+        paddle.fft.ifftn(paddle.complex(x, x * x), norm="forward"),
+        paddle.fft.ihfft(x),
+    ]
+    return list(map(paddle.as_real, calls))
+
+
+def filtered(x):
+    z = paddle.fft.rfft2(x)
+    return (
+        paddle.fft.irfft2(z * z.conj()[:1] / (z.abs() + 1)),
+        paddle.fft.irfft(z, 7),
+        paddle.fft.hfft(z, norm="ortho"),
+    )
+
+
+def complex_arithmetic(x, y):
+    a, b = paddle.complex(x, y), paddle.as_complex(paddle.stack([y * y + 1, x], -1))
+    calls = [
+        a + b,
+        a - x,
+        a * 2 + 1,
+        a / b,
+        a @ b.transpose([0, 2, 1]),
+        paddle.exp(a),
+        paddle.concat([a, b], 1)[:, 1:],
+    ]
+    calls += [
+        a.sum(1),
+        x.astype("complex64") * b,
+        paddle.fft.fftshift(a, 1),
+        paddle.where(x > 0, a, b),
+        paddle.zeros([2], "complex64"),
+    ]
+    return [*map(paddle.as_real, calls), a.abs(), paddle.angle(a), a.real(), a.imag(), paddle.shape(a)]
+
+
+def spectrogram(x):
+    z = paddle.signal.stft(x, 8, 3, normalized=True)
+    return z.abs(), paddle.signal.istft(z, 8, 3)
+
+
+def framed(x):
+    frames = [paddle.signal.frame(x, 4, 3, axis) for axis in (0, -1)]
+    return frames, [paddle.signal.overlap_add(y, 2, axis) for y, axis in zip(frames, (0, -1))]
+
+
+#: Paddle 3.3 can write none of these in the legacy format.
+SIGNALS = {
+    **{
+        f"antialiased {mode}, align_corners={corners}": smoothed(mode, corners)
+        for mode in ("bilinear", "bicubic")
+        for corners in (False, True)
+    },
+    "spectra": (spectra, feed(-2, 6, -8)),
+    "long spectra": (
+        lambda x: [paddle.as_real(z := paddle.fft.rfft(x)), paddle.fft.irfft(z, 1155)],
+        feed(-2, 1200),
+    ),
+    "a filter in the spectrum": (filtered, feed(-2, 5, 6)),
+    "complex arithmetic": (complex_arithmetic, X, Y),
+    "spectrogram": (spectrogram, feed(2, 40)),
+    "frames": (framed, feed(-9, -11)),
+}
+
+CASES = SIGNALS | ELEMENTWISE | REDUCING | SHAPING | INDEXING | NETWORK | DETECTION | CONTROL
 
 # Paddle 3.3 cannot write these in the legacy format. `legacy_cases` has rows for their legacy ops.
 PIR_ONLY = {
+    *SIGNALS,
+    *("diagonal", "swiglu"),
     *("gelu by tanh", "softplus past its threshold", "round to decimals", "logical ops on floats", "isclose"),
     *("sum", "amax", "amin", "logsumexp", "var", "std", "all and any", "sum widens integers", "argmax"),
     *(

@@ -52,6 +52,7 @@ ELEMENTWISE = {
 }
 
 REDUCING = {
+    "unique in the order of occurrence": case("unique", "Out Index", dict(dtype=2), X=ints(7, 2, 7, -1, 2)),
     "an absent dim is 0": case("reduce_sum", X=X),
     "an empty dim is all": case("reduce_sum", X=X, attrs=dict(dim=[])),
     "reduce_all": case("reduce_max", X=X, attrs=dict(reduce_all=True, keep_dim=True)),
@@ -74,6 +75,8 @@ REDUCING = {
 }
 
 SHAPING = {
+    "diagonal": case("diagonal", Input=X, attrs=dict(offset=-1, axis1=1, axis2=2)),
+    "frame": case("frame", X=floats(2, 9), attrs=dict(frame_length=4, hop_length=2, axis=-1)),
     "0 and -1 in a shape tensor": case("reshape2", X=X, Shape=ints(0, -1, 2), attrs=dict(shape=[24])),
     "a list of sizes wins": case("reshape2", X=X, ShapeTensor=[ints(-1), ints(0)], Shape=ints(24)),
     "flatten2": case("flatten2", X=IMAGE, attrs=dict(axis=3)),
@@ -151,6 +154,24 @@ ACTIVATIONS = dict(
 )  # fmt: skip
 
 NETWORK = {
+    "swiglu": case("swiglu", "out", x=X),
+    "fused rms norm": case(
+        "fused_rms_norm_quant",
+        "out residual_out",
+        dict(
+            epsilon=0.01,
+            begin_norm_axis=2,
+            quant_scale=-1.0,
+            quant_round_type=0,
+            quant_max_bound=0.0,
+            quant_min_bound=0.0,
+        ),
+        x=X,
+        bias=floats(4),
+        residual=X * X,
+        norm_weight=floats(4, high=3),
+        norm_bias=floats(4, high=4),
+    ),
     **dict(pools()),
     **dict(resizes()),
     **dict(convolutions()),

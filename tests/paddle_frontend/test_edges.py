@@ -5,11 +5,12 @@ import paddle
 import pytest
 
 import oarlock
-from oarlock import ir
+from oarlock import ir, ops
 from oarlock.errors import GraphError
+from oarlock.frontends.paddle import Block, Operation, Program, Variable, apply_op, to_graph
 from tests.paddle_frontend.edge_cases import CLOSE, EXACT, vector
 from tests.paddle_frontend.legacy_cases import case
-from tests.paddle_frontend.oracle import FORMATS, feed, run_legacy_op, save_function, single_op
+from tests.paddle_frontend.oracle import FORMATS, assert_same, feed, run_legacy_op, save_function, single_op
 
 CASES = EXACT | CLOSE
 # The rest are compiled only by the slow tests.
@@ -68,3 +69,28 @@ def test_a_saved_range_counts_in_its_dtype(name, format, tmp_path):
 def test_a_range_with_a_step_of_zero_is_refused():
     with pytest.raises(GraphError, match="the step is 0"):
         single_op(*case("range", Start=vector(0), End=vector(1), Step=vector(0)), constants=["Step"])
+
+
+@pytest.mark.parametrize(
+    ("weight_slot", "attrs"),
+    [("1", dict(normalized_shape=[3, 4])), ("3", dict(begin_norm_axis=1))],
+    ids=["3.3", "older"],
+)
+def test_rms_norm_in_both_of_its_forms(weight_slot, attrs):
+    """Paddle has no CPU kernel of that name, so its layer norm of rows whose mean is 0 stands in."""
+    x, weight = feed(2, 3, 2).array, feed(3, 4).array
+    x = np.concatenate([x, -x], -1)
+    op = Operation(
+        "pd_op.rms_norm", {"0": ["x"], weight_slot: ["w"]}, {"0": ["y"]}, dict(attrs, epsilon=1e-3)
+    )
+    graph = to_graph(Program(Block([op]), [Variable("x", x.dtype, x.shape)], [("y", "y")]), {"w": weight})
+    expected = run_legacy_op(*case("layer_norm", "Y", dict(epsilon=1e-3), X=x, Scale=weight.ravel()))
+    assert_same(ir.interpret(graph, [x]), expected)
+
+
+def test_the_legacy_short_time_transform():
+    inputs = dict(X=feed(2, 30).array, Window=feed(8).array)
+    attrs = dict(n_fft=8, hop_length=3, normalized=True, onesided=True)
+    z = apply_op("stft", {slot: ops.constant(x) for slot, x in inputs.items()}, **attrs)["Out"]
+    (expected,) = run_legacy_op("stft", inputs, attrs, ["Out"])
+    assert_same(ir.interpret(ir.Graph([], z.parts), []), [expected.real, expected.imag])

@@ -15,6 +15,7 @@ from oarlock.ops.convolution import *
 from oarlock.ops.detection import *
 from oarlock.ops.einsum import *
 from oarlock.ops.elementwise import *
+from oarlock.ops.fourier import *
 from oarlock.ops.indexing import *
 from oarlock.ops.maths import *
 from oarlock.ops.noise import *
@@ -34,5 +35,6 @@ from oarlock.ops.sampling import *
 from oarlock.ops.scans import *
 from oarlock.ops.shapes import *
 from oarlock.ops.slicing import *
+from oarlock.ops.solvers import *
 from oarlock.ops.sources import *
 from oarlock.ops.windows import *

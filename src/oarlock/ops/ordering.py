@@ -57,8 +57,15 @@ def top_k(x: Value, k: Size, axis: int = -1, largest: bool = True) -> tuple[Valu
     return take_along_axis(x, indices, axis), indices
 
 
-def unique(x: Value, axis: int = 0) -> tuple[Value, Value, Value]:
-    """For the distinct slices, ascending: where each first occurs, which each slice is, and the counts."""
+def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Value, Value]:
+    """For the distinct slices: where each first occurs, which each slice is, and the counts.
+
+    Unless `ascending`, they come in the order in which they occur.
+    """
+    if not ascending:
+        first, inverse, counts = unique(x, axis)
+        arrival = argsort(first)
+        return take(first, arrival), take(argsort(arrival), inverse), take(counts, arrival)
     slices = move_axis(x, axis, 0)
     n = slices.shape[0]
     rows, position = reshape(slices, [n, sizes.product(slices.shape[1:])]), iota(n)

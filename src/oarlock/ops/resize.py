@@ -141,8 +141,8 @@ def _whole_factor(n: Size, stretch: Stretch, filter: Filter) -> int | None:
 def _taps(n: Size, stretch: Stretch, position: Value, how: Interpolation) -> tuple[Value, Value]:
     """The indices and the weights of the elements around each position, as [position, tap]."""
     reach: Size = _RADII[how.filter]
-    if how.antialias:  # no format's scale is less than (length - 1/2) / n
-        least = 2 * stretch.length - 1
+    if how.antialias:  # no format's scale is less than (length - 1) / n
+        least = 2 * stretch.length - 2
         scale = known(stretch.scale)
         up, down = (sizes.maximum(least, 1), 2 * n) if scale is None else scale.item().as_integer_ratio()
         reach = sizes.maximum(sizes.ceil_div(reach * down, up), reach)

@@ -6,16 +6,26 @@ import operator
 from collections.abc import Sequence
 from typing import Literal
 
-from oarlock.ir import I64, Size, Value, compute_dtype, is_float, require, sizes
+from oarlock.ir import F32, I64, Size, Value, compute_dtype, is_float, require, sizes
 from oarlock.ops.activations import clip
-from oarlock.ops.elementwise import cast, ceil, floor, maximum, rint, where
+from oarlock.ops.elementwise import cast, ceil, floor, maximum, minimum, rint, where
 from oarlock.ops.indexing import Gather
+from oarlock.ops.maths import round_half_away
 from oarlock.ops.reduction import reduce_max, reduce_sum
-from oarlock.ops.reshaping import along, broadcast_to, expand_dims, flatten, move_axis, reshape, transpose
+from oarlock.ops.reshaping import (
+    along,
+    broadcast_to,
+    expand_dims,
+    flatten,
+    move_axis,
+    reshape,
+    squeeze,
+    transpose,
+)
 from oarlock.ops.resize import Filter, cubic_weight
 from oarlock.ops.shapes import sizes_of
 from oarlock.ops.slicing import pad, stack, unstack
-from oarlock.ops.sources import iota, size_tensor
+from oarlock.ops.sources import constant, iota, size_tensor
 
 Border = Literal["zeros", "border", "reflection"]
 #: A whole-numbered position on one axis, and its weight.
@@ -171,3 +181,20 @@ def deformable_conv(
     columns = reshape(move_axis(seen, -1, 1), [batch, groups, per_group, sizes.product(result)])
     y = reshape(cast(w, dtype), [groups, outputs // groups, per_group]) @ columns
     return cast(reshape(y, [batch, outputs, *result]), x.dtype)
+
+
+def roi_pool(x: Value, rois: Value, images: Value, size: tuple[int, int], scale: float = 1) -> Value:
+    """Like `roi_align`, but each bin gives the maximum of the whole pixels that it touches, or 0 if none."""
+    corners = [along(c, 0, 5) for c in unstack(round_half_away(cast(rois, F32) * scale), 1)]
+    places, is_empty = [], constant(False)
+    for axis, (start, last) in enumerate([corners[1::2], corners[::2]]):  # [roi, bin y, bin x, dy, dx]
+        n, width = x.shape[2 + axis], maximum(last - start + 1, 1) / size[axis]
+        bin_ = along(cast(iota(size[axis]), F32), 1 + axis, 5)
+        edges = floor(bin_ * width), ceil((bin_ + 1) * width)
+        low, high = (clip(cast(edge + start, I64), 0, n) for edge in edges)
+        (most,) = sizes_of(maximum(reduce_max(high - low), 1))
+        places.append(maximum(minimum(low + along(iota(most), 3 + axis, 5), high - 1), 0))
+        is_empty |= high <= low
+    indices = (expand_dims(i, -1) for i in (along(cast(images, I64), 0, 5), *places))
+    pixels = Gather((0, 1, 2))(expand_dims(move_axis(x, 1, -1), [3, 4]), *indices)
+    return move_axis(where(squeeze(is_empty, 4), 0, reduce_max(pixels, [3, 4])), -1, 1)

@@ -18,7 +18,13 @@ from oarlock.ir import Value
 Opsets: TypeAlias = Mapping[str, int]
 Schema: TypeAlias = Any  # the library's stubs for `OpSchema` leave out its function bodies
 
-_NEWEST_OPSETS = {"": 29, "ai.onnx.preview": 1, "com.microsoft": 1}
+_NEWEST_OPSETS = {
+    "": 29,
+    "ai.onnx.ml": 5,
+    "ai.onnx.preview": 1,
+    "ai.onnx.preview.training": 1,
+    "com.microsoft": 1,
+}
 _MOST_NODES = 1_000_000  # with every function expanded
 _MOST_NESTING = 32
 _REFUSED_BODIES = {"SequenceMap"}  # it grows a sequence in a loop

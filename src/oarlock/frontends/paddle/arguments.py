@@ -44,6 +44,8 @@ def _tensors(given: Any) -> Tensors:
     tensors = _flat(given)
     if any(isinstance(item, TensorList) for item in tensors):
         raise Unsupported("this op cannot take a tensor array")
+    if any(isinstance(item, ops.Complex) for item in tensors):
+        raise Unsupported("this op cannot take complex numbers", hint="apply it to their parts")
     require(all(isinstance(item, Value) for item in tensors), "a tensor is expected where a number is given")
     return tensors
 
@@ -109,7 +111,13 @@ def _array(given: Any) -> TensorList:
     return array
 
 
+def _complex(given: Any) -> ops.Complex:
+    z = _one(_flat(given))
+    return z if isinstance(z, ops.Complex) else ops.Complex(_one(_tensors(z)))
+
+
 CONVERTERS: Converters = {
+    ops.Complex: _complex,
     Value: lambda given: _one(_tensors(given)),
     Tensors: _tensors,
     TensorList: _array,

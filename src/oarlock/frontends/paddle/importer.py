@@ -15,7 +15,7 @@ from oarlock.errors import ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.outputs import as_outputs
-from oarlock.frontends.paddle import assertions, control, variables
+from oarlock.frontends.paddle import assertions, complex_numbers, control, variables
 from oarlock.frontends.paddle.layouts import Layouts
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
@@ -114,7 +114,9 @@ def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
 
 
 def _fetch(scope: Scope, name: str) -> Any:
-    if not isinstance(ranks.settled(content := _read(scope, name)), Value):
+    if isinstance(ranks.settled(content := _read(scope, name)), ops.Complex):
+        raise Unsupported(f"the output {name} is complex", hint="return paddle.as_real of it")
+    if not isinstance(ranks.settled(content), Value):
         raise Unsupported(f"the output {name} is not a tensor", hint="stack or concatenate it in the model")
     return content
 
@@ -186,7 +188,7 @@ class _Importer:
 
     def mapped(self, op: Operation, scope: Scope) -> None:
         slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
-        for slot, result in self.layouts.apply(op, slots).items():
+        for slot, result in (complex_numbers.apply(op, slots) or self.layouts.apply(op, slots)).items():
             names = op.outputs.get(slot, ())
             if not self.vectors.isdisjoint(names):
                 (result,) = ranks.apply(_as_vector, [result])

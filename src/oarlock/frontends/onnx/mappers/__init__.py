@@ -3,6 +3,8 @@
 from oarlock.frontends.onnx.mappers import (  # noqa: F401
     control,
     elementwise,
+    features,
+    gguf,
     indexing,
     layers,
     legacy,
@@ -18,6 +20,7 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     sequences,
     signals,
     sources,
+    training,
     windows,
 )
 from oarlock.frontends.onnx.registry import registry

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from oarlock import ops
-from oarlock.errors import Unsupported
+from oarlock.frontends.onnx import draws
 from oarlock.frontends.onnx.ratios import ratios_of
 from oarlock.frontends.onnx.registry import choose, maps
-from oarlock.ir import BOOL, F64, I32, I64, DType, Value, is_float
+from oarlock.ir import BOOL, F32, F64, I32, I64, DType, Value, is_float
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{
@@ -148,11 +148,15 @@ def _bytes(x: Value) -> Value:
     return ops.cast(x, "uint8") if x.dtype == BOOL else x
 
 
-@maps("Dropout", since=10, ignores={"seed"})
-def dropout(data: Value, ratio: Value | None = None, training_mode: int = 0) -> tuple[Value, Value]:
-    if training_mode:
-        raise Unsupported("training_mode asks for random masks", hint="export the model in eval mode")
-    return data, ops.full(data.shape, True, bool)
+@maps("Dropout", since=10)
+def dropout(
+    data: Value, ratio: Value | None = None, training_mode: int = 0, *, seed: float | None = None
+) -> tuple[Value, Value]:
+    if not training_mode:
+        return data, ops.full(data.shape, True, bool)
+    share = ops.cast(ops.reshape(ratio or ops.constant(0.5), ()), F32)
+    mask = ops.random_uniform(data.shape, F32, draws.key(seed)) >= share
+    return data * ops.cast(mask, data.dtype) * ops.cast(1 / (1 - share), data.dtype), mask
 
 
 @maps("LeakyRelu")

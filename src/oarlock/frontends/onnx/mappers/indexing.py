@@ -105,9 +105,5 @@ def top_k(X: Value, k: Size, *, axis: int = -1, largest: bool = True) -> tuple[V
 @maps("Unique")
 def unique(X: Value, *, axis: int | None = None, sorted: bool = True) -> tuple[Value, Value, Value, Value]:
     x, axis = (ops.flatten(X), 0) if axis is None else (X, axis)
-    first, inverse, counts = ops.unique(x, axis)
-    if not sorted:
-        arrival = ops.argsort(first)
-        first, counts = ops.take(first, arrival), ops.take(counts, arrival)
-        inverse = ops.take(ops.argsort(arrival), inverse)
+    first, inverse, counts = ops.unique(x, axis, ascending=sorted)
     return ops.take(x, first, axis), first, inverse, counts

@@ -1,9 +1,8 @@
 """Matrix products and normalisation."""
 
 from oarlock import ops
-from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import maps
-from oarlock.ir import F32, F64, DType, Value, is_float
+from oarlock.ir import F32, F64, DType, Value, compute_dtype, is_float
 
 
 @maps("MatMul")
@@ -36,7 +35,12 @@ def einsum(*inputs: Value, equation: str) -> Value:
     return ops.einsum(equation, *inputs)
 
 
-@maps("BatchNormalization", since=7, ignores={"momentum"})
+@maps("Det")
+def det(X: Value) -> Value:
+    return ops.cast(ops.determinant(ops.cast(X, compute_dtype(X.dtype))), X.dtype)
+
+
+@maps("BatchNormalization", since=7)
 def batch_normalization(
     X: Value,
     scale: Value,
@@ -45,15 +49,20 @@ def batch_normalization(
     var: Value,
     *,
     epsilon: float = 1e-5,
+    momentum: float = 0.9,
     spatial: bool = True,
     training_mode: bool = False,
-) -> Value:
+) -> tuple[Value, ...]:
+    """In training the statistics are the batch's own, and the stored ones move towards them."""
     if training_mode:
-        raise Unsupported("only stored statistics are supported", hint="export the model in eval mode")
+        wide, others = ops.cast(X, compute_dtype(X.dtype)), [0, *range(2, X.rank)]
+        own = ops.cast(ops.mean(wide, others), mean.dtype), ops.cast(ops.variance(wide, others), var.dtype)
+        moved = (old * momentum + new * (1 - momentum) for old, new in zip((mean, var), own))
+        return ops.batch_norm(X, scale, B, own[0], own[1], epsilon), *moved
     if not spatial and X.rank > 2:  # each element of a sample has statistics of its own
-        flat = (ops.flatten(statistic) for statistic in (scale, B, mean, var))
-        return ops.reshape(batch_normalization(ops.flatten(X, 1), *flat, epsilon=epsilon), X.shape)
-    return ops.batch_norm(X, scale, B, mean, var, epsilon)
+        scale, B, mean, var = map(ops.flatten, (scale, B, mean, var))
+        return (ops.reshape(ops.batch_norm(ops.flatten(X, 1), scale, B, mean, var, epsilon), X.shape),)
+    return (ops.batch_norm(X, scale, B, mean, var, epsilon),)
 
 
 @maps("InstanceNormalization")

@@ -52,7 +52,7 @@ def _require_test_mode(is_test: bool) -> None:
 @maps("BatchNormalization", ignores={"momentum", "spatial"})
 def batch_normalization(*operands: Any, is_test: bool = False, epsilon: float = 1e-5) -> Value:
     _require_test_mode(is_test)
-    return layers.batch_normalization(*operands, epsilon=epsilon)
+    return layers.batch_normalization(*operands, epsilon=epsilon)[0]
 
 
 @maps("Dropout", since=7, ignores={"ratio"})

@@ -8,7 +8,7 @@ import numpy as np
 from oarlock import ops
 from oarlock.frontends.onnx.mappers.resize import FILTERS
 from oarlock.frontends.onnx.mappers.windows import Window
-from oarlock.frontends.onnx.registry import choose, maps
+from oarlock.frontends.onnx.registry import Ints, choose, maps
 from oarlock.ir import F32, Node, Shape, Size, Symbol, Value, sizes
 
 
@@ -100,3 +100,9 @@ def non_max_suppression(
     op = ops.GreedySuppression(Symbol("boxes"), least, iou_threshold=0, kept_per_class=most)
     overlap = [ops.reshape(iou_threshold, [])] if iou_threshold else []
     return Node(op, [ops.concat(corners, -1), scores, *overlap]).outputs[0]
+
+
+@maps("MaxRoiPool")
+def max_roi_pool(X: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    (images, boxes), (height, width) = ops.split(rois, 1, [1, 4]), pooled_shape
+    return ops.roi_pool(X, boxes, ops.squeeze(images, 1), (height, width), spatial_scale)

@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with the transform's matrix in float64."""
+"""Fourier transforms, in float64."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.onnx.registry import maps, size
-from oarlock.ir import F32, F64, DType, Size, Value, require, sizes
+from oarlock.ir import F32, F64, DType, Size, Value, require
 
 _MOST_MEL_WEIGHTS = 1 << 24
 _NOISE = 2.0**-60  # of a signal's size: under the rounding error of the sums
@@ -15,21 +15,15 @@ _NOISE = 2.0**-60  # of a signal's size: under the rounding error of the sums
 def _transform(x: Value, n: Size, inverse: bool, onesided: bool) -> Value:
     """Of x[..., time, 1 or 2]: the last axis holds the real part and perhaps the imaginary one."""
     require(x.shape[-1] in (1, 2), f"the last axis of {x.type} must hold a real or a complex number")
-    half = n // 2 + 1
-    given = sizes.minimum(x.shape[-2], half if inverse and onesided else n)  # the rest counts as zeros
-    j, k = ops.expand_dims(ops.iota(given), 1), ops.iota(half if onesided and not inverse else n)
-    angle = ops.cast(j * k % n, F64) * (2 * math.pi if inverse else -2 * math.pi) / n
-    # sin(pi) must be 0, or rounding would choose between phases of pi and -pi at the highest frequency.
-    cos, sin = ops.cos(angle), ops.where(ops.equal(2 * j * k % n, 0), 0, ops.sin(angle))
-    if inverse and onesided:  # each frequency but 0 and n / 2 also stands for its conjugate
-        uses = ops.cast(ops.not_equal(2 * j % n, 0), F64) + 1
-        cos, sin = cos * uses, sin * uses
-    re, *im = ops.unstack(ops.cast(ops.narrow(x, -2, 0, given), F64), -1)
-    parts = [re @ cos - im[0] @ sin, re @ sin + im[0] @ cos] if im else [re @ cos, re @ sin]
+    z = ops.Complex(*ops.unstack(ops.cast(x, F64), -1))
+    if inverse and onesided:
+        parts = [ops.fourier_to_real(z, n)]
+    else:
+        parts = list(ops.fourier(z, n, n // 2 + 1 if onesided else n, inverse).parts)
     if not inverse:
         # Float64 may cancel to 0 where other engines leave noise, on which a model's atan(im / re) relies.
-        parts[0] += ops.reduce_sum(abs(re), -1, keepdims=True) * _NOISE
-    y = ops.stack(parts[:1] if inverse and onesided else parts, -1)
+        parts[0] += ops.reduce_sum(abs(ops.slice_axis(z.real, -1, 0, n)), -1, keepdims=True) * _NOISE
+    y = ops.stack(parts, -1)
     return ops.narrowed(y / n if inverse else y, x.dtype)
 
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock import ops
-from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.registry import Ints, choose, maps, pairs
-from oarlock.ir import I64, Shape, Size, Value, sizes
+from oarlock.ir import I64, Shape, Value, sizes
 from oarlock.ops.conventions.convolution import with_overhang
 
 _IS_SAME = {"NOTSET": False, "": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
@@ -36,11 +35,6 @@ class Window:
         if self.is_same:
             pads = ops.same_pads(spatial, self.extents, self.strides, self.auto_pad == "SAME_LOWER")
         return dict(strides=self.strides, pads=pads, dilations=self.dilations)
-
-    def room(self, spatial: Shape) -> list[Size]:
-        """By how much the padded input is longer than the window, on each axis."""
-        axes = zip(spatial, self.over(spatial)["pads"], self.extents, strict=True)
-        return [n + before + after - extent for n, (before, after), extent in axes]
 
     def pooled(self, pool: Callable[..., Value], x: Value, ceil_mode: bool, **options: Any) -> Value:
         """`pool` of x, with pads after it for the windows that overhang.
@@ -109,12 +103,6 @@ def average_pool(
 ) -> Value:
     window = Window(**attributes)
     counted = window.over(X.shape[2:])["pads"] if count_include_pad else None
-    if counted and ceil_mode and max(window.dilations) > 1:
-        message = "the standard and ONNX Runtime disagree on the divisor of a dilated window that overhangs"
-        for room, stride in zip(window.room(X.shape[2:]), window.strides, strict=True):
-            if isinstance(room, int) and room % stride:
-                raise Unsupported(message, hint="pad the input explicitly")
-            X = ops.expect_equal(X, room % stride, 0, message)
     return window.pooled(ops.pool, X, ceil_mode, average=True, counted_pads=counted)
 
 

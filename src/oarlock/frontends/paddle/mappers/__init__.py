@@ -18,6 +18,7 @@ from oarlock.frontends.paddle.mappers import (  # noqa: F401
     reduction,
     sampling,
     shaping,
+    signals,
     solvers,
     tensor_arrays,
 )

@@ -261,3 +261,9 @@ def thresholded_relu(X: Value, *, threshold: float = 1, value: float = 0) -> Val
 @maps("stanh", "stanh(X)")
 def scaled_tanh(X: Value, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> Value:
     return ops.tanh(X * scale_a) * scale_b
+
+
+@maps("swiglu", "swiglu(x, y)", out="out")
+def swiglu(x: Value, y: Value | None = None) -> Value:
+    gate, value = (x, y) if y else ops.split(x, -1, [x.shape[-1] // 2] * 2)
+    return ops.swish(gate) * value

@@ -6,7 +6,7 @@ from oarlock.frontends.lists import TensorList
 from oarlock.frontends.paddle.arguments import Elements, Ints, Tensors, is_from_data
 from oarlock.frontends.paddle.mappers.creation import LISTED_VALUES, assign_value
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BOOL, I64, Shape, Size, Value, require
+from oarlock.ir import BOOL, F64, I32, I64, Shape, Size, Value, require, sizes
 
 _STARTS, _ENDS = "StartsTensor StartsTensorList", "EndsTensor EndsTensorList"
 _STRIDES = "StridesTensor StridesTensorList StepsTensorList steps"
@@ -197,3 +197,45 @@ def index_put(x: Value, indices: Tensors, value: Value, *, accumulate: bool = Fa
     index = ops.stack([ops.expand(column, shape) for column in columns], -1)
     updates = ops.expand(value, [*shape, *x.shape[len(columns) :]])
     return ops.scatter_nd(x, index, updates, "add" if accumulate else "assign")
+
+
+@maps("index_add", "index_add(X, Index, AddValue)")
+def index_add(X: Value, Index: Value, AddValue: Value, *, axis: int = 0) -> Value:
+    return ops.scatter(X, Index, AddValue, axis, "add")
+
+
+@maps("diagonal", "diagonal(Input)")
+def diagonal(Input: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    axes = ops.normalize_axes([axis1, axis2], Input.rank)
+    x = ops.transpose(Input, [*(axis for axis in range(Input.rank) if axis not in axes), *axes])
+    (rows, columns), row, column = x.shape[-2:], max(-offset, 0), max(offset, 0)
+    length = sizes.maximum(sizes.minimum(rows - row, columns - column), 0)
+    return ops.take(ops.flatten(x, -2), ops.iota(length) * (columns + 1) + (row * columns + column), -1)
+
+
+@maps("trace", "trace(Input)")
+def trace(Input: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    return ops.reduce_sum(diagonal(Input, offset=offset, axis1=axis1, axis2=axis2), -1)
+
+
+@maps("searchsorted", "searchsorted(SortedSequence, Values)")
+def searchsorted(
+    SortedSequence: Value, Values: Value, *, out_int32: bool = False, right: bool = False
+) -> Value:
+    """Paddle puts NaN and infinities of either sign last."""
+    dtype = SortedSequence.dtype if SortedSequence.dtype == Values.dtype else F64
+    found = ops.search_sorted(ops.cast(SortedSequence, dtype), ops.cast(Values, dtype), right)
+    return ops.cast(
+        ops.where(ops.is_finite(Values), found, SortedSequence.shape[-1]), I32 if out_int32 else I64
+    )
+
+
+@maps("gather_tree", "gather_tree(Ids, Parents)")
+def gather_tree(Ids: Value, Parents: Value) -> Value:
+    """Follows each of the last beams of Ids[time, batch, beam] back through its parents."""
+
+    def step(beams: Value, ids: Value, parents: Value) -> list[Value]:
+        return [ops.cast(ops.take_along_axis(parents, beams, 1), I64), ops.take_along_axis(ids, beams, 1)]
+
+    last = ops.broadcast_to(ops.iota(Ids.shape[2]), Ids.shape[1:])
+    return ops.fold(step, [last], [Ids, Parents], reverse=True)[1]

@@ -1,5 +1,6 @@
 """Resizing in every mode."""
 
+from dataclasses import replace
 from functools import partial
 
 from oarlock import ops
@@ -49,8 +50,16 @@ def _stretch(
     return ops.Stretch(length, locate, 1 / step)
 
 
+def _smoothed_stretch(n: Size, length: Size, scale: Scalar | None, corners: bool) -> ops.Stretch:
+    """With antialiasing, aligned corners change only the step."""
+    step = 1 / as_tensor(scale, F64) if scale else ops.quotient(n, length)
+    if corners:
+        step = ops.quotient(n - 1, length - 1) * sizes.one_if_positive(length - 1)
+    return ops.Stretch(length, lambda i: (i + 0.5) * step - 0.5, 1 / ops.maximum(step, 1))
+
+
 def interpolate(
-    filter: ops.Filter,
+    own_filter: ops.Filter | None,
     X: Value,
     *,
     OutSize: Shape = (),
@@ -62,8 +71,13 @@ def interpolate(
     align_corners: bool = True,
     align_mode: int = 1,
     data_layout: str = "NCHW",
+    interp_method: str = "bilinear",
 ) -> Value:
-    """A scale places the samples even where OutSize sets their number; SizeTensor overrides both."""
+    """A scale places the samples even where OutSize sets their number; SizeTensor overrides both.
+
+    The op without a filter of its own is the one that antialiases.
+    """
+    filter = own_filter or _FILTERS[interp_method]
     axes = range(1, X.rank - 1) if is_channels_last(data_layout) else range(2, X.rank)
     factors = scale * len(axes) if len(scale) == 1 else scale
     scales = factors if not SizeTensor and all(isinstance(s, Value) or s > 0 for s in factors) else ()
@@ -80,15 +94,21 @@ def interpolate(
     centres = not align_corners and (filter == "cubic" or (filter == "linear" and align_mode == 0))
     stretches = {
         axis: _stretch(X.shape[axis], length, s, len(axes), filter, align_corners, centres)
+        if own_filter
+        else _smoothed_stretch(X.shape[axis], length, s, align_corners)
         for axis, length, s in zip(axes, lengths, scales or [None] * len(axes))
     }
-    return ops.resize(X, stretches, ops.Interpolation(filter, copies=True, truncates=True))
+    smoothing = ops.Interpolation(filter, cubic_a=-0.5, exclude_outside=True, antialias=True)
+    return ops.resize(
+        X,
+        stretches,
+        replace(ops.Interpolation(filter) if own_filter else smoothing, copies=True, truncates=True),
+    )
 
 
+_OPERANDS, _SOURCES = "(X, OutSize, SizeTensor, Scale)", dict(scale="Scale", data_layout="data_format")
 for _method, _filter in _FILTERS.items():
-    maps(
-        f"{_method}_interp {_method}_interp_v2",
-        f"{_method}_interp(X, OutSize, SizeTensor, Scale)",
-        scale="Scale",
-        data_layout="data_format",
-    )(partial(interpolate, _filter))
+    maps(f"{_method}_interp {_method}_interp_v2", f"{_method}_interp{_OPERANDS}", **_SOURCES)(
+        partial(interpolate, _filter)
+    )
+maps("interp_antialias", f"interp_antialias{_OPERANDS}", **_SOURCES)(partial(interpolate, None))

@@ -2,7 +2,7 @@
 
 from oarlock import ops
 from oarlock.errors import GraphError, Unsupported
-from oarlock.frontends.paddle.arguments import Scalar, as_tensor
+from oarlock.frontends.paddle.arguments import Ints, Scalar, as_tensor
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
 from oarlock.ops.conventions.data_formats import channel_axis
@@ -78,6 +78,58 @@ def layer_norm(
         return v if v is None or X.rank - begin_norm_axis == 1 else ops.reshape(v, X.shape[begin_norm_axis:])
 
     return ops.layer_norm(X, unflattened(Scale), unflattened(Bias), begin_norm_axis, epsilon)
+
+
+@maps(
+    "rms_norm fused_rms_norm_quant",
+    "fused_rms_norm_quant(x, bias, residual, norm_weight, norm_bias)",
+    out="out residual_out",
+)
+def fused_rms_norm(
+    x: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    norm_weight: Value | None = None,
+    norm_bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
+    quant_scale: float = -1,
+) -> tuple[Value, Value]:
+    if quant_scale > 0:
+        raise Unsupported("a quantised result is not supported", hint="export it with quant_scale=-1")
+    total = sum(filter(None, [residual, bias]), x)
+    weight, shift = (v and ops.reshape(v, x.shape[begin_norm_axis:]) for v in (norm_weight, norm_bias))
+    y = ops.rms_norm(total, weight, begin_norm_axis, epsilon)
+    return y + shift if shift else y, total
+
+
+@maps("", "rms_norm(x, second, residual, norm_weight, norm_bias)", out="y other")
+def rms_norm(
+    x: Value,
+    second: Value | None = None,
+    residual: Value | None = None,
+    norm_weight: Value | None = None,
+    norm_bias: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    normalized_shape: Ints = (),
+    begin_norm_axis: int = 1,
+    quant_scale: float = -1,
+) -> tuple[Value, ...]:
+    """Before Paddle 3.3 this was the fused op's name. Since then it takes only a weight, and a shape."""
+    if not norm_weight:
+        return (ops.rms_norm(x, second, x.rank - max(len(normalized_shape), 1), epsilon),)
+    return fused_rms_norm(
+        x,
+        second,
+        residual,
+        norm_weight,
+        norm_bias,
+        epsilon=epsilon,
+        begin_norm_axis=begin_norm_axis,
+        quant_scale=quant_scale,
+    )
 
 
 @maps("group_norm", "group_norm(X, Scale, Bias)", out="Y", data_layout="data_format")

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 
 from oarlock import ops
-from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.mappers.elementwise import equal
 from oarlock.frontends.paddle.registry import maps
@@ -32,6 +31,7 @@ _REDUCTIONS: dict[tuple[str, str], Reducer] = {
     ("reduce_all", "all"): ops.reduce_all,
     ("reduce_any", "any"): ops.reduce_any,
     ("logsumexp", "logsumexp"): ops.logsumexp,
+    ("frobenius_norm", "frobenius_norm"): lambda x, axes, keepdims: ops.norm(x, 2, axes, keepdims),
 }
 
 
@@ -149,8 +149,10 @@ def equal_all(X: Value, Y: Value) -> Value:
 
 @maps("unique", "unique(X)", out="Out Indices Index Counts")
 def unique(X: Value, *, axis: Ints = (), dtype: DType = I64, is_sorted: bool = False) -> tuple[Value, ...]:
-    """The distinct elements, where each first occurs, which one each element is, and their counts."""
-    if not is_sorted or (axis and X.rank > 1):
-        raise Unsupported("only the sorted unique elements of a whole tensor are supported")
-    first, inverse, counts = ops.unique(flat := ops.flatten(X))
-    return ops.take(flat, first), *(ops.cast(x, dtype) for x in (first, inverse, counts))
+    """The distinct elements or slices, where each first occurs, which each one is, and their counts.
+
+    Unless `is_sorted`, the elements come in the order of their first occurrence.
+    """
+    x, along = (X, axis[0]) if axis and is_sorted else (ops.flatten(X), 0)
+    first, inverse, counts = ops.unique(x, along, ascending=is_sorted)
+    return ops.take(x, first, along), *(ops.cast(y, dtype) for y in (first, inverse, counts))

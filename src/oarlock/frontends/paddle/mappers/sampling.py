@@ -34,6 +34,28 @@ def affine_grid(Theta: Value, *, output_shape: Shape, align_corners: bool = True
     return ops.affine_grid(Theta, output_shape[2:], align_corners)
 
 
+def _images_of(ROIs: Value, RoisNum: Value | None, X: Value) -> Value:
+    images = owners(RoisNum, ROIs.shape[0])
+    return (
+        images
+        if RoisNum
+        else ops.expect_equal(images, X.shape[0], 1, "without RoisNum, the batch must be one image")
+    )
+
+
+@maps("roi_pool", "roi_pool(X, ROIs, RoisNum)")
+def roi_pool(
+    X: Value,
+    ROIs: Value,
+    RoisNum: Value | None = None,
+    *,
+    pooled_height: int = 1,
+    pooled_width: int = 1,
+    spatial_scale: float = 1,
+) -> Value:
+    return ops.roi_pool(X, ROIs, _images_of(ROIs, RoisNum, X), (pooled_height, pooled_width), spatial_scale)
+
+
 @maps("roi_align", "roi_align(X, ROIs, RoisNum)")
 def roi_align(
     X: Value,
@@ -46,9 +68,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Value:
-    if RoisNum is None:
-        X = ops.expect_equal(X, X.shape[0], 1, "without RoisNum, the batch must be one image")
-    images = owners(RoisNum, ROIs.shape[0])
+    images = _images_of(ROIs, RoisNum, X)
     return ops.roi_align(
         X, ROIs, images, (pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned
     )
