@@ -177,12 +177,12 @@ def test_one_error_lists_every_missing_op():
     text = """g (float[2, 2] x, bool c) => (float y) {
         a = mine.Frob (x)  b = mine.Frob (a)
         y = If (c) <
-            then_branch = t () => (float p) { p = Det (b) },
+            then_branch = t () => (float p) { p = ImageDecoder (b) },
             else_branch = e () => (float q) { q = Nope (b) }>
     }"""
-    with pytest.raises(Unsupported, match=r"Det, Nope, mine.Frob \(2 uses\)"):
+    with pytest.raises(Unsupported, match=r"ImageDecoder, Nope, mine.Frob \(2 uses\)"):
         translate(parse(text, domains=["mine"]))
-    assert {"Conv", "Attention"} <= set(supported_ops()) - {"Det"}
+    assert {"Conv", "Attention"} <= set(supported_ops()) - {"ImageDecoder"}
 
 
 def doubling_functions(depth):

@@ -102,7 +102,14 @@ _TRANSFORMS: dict[int, Callable[[Value], Value]] = {
     3: _softmax_of_nonzero,
     4: _probit,
 }
-_TESTS = [ops.less_equal, ops.less, ops.greater_equal, ops.greater, ops.equal, ops.not_equal]
+_TESTS: dict[int, Callable[[Value, Value], Value]] = {
+    0: ops.less_equal,
+    1: ops.less,
+    2: ops.greater_equal,
+    3: ops.greater,
+    4: ops.equal,
+    5: ops.not_equal,
+}
 _MEMBER = len(_TESTS)
 _AVERAGE, _AGGREGATES = 0, dict[int, ops.Combiner](enumerate(["add", "add", "minimum", "maximum"]))
 
@@ -149,7 +156,7 @@ def tree_ensemble(
     tree_roots: Ints,
 ) -> Value:
     """Every row goes down every tree at once, a level at a time. Leaves are numbered after the tests."""
-    transform: Callable[[Value], Value] = choose("post_transform", post_transform, _TRANSFORMS)
+    transform = choose("post_transform", post_transform, _TRANSFORMS)
     tests = len(nodes_modes)
     are_leaves = np.array([nodes_falseleafs, nodes_trueleafs], bool).T
     children = np.array([nodes_falsenodeids, nodes_truenodeids], I64).T + tests * are_leaves
@@ -163,7 +170,7 @@ def tree_ensemble(
 
         def passes(mode: int) -> Value:
             if mode != _MEMBER or membership_values is None:
-                return choose("nodes_modes", mode, dict(enumerate(_TESTS)))(x, own(nodes_splits))
+                return choose("nodes_modes", mode, _TESTS)(x, own(nodes_splits))
             rows, table = _sets(membership_values, nodes_modes == _MEMBER)
             return ops.reduce_any(
                 ops.equal(ops.take(ops.constant(table), own(rows)), ops.expand_dims(x, -1)), -1
