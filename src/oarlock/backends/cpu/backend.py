@@ -52,7 +52,9 @@ class CpuBackend:
         return algorithms.choose_kernels(graph, self.isa, self.precision)
 
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
-        return group_into_chains(plan.sites, plan.outputs, self.isa)
+        # A chain shares out rows, so one core would read all the weights for a decoder's single row.
+        takes_products = not any(map(attention.is_decoding, plan.sites))
+        return group_into_chains(plan.sites, plan.outputs, self.isa, takes_products)
 
     def steps(self, part: Site | Chain, compile_region: CompileRegion) -> Iterable[Step]:
         if isinstance(part, Chain):

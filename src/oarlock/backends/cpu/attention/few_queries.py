@@ -1,6 +1,7 @@
 """Attention for one query at a time, as in a decoder's step, at the speed at which the cache can be read.
 
 A task takes a chunk of keys for the heads that share them. A second kernel joins the chunks' partial results.
+A chunk's values are fetched while its keys are scored, and the next chunk's keys while its values are summed.
 """
 
 from __future__ import annotations
@@ -34,7 +35,10 @@ class FewQueries:
         groups = [group if isinstance(group := heads.group(x), int) else 1 for x in (heads.k, heads.v)]
         self.together = max(n for n in range(1, _MOST_HEADS + 1) if math.gcd(*groups) % n == 0)
         self.vectors = isa.registers // 8  # of each head's sums
-        self.chunks = Blocks(sizes.ceil_div(heads.keys, self.lanes), _CHUNK // self.lanes)
+        steps = sizes.ceil_div(heads.keys, self.lanes)
+        self.chunks = Blocks(
+            steps, sizes.clamp(steps - 1, 1, _CHUNK // self.lanes)
+        )  # few heads still share out
         self.largest_at = aligned(heads.width, self.lanes)
         self.record = aligned(self.largest_at + 2, _LINE)
         self.rows = heads.batch.limit, heads.count, heads.queries
@@ -54,38 +58,41 @@ class FewQueries:
             row = (batch * k.size(heads.count) + head) * k.size(self.queries) + query
             partial = k.pointer(self.partials) + (row * k.size(self.chunks.count) + chunk) * self.record
             next_head = k.size(self.queries * self.chunks.count * self.record)
-            with loop(0, count, lanes) as key:
-                self._prefetch(k, at, first + key)
-                with loop(self.together) as i:
-                    vector = self._scores(k, {**at, heads.head: head + i}, first + key, count - key)
-                    scores.store(i * _CHUNK + key, vector)
+            with lang.when(task == k.begin), loop(count) as key:
+                _prefetch(heads.row(k, heads.k, at, first + key), heads.depth)
+            with loop(0, count, lanes) as key, loop(self.together) as i:
+                with loop(i, lanes, self.together) as j:
+                    _prefetch(heads.row(k, heads.v, at, first + key + j), heads.width)
+                vector = self._scores(k, {**at, heads.head: head + i}, first + key, count - key)
+                scores.store(i * _CHUNK + key, vector)
             with loop(self.together) as i:
                 self._weigh(scores + i * _CHUNK, count, partial + i * next_head + self.largest_at)
-            self._sum(k, heads.row(k, heads.v, at, first), scores, count, partial, next_head)
+            self._sum(k, at, first, scores, count, partial, next_head)
         return sizes.product(shape)
-
-    def _prefetch(self, k: Kernel, at: Bindings, key: Index) -> None:
-        """The values of a vector of keys arrive while those are scored, and so do later keys."""
-        heads = self.heads
-        with loop(self.lanes) as i:
-            for view, row in (heads.v, key + i), (heads.k, key + i + 2 * self.lanes):
-                for column in range(0, sizes.as_int(view.shape[-1]), _LINE):
-                    heads.row(k, view, at, row).prefetch(column, level=2)
 
     def _scores(self, k: Kernel, at: Bindings, key: Index, count: Index) -> Val:
         """Of a vector of keys. Lanes from `count` on read the last key again, and count for nothing."""
         heads, lanes, query = self.heads, self.lanes, at[self.heads.query]
         q, first = heads.row(k, heads.q, at, query), heads.row(k, heads.k, at, key)
-        rows = [first + lang.minimum(i, count - 1) * k.size(heads.k.strides[-2]) for i in range(lanes)]
-        dots = [register(0.0, F32, lanes) for _ in rows]
+        stride, products = k.size(heads.k.strides[-2]), register(0.0, F32, lanes)
 
-        def add(start: Index, counts: list[int]) -> None:
-            factor = q.load(start, lanes, counts[0])
-            for dot, row in zip(dots, rows, strict=True):
-                dot.set(fma(factor, row.load(start, lanes, counts[0]), dot.get()))
+        def multiply(rows: list[Ptr]) -> None:
+            dots = [register(0.0, F32, lanes) for _ in rows]
 
-        in_vectors(heads.depth, lanes, 1, add)
-        (scores,) = lane_sums([dot.get() for dot in dots], lanes)
+            def add(start: Index, counts: list[int]) -> None:
+                factors = [q.load(start + j * lanes, lanes, n) for j, n in enumerate(counts)]
+                for dot, row in zip(dots, rows, strict=True):
+                    for j, (factor, n) in enumerate(zip(factors, counts, strict=True)):
+                        dot.set(fma(factor, row.load(start + j * lanes, lanes, n), dot.get()))
+
+            in_vectors(heads.depth, lanes, self.vectors, add)
+            products.set(*lane_sums([dot.get() for dot in dots], lanes))
+
+        with lang.when(count >= lanes):
+            multiply([first.pinned() + i * stride for i in range(lanes)])
+        with lang.otherwise():
+            multiply([first + lang.minimum(i, count - 1) * stride for i in range(lanes)])
+        scores = products.get()
         scores = heads.adjusted(scores, lambda view: heads.along_keys(k, view, at, query, key, count))
         return lang.where(lang.first_lanes(count, lanes), scores, _NOTHING)
 
@@ -102,12 +109,25 @@ class FewQueries:
             total.set(total.get() + weights)
         summary[0], summary[1] = largest, lang.reduce(total.get())
 
-    def _sum(self, k: Kernel, v: Ptr, weights: Ptr, count: Index, partial: Ptr, next_head: Index) -> None:
-        lanes, stride = self.lanes, k.size(self.heads.v.strides[-2])
+    def _sum(
+        self,
+        k: Kernel,
+        at: Bindings,
+        first: Index,
+        weights: Ptr,
+        count: Index,
+        partial: Ptr,
+        next_head: Index,
+    ) -> None:
+        heads, lanes = self.heads, self.lanes
+        v, stride = heads.row(k, heads.v, at, first), k.size(heads.v.strides[-2])
 
         def add(start: Index, counts: list[int]) -> None:
             sums = [[register(0.0, F32, lanes) for _ in counts] for _ in range(self.together)]
             with loop(count) as key:
+                _prefetch(
+                    heads.row(k, heads.k, at, first + count + key) + start, min(sum(counts), heads.depth)
+                )
                 row = [v.load(key * stride + start + j * lanes, lanes, n) for j, n in enumerate(counts)]
                 for i, totals in enumerate(sums):
                     weight = lang.splat(weights[i * _CHUNK + key], lanes)
@@ -117,7 +137,7 @@ class FewQueries:
                 for j, total in enumerate(totals):
                     partial.store(i * next_head + start + j * lanes, total.get())
 
-        in_vectors(self.heads.width, lanes, self.vectors, add)
+        in_vectors(heads.width, lanes, self.vectors, add)
 
     def emit_join(self, k: Kernel) -> Size:
         """Returns the number of tasks."""
@@ -146,3 +166,8 @@ class FewQueries:
 
             in_vectors(heads.width, lanes, self.vectors, join)
         return sizes.product(self.rows)
+
+
+def _prefetch(row: Ptr, length: int) -> None:
+    for column in range(0, length, _LINE):
+        row.prefetch(column)

@@ -7,13 +7,21 @@ from dataclasses import replace
 
 from oarlock.backends.cpu.attention.few_queries import FewQueries
 from oarlock.backends.cpu.attention.many_queries import ManyQueries
-from oarlock.backends.cpu.attention.op import Heads
+from oarlock.backends.cpu.attention.op import Attention, Heads
 from oarlock.backends.cpu.dense import flushing
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import F32, Size, sizes
 from oarlock.program import Launch, Work
+
+
+def is_decoding(site: Site) -> bool:
+    """Whether an open number of queries attends to other keys than its own. That number is then often 1."""
+    if not (site.anchor and isinstance(site.anchor.op, Attention)):
+        return False
+    queries, keys = (x.shape[-2] for x in site.operands[:2])
+    return not isinstance(queries, int) and queries != keys
 
 
 def launches(site: Site, isa: Isa) -> Iterator[Launch]:
@@ -24,8 +32,8 @@ def launches(site: Site, isa: Isa) -> Iterator[Launch]:
         return k.launch(tasks * share, work)
 
     heads = Heads(site)
-    # An open sequence that attends to itself is seldom short. A floor needs the largest score of all.
-    may_be_few = (isinstance(heads.queries, int) or heads.queries != heads.keys) and heads.op.floor is None
+    # A floor needs the largest score of all before any weight.
+    may_be_few = (isinstance(heads.queries, int) or is_decoding(site)) and heads.op.floor is None
     are_many = sizes.one_if_positive(heads.queries - isa.lanes(F32) // 2) if may_be_few else 1
     if are_many != 0:
         work = site.work("blocks of queries", heads.op.flops)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from oarlock.backends.cpu.gemm.matmul import PackedMatMul
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.strips.chains import Chain, Links
 from oarlock.backends.cpu.strips.layers import Layer, Reach
@@ -24,7 +25,9 @@ _WARM_UPS = 4  # for each image, by workers that begin in the middle of it
 _SHORTEST_SPAN = 16  # with fewer, too many register tiles are partly empty
 
 
-def group_into_chains(sites: Sequence[Site], outputs: Sequence[View], isa: Isa) -> Iterator[Site | Chain]:
+def group_into_chains(
+    sites: Sequence[Site], outputs: Sequence[View], isa: Isa, takes_products: bool = True
+) -> Iterator[Site | Chain]:
     """The sites in order, with the runs that gain most replaced by chains."""
     users: dict[Buffer, set[int]] = defaultdict(set)
     for position, site in enumerate(sites):
@@ -38,6 +41,8 @@ def group_into_chains(sites: Sequence[Site], outputs: Sequence[View], isa: Isa) 
     for first in reversed(range(len(sites))):
         best[first] = (best[first + 1][0], None)
         for chain in _chains_from(sites, first, users, isa):
+            if not takes_products and any(isinstance(layer.op, PackedMatMul) for layer in chain.layers):
+                break
             saved = _cycles_saved(chain, isa) + best[first + len(chain.layers)][0]
             if saved > best[first][0]:
                 best[first] = (saved, chain)
