@@ -73,19 +73,21 @@ def new_linker() -> Any:
 class Library:
     """An object file linked into this process. Its code is freed with this handle.
 
-    Its external calls go to `imports` (name -> address), or else to the process's own symbols.
+    Its external calls go to `imports`, or else to the process's own symbols. An import is an address, or a
+    library that exports the name, which then lasts as long as this one.
     """
 
     def __init__(
         self,
         code: bytes,
         exports: Iterable[str],
-        imports: Mapping[str, int] | None = None,
+        imports: Mapping[str, int | Library] | None = None,
         linker: Any = None,
     ) -> None:
         builder = binding.JITLibraryBuilder().add_object_img(code)
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
+        self._imports = imports or {}
+        for name, source in self._imports.items():
+            builder.import_symbol(name, source[name] if isinstance(source, Library) else source)
         for name in exports:
             builder.export_symbol(name)
         linker = linker or new_linker()

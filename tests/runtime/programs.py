@@ -47,5 +47,6 @@ def runner(program):
     with Assembler(host_isa()) as assembler:
         for step in program.steps:
             assembler.submit(step.code)
-        variant = on_cpu(Compiled(program, assembler.finish(), ("x",), ("y",), {}, ()), None)
+        objects, routines = assembler.finish()
+    variant = on_cpu(Compiled(program, objects, ("x",), ("y",), {}, (), routines=routines), None)
     return lambda x, timings=None: variant.run([np.asarray(x)], timings)[0]

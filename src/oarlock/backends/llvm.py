@@ -17,7 +17,7 @@ import llvmlite
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
-from oarlock.lang import Target
+from oarlock.lang import Target, split_modules
 from oarlock.linker import gate
 
 VERSION: str = llvmlite.__version__
@@ -121,5 +121,6 @@ def undefined_symbols(code: bytes) -> set[str]:
 
 
 def assembly(text: str, target: Target) -> str:
-    """The assembly listing for a module's text; for a GPU, its PTX."""
-    return Job(text, target, as_object=False).result().decode()
+    """The assembly listing for a module's text and its routines; for a GPU, its PTX."""
+    own, routines = split_modules(text)
+    return "".join(Job(part, target, as_object=False).result().decode() for part in (own, *routines.values()))

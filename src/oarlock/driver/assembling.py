@@ -14,6 +14,7 @@ from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver import disk_cache
 from oarlock.ir import Array
+from oarlock.lang import split_modules
 from oarlock.machine import limits
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ class Assembler:
 
     def __init__(self, isa: Isa, may_cache: bool = True) -> None:
         self._isa, self._may_cache = isa, may_cache  # a kernel may hold a model's scalars
+        self._kernels: dict[str, str] = {}  # the text of each, without its routines
+        self._routines: dict[str, str] = {}  # by symbol
         self._keys: dict[str, str] = {}  # of each text in the disk cache
         self._objects: dict[str, Array] = {}
         self._missed = 0
@@ -50,7 +53,14 @@ class Assembler:
             pass
         self._dismiss_helpers()
 
-    def submit(self, text: str) -> None:
+    def submit(self, kernel: str) -> None:
+        own, routines = split_modules(kernel)
+        self._kernels[kernel] = own
+        self._routines |= routines
+        for text in (*routines.values(), own):
+            self._submit_module(text)
+
+    def _submit_module(self, text: str) -> None:
         if text in self._keys:
             return
         self._keys[text] = disk_cache.key(text, repr(self._isa), llvm.VERSION)
@@ -65,8 +75,8 @@ class Assembler:
                 self._helpers.append(helper)
         self._catch_up(_MOST_WAITING, lambda: None)
 
-    def finish(self, progress: Progress | None = None) -> dict[str, Array]:
-        """Joins in the work, and returns the object code of each text in the order of submission."""
+    def finish(self, progress: Progress | None = None) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Joins in the work. Returns the object code of kernels by text, and of routines by symbol."""
 
         def report() -> None:
             if progress and self._missed:
@@ -76,7 +86,11 @@ class Assembler:
         self._dismiss_helpers()
         self._catch_up(0, report)
         report()
-        return {text: self._objects[text] for text in self._keys}
+        kernels, routines = (
+            {key: self._objects[text] for key, text in texts.items()}
+            for texts in (self._kernels, self._routines)
+        )
+        return kernels, routines
 
     def _catch_up(self, most_waiting: int, report: Callable[[], None]) -> None:
         """Keeps what the helpers have generated, and generates code itself while more than so many wait."""

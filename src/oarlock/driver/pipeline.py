@@ -147,7 +147,7 @@ def _compile(
         return Compiled(lower(graph, options), {}, *interface)
     with Assembler(isa_of(options), may_cache=not source.is_secret) as assembler:
         program = lower(graph, options, lambda launch: assembler.submit(launch.code))
-        objects = assembler.finish(progress)
+        objects, routines = assembler.finish(progress)
     names = {text: f"kernel {index}" for index, text in enumerate(objects)}
     program = program.with_launches(lambda launch: replace(launch, code=names[launch.code]))
-    return Compiled(program, {names[text]: objects[text] for text in objects}, *interface)
+    return Compiled(program, {names[text]: objects[text] for text in objects}, *interface, routines=routines)

@@ -21,7 +21,8 @@ from oarlock.lang.emitter import at_entry, target
 from oarlock.lang.integers import dot_integers, map_bytes
 from oarlock.lang.memory import Ptr, fence, pointer_at, select_pointer, stack_array, table
 from oarlock.lang.modes import float_mode
-from oarlock.lang.module import Module
+from oarlock.lang.module import Module, split_modules
+from oarlock.lang.routines import routine
 from oarlock.lang.types import (
     Pointer,
     Target,
@@ -110,10 +111,12 @@ __all__ = [
     "reduce",
     "register",
     "ret",
+    "routine",
     "select_pointer",
     "shuffle",
     "spin_hint",
     "splat",
+    "split_modules",
     "stack_array",
     "table",
     "take_lanes",

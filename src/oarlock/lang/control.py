@@ -199,10 +199,15 @@ def _jump(condition: Val, taken: str, not_taken: str) -> str:
 
 
 @contextmanager
-def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Index]:
+def loop(
+    start: Index, stop: Index | None = None, step: Index = 1, *, is_hot: bool = False
+) -> Iterator[Index]:
     """Runs the body for each index of range(start, stop, step). A run-time step is positive.
 
     The index is an int64 unless the bounds are narrower. One known trip gives `start` itself.
+
+    Only if it `is_hot` may a CPU's code generator turn the index's multiples into running pointers. That
+    search, loop strength reduction, would take a third of its time, and gains nothing in most loops.
     """
     if stop is None:
         start, stop = 0, start
@@ -222,6 +227,8 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[I
     index = first.renamed(emitter.fresh("%i"), emitter.depth)
     yield index
     following = index.renamed(*emitter.effect(f"add nsw {index.typed}, {stride.name}"))
+    if not is_hot and emitter.target.arch != "ptx":
+        following = index.renamed(*emitter.effect(f"freeze {following.typed}"))
     _write_loop(
         enter,
         following > limit if descends else following < limit,

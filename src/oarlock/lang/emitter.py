@@ -40,9 +40,10 @@ class Scope:
 class Emitter:
     """Collects the instructions of one function."""
 
-    def __init__(self, target: Target, declarations: dict[str, str]) -> None:
+    def __init__(self, target: Target, declarations: dict[str, str], routines: dict[str, str]) -> None:
         self.target = target
         self.declarations = declarations  # symbol -> its line, shared by the whole module
+        self.routines = routines  # symbol -> the text of its module, likewise
         self.prologue: list[str] = []
         self.scopes = [Scope("entry", "entry")]
         self.numbered: dict[str, Name] = {}

@@ -15,6 +15,7 @@ from oarlock.lang.values import Val
 
 # Without these, LLVM may split 512-bit vectors in two on processors tuned for 256 bits.
 _X86_ATTRIBUTES = '"prefer-vector-width"="512" "min-legal-vector-width"="512"'
+_ROUTINE = "; routine "
 
 
 class Module:
@@ -24,6 +25,7 @@ class Module:
         self.target = target
         self._declarations: dict[str, str] = {}
         self._definitions: dict[str, str] = {}
+        self._routines: dict[str, str] = {}
 
     @contextmanager
     def function(
@@ -44,7 +46,7 @@ class Module:
             else Val(f"%a{n}", 0, np.dtype(kind))
             for n, kind in enumerate(parameters)
         ]
-        emitter = Emitter(self.target, self._declarations)
+        emitter = Emitter(self.target, self._declarations, self._routines)
         token = EMITTER.set(emitter)
         try:
             yield arguments
@@ -60,7 +62,14 @@ class Module:
         self._definitions[f"@{name}"] = "\n".join(lines)
 
     def text(self) -> str:
-        """The module as LLVM IR."""
+        """The module as LLVM IR, and after it the module of each routine that it calls."""
         declared = [line for key, line in self._declarations.items() if key not in self._definitions]
         head = f'target triple = "{self.target.triple}"'
-        return "\n".join([head, *self._definitions.values(), *declared, ""])
+        routines = (f"{_ROUTINE}{symbol}\n{text}" for symbol, text in self._routines.items())
+        return "".join(["\n".join([head, *self._definitions.values(), *declared, ""]), *routines])
+
+
+def split_modules(text: str) -> tuple[str, dict[str, str]]:
+    """What `Module.text` joins: the module's own text, and each routine's by its symbol."""
+    own, *routines = text.split(_ROUTINE)
+    return own, {symbol: rest for symbol, _, rest in (routine.partition("\n") for routine in routines)}

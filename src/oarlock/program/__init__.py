@@ -81,6 +81,7 @@ class Launch:
     """One kernel, run on `tasks` independent pieces of work that the workers share out.
 
     `code` is an LLVM module that holds nothing of the model but constants, so equal kernels have equal text.
+    The modules of the routines that it calls follow it.
     Every buffer that the kernel touches, apart from the private ones in its scratch, is among `arguments`.
     """
 
@@ -238,3 +239,5 @@ class Compiled:
     metadata: dict[str, str]
     state: tuple[Array, ...]
     signature: Signature | None = None
+    #: The object code that kernels call, by its symbol.
+    routines: dict[str, Array] = field(default_factory=dict)

@@ -34,7 +34,7 @@ class CpuVariant:
         self.compiled, self._evaluator, self._call = compiled, evaluator, evaluator.call
         self._table = table = self._make_table()
         self._words, self._registers = array("q", table.code.words), array("q", table.code.registers)
-        self._kernels = linking.link(compiled.objects)
+        self._kernels = linking.link(compiled.objects, compiled.routines)
         self._constants = [*map(self._keep, table.constants.values())]
         for register, constant in zip(table.constants, self._constants, strict=True):
             self._registers[register] = address_of(constant)
