@@ -35,10 +35,10 @@ def split_index(k: Kernel, position: Index, shape: Shape) -> list[Index]:
 
 
 @contextmanager
-def whole_vectors(length: int, lanes: int) -> Iterator[Index]:
+def whole_vectors(length: Index, lanes: int) -> Iterator[Index]:
     """A loop over the starts of vectors that cover `length`. The last overlaps the one before it."""
     with lang.loop(0, length, lanes) as start:
-        yield lang.minimum(start, max(length - lanes, 0))
+        yield lang.minimum(start, lang.maximum(length - lanes, 0))
 
 
 def is_inside(k: Kernel, bounds: Sequence[Bound], bindings: Bindings) -> Val | bool:

@@ -103,7 +103,7 @@ class DepthwiseConv(Dense):
         reach = (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
 
         def accumulate(sums: Sequence[Register[Val]], at: Bindings, is_present: Presence) -> None:
-            with loop(k.size(line.limit)) as t, when(is_inside(k, bounds, {**at, line: t})):
+            with loop(k.size(line.limit), is_hot=True) as t, when(is_inside(k, bounds, {**at, line: t})):
                 pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
                 taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
                 weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]

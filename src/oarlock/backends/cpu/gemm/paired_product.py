@@ -13,14 +13,15 @@ from oarlock import lang
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
 from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.product import Piece, Product
-from oarlock.backends.cpu.gemm.tile import Lookahead, Sums
 from oarlock.backends.cpu.indices import Bindings, counter, is_inside, whole_vectors
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import memo
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import F32, sizes
+from oarlock.ir import F32, I64, sizes
 from oarlock.lang import Index, Ptr, Val, any_lane, loop, select_pointer, when
 from oarlock.program import Buffer
+
+_LEAST_CALLED_DEPTH = 64  # a call adds a twentieth to a tile half as deep
 
 
 def emitter_for(k: Kernel, site: Site, c: Contraction) -> Product:
@@ -63,7 +64,13 @@ class PairedProduct(Product):
             if not is_contiguous:
                 with loop(self.first_row, end) as row, loop(k.size(segment.limit)) as tap:
                     self._gather({**bindings, c.row: row, segment: tap})
-            tile.balance(end - self.first_row, source, gains, k.pointer(self.block), k.pointer(self.masses))
+            sources, count = lang.stack_array(I64, tile.lanes), end - self.first_row
+            with loop(0, count, tile.lanes) as first:
+                some = lang.as_val(lang.minimum(count - first, tile.lanes))
+                with loop(some) as i:
+                    sources[i] = source(first + i).address()
+                rows = k.pointer(self.block) + first * tile.row_size
+                tile.balance(some, sources, gains, rows, k.pointer(self.masses) + first)
 
     def _gather(self, at: Bindings) -> None:
         """Copies one segment of a row to its place in the block."""
@@ -85,16 +92,23 @@ class PairedProduct(Product):
         with when(any_lane(is_even & exists)):
             super()._tile(at, piece, rows, spilled)
         with when(any_lane(~is_even & exists)):
-            sums = tile.start(tile.rows)
-            tile.multiply_rows(
-                sums, self._row(at).pinned(), piece.weights.pinned(), piece.ahead, in_pairs=False
-            )
-            for i, row in enumerate(sums):
-                with when(~lang.extract(is_even, i)):
-                    tile.spill([row], spilled + i * tile.span)
+            tile.multiply_plainly(lang.lane_bits(~is_even), self._row(at), piece.weights, spilled)
 
-    def _accumulate(self, sums: Sums, at: Bindings, b: Ptr, ahead: list[Lookahead]) -> None:
-        self.tile.multiply_rows(sums, self._row(at).pinned(), b.pinned(), ahead, in_pairs=True)
+    def _multiply(
+        self,
+        at: Bindings,
+        piece: Piece,
+        spilled: Ptr,
+        height: int,
+        skipped: Index = 0,
+        interior: Reading | None = None,
+    ) -> None:
+        assert piece.bias and skipped == 0 and not interior
+        stream = piece.ahead[0].lend(self.tile.steps) if piece.ahead else ()
+        multiply = PairedTile.multiply_rows
+        if self.tile.depth >= _LEAST_CALLED_DEPTH:
+            multiply = lang.routine(multiply)
+        multiply(self.tile, height, self._row(at), piece.weights, piece.bias, spilled, *stream)
 
     def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
         totals, table = self.tile.load_row(spilled), self._weights(1, at, panel)

@@ -16,13 +16,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.gemm.balancing import Balance, column_blocks, used_terms
-from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile, halves
+from oarlock.backends.cpu.gemm.tile import Lookahead, Tile, halves
 from oarlock.backends.cpu.isa import Isa
 from oarlock.ir import F32, Array, Constant, DType, Size, Value
 from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
@@ -135,34 +137,32 @@ class PairedTile(Tile):
         in_parallel(fill, column_blocks(weights, self.width))
         return panels.reshape(*panels.shape[:-2], -1), starts, used
 
-    def balance(
-        self, count: Index, source: Callable[[Index], Ptr], gains: Ptr, rows: Ptr, masses: Ptr
-    ) -> None:
-        """Row i = source(i) * gains, scaled to a size near 1. After its terms comes what undoes that.
+    @lang.routine
+    def balance(self, count: Val, sources: Ptr, gains: Ptr, rows: Ptr, masses: Ptr) -> None:
+        """Row i = the one at sources[i] * gains, scaled to a size near 1, for at most `lanes` rows.
 
-        A row's size is the geometric mean of its largest and its average magnitude, which cannot overflow.
+        After a row's terms comes what undoes that. Its size is the geometric mean of its largest and its
+        average magnitude, which cannot overflow.
         """
         sums, peaks, products = (_Totals(dtype, self.lanes) for dtype in (F32, u32, F32))
         scales, inverses = (lang.stack_array(F32, self.lanes) for _ in range(2))
-        with loop(0, count, self.lanes) as first:
-            some = lang.minimum(count - first, self.lanes)
-            with loop(some) as i:
-                sums[i], peaks[i] = self._magnitudes(source(first + i), gains)
-            # The bits of a float are nearly its logarithm.
-            peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
-            size = ((peak_bits >> 1) + (bitcast(abs(mean), u32) >> 1)) & _EXPONENT_BITS
-            scaling = lang.clamp(size, _ONE_BITS - _MOST_SCALING_BITS, _ONE_BITS + _MOST_SCALING_BITS)
-            scales.store(0, bitcast(2 * _ONE_BITS - scaling, F32))
-            inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, scaling), F32))  # zeros give exactly zero
-            with loop(some) as i:
-                row = rows + (first + i) * self.row_size
-                products[i], sums[i] = self._scale(source(first + i), gains, scales[i], row)
-            balanced_mass = lang.where(size == scaling, sums.combined(operator.add), 0)
-            masses.store(first, lang.where(peak_bits == 0, np.inf, balanced_mass))
-            scales.store(0, products.combined(operator.add))
-            with loop(some) as i:
-                end = rows + ((first + i) * self.row_size + self._terms_size)
-                end[0], end[1] = scales[i], inverses[i]
+        with loop(count) as i:
+            sums[i], peaks[i] = self._magnitudes(lang.pointer_at(sources[i], F32), gains)
+        # The bits of a float are nearly its logarithm.
+        peak_bits, mean = peaks.combined(lang.maximum), sums.combined(operator.add) * (1 / self.depth)
+        size = ((peak_bits >> 1) + (bitcast(abs(mean), u32) >> 1)) & _EXPONENT_BITS
+        scaling = lang.clamp(size, _ONE_BITS - _MOST_SCALING_BITS, _ONE_BITS + _MOST_SCALING_BITS)
+        scales.store(0, bitcast(2 * _ONE_BITS - scaling, F32))
+        inverses.store(0, bitcast(lang.where(peak_bits == 0, 0, scaling), F32))  # zeros give exactly zero
+        with loop(count) as i:
+            source, row = lang.pointer_at(sources[i], F32), rows + i * self.row_size
+            products[i], sums[i] = self._scale(source, gains, scales[i], row)
+        balanced_mass = lang.where(size == scaling, sums.combined(operator.add), 0)
+        masses.store(0, lang.where(peak_bits == 0, np.inf, balanced_mass))
+        scales.store(0, products.combined(operator.add))
+        with loop(count) as i:
+            end = rows + (i * self.row_size + self._terms_size)
+            end[0], end[1] = scales[i], inverses[i]
 
     def _magnitudes(self, source: Ptr, gains: Ptr) -> tuple[Val, Val]:
         """In each lane, the sum of a row's magnitudes, and the bits of the largest."""
@@ -206,29 +206,63 @@ class PairedTile(Tile):
     def least_mass(self, table: Ptr) -> Val:
         return table[3 * self.span]
 
-    def multiply_rows(
-        self, sums: Sums, rows: Ptr, b: Ptr, ahead: Sequence[Lookahead], in_pairs: bool
-    ) -> None:
-        """Accumulates the products of the balanced `rows` with the panel at `b`."""
-        with loop(self.steps) as step:
-            a = (rows + (step + 2 * (step & -self.lanes))).pinned()
-            if in_pairs:
-                b0, b1 = (self.load_row(b + (3 * step + part) * self.span) for part in (0, 1))
-                for i, row in enumerate(sums):
-                    a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
-                    for j, total in enumerate(row):
-                        total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
-            for part in range(2 if in_pairs else 0, 3):
-                terms = [a + (i * self.row_size + part * self.lanes) for i in range(len(sums))]
-                self.multiply(sums, terms, 1, b + (3 * step + part) * self.span, 1)
-            for stream in ahead:
-                stream.advance()
+    def multiply_rows(self, height: int, rows: Ptr, b: Ptr, starts: Ptr, spilled: Ptr, *stream: Any) -> None:
+        """Spills `starts` plus the paired products of `height` balanced `rows` with the panel at `b`.
+
+        A `stream` is what a `Lookahead` lends.
+        """
+        sums, ahead = self.start(height, starts), Lookahead(*stream) if stream else None
+        with _each_step(self, self.steps, rows, b) as (a, b):
+            b0, b1 = self.load_row(b), self.load_row(b + self.span)
+            for i, row in enumerate(sums):
+                a0, a1 = a[i * self.row_size], a[i * self.row_size + self.lanes]
+                for j, total in enumerate(row):
+                    total.set(fma(a0 + b1[j], a1 + b0[j], total.get()))
+            thirds = [a + (i * self.row_size + 2 * self.lanes) for i in range(height)]
+            self.multiply(sums, thirds, 1, b + 2 * self.span, 1)
+            if ahead:
+                ahead.advance()
+        self.spill(sums, spilled)
+
+    def multiply_plainly(self, which: Val, rows: Ptr, b: Ptr, spilled: Ptr) -> None:
+        """Likewise from zero and without pairs, for the rows whose bit is set in `which`."""
+        plain = Tile(self.rows, self.vectors, self.lanes, 1, F32)
+        _multiply_plainly(plain, lang.as_val(self.steps), lang.as_val(self.row_size), rows, b, which, spilled)
 
     def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr, in_pairs: Val) -> list[Val]:
         """The true sums plus bias, from a balanced row's totals with the panel that `table` describes."""
         own, inverse = lang.where(in_pairs, row[self._terms_size], 0), row[self._terms_size + 1]
         scales, biases = self.load_row(table + self.span), self.load_row(table + 2 * self.span)
         return [fma(total - own, scale * inverse, bias) for total, scale, bias in zip(totals, scales, biases)]
+
+
+@lang.routine
+def _multiply_plainly(
+    tile: Tile, steps: Val, row_size: Val, rows: Ptr, b: Ptr, which: Val, spilled: Ptr
+) -> None:
+    """It is seldom needed, so one routine serves all depths."""
+    sums = tile.start(tile.rows)
+    with _each_step(tile, steps, rows, b) as (a, b):
+        for part in range(3):
+            terms = [a + part * tile.lanes + i * row_size for i in range(tile.rows)]
+            tile.multiply(sums, terms, 1, b + part * tile.span, 1)
+    for i, row in enumerate(sums):
+        with lang.when(which & (1 << i) != 0):
+            tile.spill([row], spilled + i * tile.span)
+
+
+@contextmanager
+def _each_step(tile: Tile, steps: Index, rows: Ptr, b: Ptr) -> Iterator[tuple[Ptr, Ptr]]:
+    """A loop that gives a step's first term in the first row, and in the panel.
+
+    It tests at its end: a way round it would have LLVM copy every sum on every step.
+    """
+    step, panel = register(0), register(b)
+    with lang.forever():
+        yield (rows + (step.get() + 2 * (step.get() & -tile.lanes))).pinned(), panel.get()
+        step.set(step.get() + 1)
+        panel.set(panel.get() + 3 * tile.span)
+        lang.break_if(step.get() == steps)
 
 
 def _greatest(*magnitudes: Val) -> Val:

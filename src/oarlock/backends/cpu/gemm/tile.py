@@ -171,7 +171,7 @@ class Tile:
             for k in range(steps):
                 accumulate(k)
             return
-        with loop(steps) as index:
+        with loop(steps, is_hot=True) as index:
             accumulate(index)
             for stream in ahead:
                 stream.advance()
@@ -235,3 +235,9 @@ class Lookahead:
     def advance(self) -> None:
         self._at.get().prefetch(level=2)
         self._at.set(self._at.get() + self._pace_bytes)
+
+    def lend(self, steps: Index) -> tuple[Ptr, Val]:
+        """The start and pace for a routine that takes over the next `steps`."""
+        start = self._at.get()
+        self._at.set(start + steps * self._pace_bytes)
+        return start, lang.as_val(self._pace_bytes)

@@ -42,7 +42,7 @@ def emit_tiles(scope: VectorScope, store: Store, choice: Vectorization, box: Box
         columns, rows = taken(lane, i), taken(across, j)
         corner = scope.inner({lane: i, across: j})
         tiles = {load: _turned_tile(corner, load, lane, columns, rows, n) for load in choice.transposed}
-        with lang.loop(rows) as row:
+        with lang.loop(rows, is_hot=True) as row:
             line = scope.inner({across: j + row})
 
             def write(first: Index, lanes: int, count: Index | None) -> None:

@@ -103,7 +103,7 @@ class VectorScope(Scope):
             elif (i := rest[0]) is lane:
                 divisor = known_divisor(i.limit) if is_aligned or i not in box else 1
                 for stretch in scope.stretches(*scope._range(i, box), registers, divisor):
-                    with lang.loop(stretch.begin, stretch.end, stretch.lanes) as first:
+                    with lang.loop(stretch.begin, stretch.end, stretch.lanes, is_hot=True) as first:
                         emit(scope._vector_at(i, stretch, first), rest[1:])
             else:
                 with scope.looping([i], box) as inner:

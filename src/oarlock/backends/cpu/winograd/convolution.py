@@ -8,8 +8,6 @@ from __future__ import annotations
 import math
 import operator
 
-import numpy as np
-
 from oarlock import lang
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile
@@ -19,7 +17,7 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import Blocks, Tasks, memo
 from oarlock.backends.cpu.winograd import evenness
-from oarlock.backends.cpu.winograd.patches import PatchEmitter, Patches
+from oarlock.backends.cpu.winograd.patches import PatchEmitter, Patches, transform_input
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import BOOL, F32, Size, TensorType, Value, sizes
 from oarlock.lang import Index, Ptr, loop, when
@@ -126,11 +124,12 @@ class _Emitter:
     def _transform_inputs(self, at: Bindings, count: Index) -> None:
         k, emitter = self.k, self.emitter
         gains = k.pointer(self.gains.buffer) + k.index(self.gains.address([emitter.branch, 0]), at)
+        shape, depth = (emitter.patches.outputs, self.g.taps, emitter.lanes), lang.as_val(self.g.depth)
         with loop(count) as i:
             here = {**at, emitter.patch: at[emitter.patch] + i}
-            pixels = [emitter.pixel(here, point) for point in np.ndindex(emitter.patches.points)]
-            emitter.transform_input(pixels, self.data + i * self.data_row, self.data_stride)
-            self.is_even[i] = evenness.is_even(emitter, here, pixels, gains)
+            pixels, data = emitter.pixels(here), self.data + i * self.data_row
+            transform_input(*shape, depth, pixels, data, lang.as_val(self.data_stride))
+            evenness.judge(*shape, depth, pixels, gains, emitter.stored_outputs(here), self.is_even + i)
 
     def _panel(self, filters: View, at: Bindings, panel: Index, matrix: Index) -> Ptr:
         k, (branch_stride, matrix_stride, panel_stride) = self.k, map(self.k.size, filters.strides[:3])

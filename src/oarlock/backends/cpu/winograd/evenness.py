@@ -18,8 +18,8 @@ from oarlock import lang, ops
 from oarlock.backends.cpu.gemm.balancing import DEAD
 from oarlock.backends.cpu.gemm.tile import lane_sums
 from oarlock.backends.cpu.gemm.weights import precomputed
-from oarlock.backends.cpu.indices import Bindings, whole_vectors
-from oarlock.backends.cpu.winograd.patches import PatchEmitter, separable
+from oarlock.backends.cpu.indices import whole_vectors
+from oarlock.backends.cpu.winograd.patches import separable
 from oarlock.ir import F32, Value
 from oarlock.lang import Ptr, Val, any_lane, register
 from oarlock.lang.floats import sqrt
@@ -64,28 +64,42 @@ def channel_gains(filters: Value) -> Value | None:
     return precomputed(ops.squeeze(ops.where(suit, ops.maximum(gains, DEAD), np.nan), [1, 3]))
 
 
-def is_even(emitter: PatchEmitter, at: Bindings, pixels: Sequence[Ptr], gains: Ptr) -> Val:
-    """Of the patch with these pixels, in which each channel counts by its gain."""
-    patches, lanes, width = emitter.patches, emitter.lanes, emitter.patches.points[-1]
+@lang.routine
+def judge(
+    outputs: Sequence[int],
+    taps: Sequence[int],
+    lanes: int,
+    depth: Val,
+    pixels: Ptr,
+    gains: Ptr,
+    is_stored: Ptr,
+    is_even: Ptr,
+) -> None:
+    """Sets `is_even` for the patch whose pixels have those addresses. Each channel counts by its gain."""
+    points = [m + r - 1 for m, r in zip(outputs, taps, strict=True)]
+    count, width = math.prod(points), points[-1]
     squares = [register(0.0, F32, lanes) for _ in range(width)]
-    magnitudes = [register(0.0, F32, lanes) for _ in pixels]
-    for line in range(0, len(pixels), width):  # as many sums at a time as stay in registers
-        with whole_vectors(emitter.g.depth, lanes) as c:
+    magnitudes = lang.stack_array(F32, count * lanes)
+    with lang.loop(0, count, width) as line:  # as many sums at a time as stay in registers
+        sources = [lang.pointer_at(pixels[line + i], F32) for i in range(width)]
+        sums = [register(0.0, F32, lanes) for _ in sources]
+        with whole_vectors(depth, lanes) as c:
             gain = gains.load(c, lanes)
-            for pixel, magnitude, square in zip(pixels[line:], magnitudes[line:], squares):
-                term = pixel.load(c, lanes) * gain
+            for source, magnitude, square in zip(sources, sums, squares, strict=True):
+                term = source.load(c, lanes) * gain
                 magnitude.set(magnitude.get() + abs(term))
                 square.set(lang.fma(term, term, square.get()))
+        for i, magnitude in enumerate(sums):
+            magnitudes.store((line + i) * lanes, magnitude.get())
     root = sqrt(lang.reduce(functools.reduce(operator.add, (square.get() for square in squares))))
 
-    bands = [np.tri(m, n, n - m) - np.tri(m, n, -1) for m, n in zip(patches.outputs, patches.points)]
-    windows = list(separable(bands, lambda i: magnitudes[i].get()))
-    least = (root + _UNDERFLOW) * (_LEAST_SHARE * math.prod(emitter.g.taps) / math.sqrt(len(pixels)))
+    bands = [np.tri(m, n, n - m) - np.tri(m, n, -1) for m, n in zip(outputs, points)]
+    windows = list(separable(bands, lambda i: magnitudes.load(i * lanes, lanes)))
+    least = (root + _UNDERFLOW) * (_LEAST_SHARE * math.prod(taps) / math.sqrt(count))
     falls_short = has_many = has_any = lang.const(False, lang.boolean, lanes)
     for i, totals in enumerate(lane_sums(windows, lanes)):
         exists = lang.first_lanes(len(windows) - i * lanes, lanes)
-        is_stored = emitter.is_stored(at, np.arange(i * lanes, (i + 1) * lanes) % len(windows))
-        falls_short |= exists & is_stored & (totals < least)
+        falls_short |= is_stored.load(i * lanes, lanes) & (totals < least)
         has_many |= exists & (totals > root * _ENOUGH_TERMS)
         has_any |= exists & (totals != 0)
-    return (any_lane(has_many) & ~any_lane(falls_short)) | ~any_lane(has_any)
+    is_even[0] = (any_lane(has_many) & ~any_lane(falls_short)) | ~any_lane(has_any)

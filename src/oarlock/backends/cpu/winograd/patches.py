@@ -18,7 +18,7 @@ from oarlock.backends.cpu.winograd import cook_toom
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import site_store, writer
-from oarlock.ir import F32, I64, Array, Shape, Size, Symbol, Value, sizes
+from oarlock.ir import BOOL, F32, I64, Array, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.lang import Index, Ptr, Val, loop, register, select_pointer, when
 from oarlock.program import Buffer
@@ -114,17 +114,27 @@ class PatchEmitter:
         is_present = is_inside(k, [(axis.input(*place), axis.inputs) for axis, *place in places], at)
         return select_pointer(is_present, corner + k.index(offset, at), lang.table(np.zeros(g.depth, F32)))
 
-    def is_stored(self, at: Bindings, outputs: Array) -> Val | bool:
-        """For each of some outputs of the patch, counted in row-major order, whether it is in the image."""
-        lines, steps = (lang.vector(n.tolist(), I64) for n in np.divmod(outputs, self.patches.outputs[-1]))
-        return is_inside(self.k, self.bounds, {**at, self.line: lines, self.step: steps})
+    def pixels(self, at: Bindings) -> Ptr:
+        """The address of each `pixel` of the patch, in row-major order."""
+        *outer, length = self.patches.points
+        addresses, row = lang.stack_array(I64, math.prod(outer) * length), counter("row", math.prod(outer))
+        with loop(math.prod(outer)) as i:
+            for j in range(length):
+                addresses[i * length + j] = self.pixel({**at, row: i}, (*digits(row, outer), j)).address()
+        return addresses
 
-    def transform_input(self, pointers: Sequence[Ptr], data: Ptr, point_stride: int) -> None:
-        """data[point * point_stride + channel] = B' x B, for the x with a pixel at each of `pointers`."""
-        with whole_vectors(self.g.depth, self.lanes) as c:
-            matrices = [transform.data for transform in self.patches.transforms]
-            for i, value in enumerate(separable(matrices, lambda i: pointers[i].load(c, self.lanes))):
-                data.store(i * point_stride + c, value)
+    def stored_outputs(self, at: Bindings) -> Ptr:
+        """For each output of the patch, in row-major order and whole vectors, whether it is in the image."""
+        count, lanes = math.prod(self.patches.outputs), self.lanes
+        flags = lang.stack_array(BOOL, count + lanes)
+        for first in range(0, count, lanes):
+            outputs = np.arange(first, first + lanes) % count
+            lines, steps = (
+                lang.vector(n.tolist(), I64) for n in np.divmod(outputs, self.patches.outputs[-1])
+            )
+            is_stored = is_inside(self.k, self.bounds, {**at, self.line: lines, self.step: steps})
+            flags.store(first, lang.first_lanes(count - first, lanes) & is_stored)
+        return flags
 
     def transform_output(
         self, at: Bindings, products: Ptr, point_stride: int, count: Index, is_even: Val
@@ -145,7 +155,7 @@ class PatchEmitter:
             load = partial(_along, lambda point: products.load(point * point_stride, lanes), n, i)
             for row, value in enumerate(separable(outer, load)):
                 halfway.store((row * n + i) * lanes, value)
-        with loop(lines) as line, when(is_inside(k, line_bounds, {**at, self.line: line})):
+        with loop(lines, is_hot=True) as line, when(is_inside(k, line_bounds, {**at, self.line: line})):
             values = [halfway.load((line * n + i) * lanes, lanes) for i in range(n)]
             sums = [register(value) for value in cook_toom.apply(last, values)]
             with when(~is_even):
@@ -181,6 +191,25 @@ class PatchEmitter:
             ),
             stream(store.buffer, k.index(store.address, own), output_stride),
         ]
+
+
+@lang.routine
+def transform_input(
+    outputs: Sequence[int],
+    taps: Sequence[int],
+    lanes: int,
+    depth: Val,
+    pixels: Ptr,
+    data: Ptr,
+    point_stride: Val,
+) -> None:
+    """data[point * point_stride + channel] = B' x B, for the x whose pixels have those addresses."""
+    matrices = [transform.data for transform in map(cook_toom.transform, outputs, taps)]
+    with whole_vectors(depth, lanes) as c:
+        place = data + c
+        for value in separable(matrices, lambda i: lang.pointer_at(pixels[i], F32).load(c, lanes)):
+            place.store(0, value)
+            place = (place + point_stride).pinned()
 
 
 def separable(matrices: Sequence[Array], load: Callable[[int], Val]) -> Iterator[Val]:
