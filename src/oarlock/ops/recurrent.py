@@ -27,11 +27,24 @@ class Recurrence:
     hidden_bias: Value  # [gates * hidden]
     reverse: bool = False
     lengths: Value | None = None  # [batch]
+    #: What multiplies by the input's weights and by the state's, if that is no plain product.
+    products: tuple[Callable[[Value], Value], Callable[[Value], Value]] | None = None
+
+    def from_state(self, h: Value) -> Value:
+        return (
+            self.products[1](h) + self.hidden_bias
+            if self.products
+            else _project(h, self.hidden, self.hidden_bias)
+        )
 
     def run(self, cell: Callable[..., Sequence[Value]], x: Value, state: Sequence[Value]) -> list[Value]:
         """Folds cell(projected input, *state) -> state over time. The first state is the output."""
         require(x.rank == 3, f"a recurrent layer takes [time, batch, features], not {x.type}")
-        projections = _project(x, self.input, self.input_bias)
+        projections = (
+            self.products[0](x) + self.input_bias
+            if self.products
+            else _project(x, self.input, self.input_bias)
+        )
 
         def step(*values: Value) -> Sequence[Value]:
             *before, projected = values
@@ -61,7 +74,7 @@ def _gates(x: Value, order: str, axis: int = -1) -> dict[str, Value]:
 
 def rnn(x: Value, layer: Recurrence, h: Value, activation: Activation = tanh) -> list[Value]:
     """h = activation(W x + R h). Returns [y, h]."""
-    return layer.run(lambda wx, h: [activation(wx + _project(h, layer.hidden, layer.hidden_bias))], x, [h])
+    return layer.run(lambda wx, h: [activation(wx + layer.from_state(h))], x, [h])
 
 
 def gru(
@@ -77,7 +90,7 @@ def gru(
     gate, squash = activations
 
     def cell(projected: Value, h: Value) -> list[Value]:
-        wx, rh = _gates(projected, order), _gates(_project(h, layer.hidden, layer.hidden_bias), order)
+        wx, rh = _gates(projected, order), _gates(layer.from_state(h), order)
         r, z = gate(wx["r"] + rh["r"]), gate(wx["z"] + rh["z"])
         if linear_before_reset:
             past = r * rh["n"]
@@ -106,7 +119,7 @@ def lstm(
     gate, squash, squash_cell = activations
 
     def cell(projected: Value, h: Value, c: Value) -> list[Value]:
-        sums = _gates(projected + _project(h, layer.hidden, layer.hidden_bias), order)
+        sums = _gates(projected + layer.from_state(h), order)
 
         def opening(name: str, c: Value) -> Value:
             if not peepholes:
