@@ -21,15 +21,15 @@ def parse(text, opset=21, domains=()):
     return onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]>\n{text}")
 
 
-def single_op(op, x, *constants, opset=21, outputs=1, open_axes=None, **attributes):
-    """The first operand is an input, whose sizes are unknown on `open_axes` (by default on all)."""
+def single_op(op, x, *constants, opset=21, outputs=1, open_axes=None, first=0, **attributes):
+    """x is an input, with unknown sizes on `open_axes` (by default on all). `first` constants precede it."""
     domain, _, op = op.rpartition(".")
     names = ["" if c is None else f"c{i}" for i, c in enumerate(constants)]
     stored = [numpy_helper.from_array(np.asarray(c), name) for name, c in zip(names, constants) if name]
     shape = [None if open_axes is None or axis in open_axes else n for axis, n in enumerate(x.shape)]
     declared = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), shape)
     results = [f"y{i}" for i in range(outputs)]
-    node = helper.make_node(op, ["x", *names], results, domain=domain, **attributes)
+    node = helper.make_node(op, [*names[:first], "x", *names[first:]], results, domain=domain, **attributes)
     graph = helper.make_graph(
         [node], op, [declared], map(helper.make_empty_tensor_value_info, results), stored
     )

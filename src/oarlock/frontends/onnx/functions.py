@@ -25,6 +25,11 @@ _NEWEST_OPSETS = {
     "ai.onnx.preview.training": 1,
     "com.microsoft": 1,
 }
+#: Ops of ONNX Runtime that the standard has taken over, with the values of the attributes that it dropped.
+_ADOPTED = {
+    "com.microsoft.CausalConvWithState": {"ndim": 1, "channels_last": 0, "state_window": 0},
+    "com.microsoft.LinearAttention": {"state_window": 0},
+}
 _MOST_NODES = 1_000_000  # with every function expanded
 _MOST_NESTING = 32
 _REFUSED_BODIES = {"SequenceMap"}  # it grows a sequence in a loop
@@ -55,7 +60,11 @@ def _check_opset(node: NodeProto, version: int) -> None:
 
 
 def _is_read(node: NodeProto, version: int) -> bool:
-    return registry.has(name_of(node), version) or bool(_schema_with_body(node, version))
+    return (
+        name_of(node) in _ADOPTED
+        or registry.has(name_of(node), version)
+        or bool(_schema_with_body(node, version))
+    )
 
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
@@ -134,6 +143,8 @@ def _schema_with_body(node: NodeProto, version: int) -> Schema | None:
 
 def standard_body(node: NodeProto, operands: Sequence[Value | None], opsets: Opsets) -> FunctionProto:
     """The standard's definition of `node` for these operands, with the defaults of its attributes."""
+    if name_of(node) in _ADOPTED:
+        node, opsets = _adopted(node), {**opsets, "": _NEWEST_OPSETS[""]}
     version = opsets[domain_of(node)]
     if not (schema := _schema_with_body(node, version)):
         raise Unsupported(f"Oarlock does not have the op {name_of(node)}")
@@ -162,6 +173,16 @@ def standard_body(node: NodeProto, operands: Sequence[Value | None], opsets: Ops
     return function
 
 
+def _adopted(node: NodeProto) -> NodeProto:
+    standard, dropped = helper.make_node(node.op_type, node.input, node.output), _ADOPTED[name_of(node)]
+    for attribute in node.attribute:
+        if attribute.name not in dropped:
+            standard.attribute.append(attribute)
+        elif attribute.i != dropped[attribute.name]:
+            raise Unsupported(f"{attribute.name}={attribute.i} is not supported")
+    return standard
+
+
 def _type_proto(x: Value | None) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
@@ -172,4 +193,4 @@ def _type_proto(x: Value | None) -> onnx.TypeProto:
 def supported_ops() -> list[str]:
     """Every op that has a mapper or a body in the standard."""
     defined = (s for s in onnx.defs.get_all_schemas() if _has_body(s))
-    return sorted({*registry.names(), *(f"{s.domain}.{s.name}".lstrip(".") for s in defined)})
+    return sorted({*registry.names(), *_ADOPTED, *(f"{s.domain}.{s.name}".lstrip(".") for s in defined)})

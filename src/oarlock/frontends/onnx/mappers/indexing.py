@@ -21,7 +21,7 @@ def gather_elements(data: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.take_elements(data, indices, axis)
 
 
-@maps("GatherND")
+@maps("GatherND", "com.microsoft.GatherND")
 def gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather_nd(data, indices, batch_dims)
 
@@ -85,7 +85,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     return ops.where(ops.one_hot(ops.where(index < 0, index + n, index), n, axis), on, off)
 
 
-@maps("Trilu")
+@maps("Trilu", "com.microsoft.Trilu")
 def trilu(input: Value, k: Value | None = None, *, upper: bool = True) -> Value:
     offset = ops.clip(ops.reshape(k, ()), -LARGEST_SIZE, LARGEST_SIZE) if k else 0  # so that no sum overflows
     return (ops.triu if upper else ops.tril)(input, offset)

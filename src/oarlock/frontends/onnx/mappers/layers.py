@@ -40,6 +40,11 @@ def det(X: Value) -> Value:
     return ops.cast(ops.determinant(ops.cast(X, compute_dtype(X.dtype))), X.dtype)
 
 
+@maps("com.microsoft.Inverse")
+def inverse(X: Value) -> Value:
+    return ops.cast(ops.inverse(ops.cast(X, compute_dtype(X.dtype))), X.dtype)
+
+
 @maps("BatchNormalization", since=7)
 def batch_normalization(
     X: Value,

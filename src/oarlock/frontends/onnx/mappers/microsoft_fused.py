@@ -8,7 +8,7 @@ from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.mappers.layers import gemm
 from oarlock.frontends.onnx.mappers.windows import conv
 from oarlock.frontends.onnx.registry import Floats, Ints, choose, maps
-from oarlock.ir import I32, I64, Value
+from oarlock.ir import F32, I32, I64, Size, Value
 
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
@@ -56,7 +56,7 @@ def fused_gemm(
     return function(gemm(A, B, C, **attributes), *activation_alpha, *activation_beta)
 
 
-@maps("com.microsoft.FusedMatMul")
+@maps("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(
     A: Value,
     B: Value,
@@ -110,6 +110,37 @@ def skip_rms_normalization(
     return ops.rms_norm(total, gamma, -1, epsilon), None, None, total
 
 
+@maps("com.microsoft.GatedRMSNorm")
+def gated_rms_norm(
+    X: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Value:
+    """Each run of as many elements as there are scales is normalised by itself."""
+    gates: dict[str, Callable[[Value], Value]] = {
+        "silu": ops.swish,
+        "swish": ops.swish,
+        "sigmoid": ops.sigmoid,
+    }
+    heads = ops.reshape(ops.cast(X, F32), [*X.shape[:-1], X.shape[-1] // scale.shape[0], scale.shape[0]])
+    y = ops.reshape(ops.rms_norm(heads, ops.cast(scale, F32), -1, epsilon), X.shape)
+    return ops.narrowed(y * choose("activation", activation, gates)(ops.cast(gate, F32)), X.dtype)
+
+
+@maps("com.microsoft.GatedAdd")
+def gated_add(X: Value, Y: Value, gate: Value) -> Value:
+    return X + Y * gate
+
+
+@maps("com.microsoft.LinearAttentionGate")
+def linear_attention_gate(
+    a: Value, dt_bias: Value, decay_scale: Value, b: Value | None = None
+) -> tuple[Value, Value | None]:
+    return ops.narrowed(ops.softplus(ops.cast(a, F32) + dt_bias) * decay_scale, a.dtype), b and ops.sigmoid(b)
+
+
+def lengths_in(mask: Value | None, batch: Size) -> Value:
+    return ops.reduce_sum(ops.cast(ops.equal(mask, 1), I32), 1) if mask else ops.full([batch], 0, I32)
+
+
 @maps("com.microsoft.EmbedLayerNormalization", ignores={"mask_index_type"})
 def embed_layer_normalization(
     input_ids: Value,
@@ -122,12 +153,7 @@ def embed_layer_normalization(
         raise Unsupported("it needs tables for words and for positions")
     total = ops.take(words, input_ids) + ops.take(places, position_ids or ops.iota(input_ids.shape[1]))
     total = plus(total, segments and segment_ids and ops.take(segments, segment_ids))
-    lengths = (
-        ops.reduce_sum(ops.cast(ops.equal(mask, 1), I32), 1)
-        if mask is not None
-        else ops.full(total.shape[:1], 0, I32)
-    )
-    return ops.layer_norm(total, gamma, beta, -1, epsilon), lengths, total
+    return ops.layer_norm(total, gamma, beta, -1, epsilon), lengths_in(mask, total.shape[0]), total
 
 
 @maps("com.microsoft.Attention")

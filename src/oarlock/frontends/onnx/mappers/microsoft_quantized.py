@@ -13,7 +13,9 @@ from oarlock.frontends.onnx.mappers.quantization import (
     dynamic_quantize,
     matmul_integer,
     matmul_to_float,
+    qlinear_conv,
     quantize,
+    unpacked,
 )
 from oarlock.frontends.onnx.registry import maps, registry
 from oarlock.ir import F32, Value
@@ -31,8 +33,10 @@ def _elementwise(function: Callable[..., Value], arity: int, *operands: Any, **a
     return _quantized_like(operands[0], function(*arguments, **attributes), *operands[3 * arity :])
 
 
-def _pooled(pool: Callable[..., Value], x: Value, *, channels_last: bool = False, **attributes: Any) -> Value:
-    y = pool(ops.move_axis(x, -1, 1) if channels_last else x, **attributes)
+def _in_layout(
+    op: Callable[..., Value], x: Value, *, channels_last: bool = False, **attributes: Any
+) -> Value:
+    y = op(ops.move_axis(x, -1, 1) if channels_last else x, **attributes)
     return ops.move_axis(y, 1, -1) if channels_last else y
 
 
@@ -47,8 +51,8 @@ _PLAIN: dict[str, tuple[Callable[..., Value], int]] = {
     "Sigmoid": (ops.sigmoid, 1),
     "LeakyRelu": (lambda x, alpha=0.01: ops.leaky_relu(x, alpha), 1),
     "Softmax": (_softmax, 1),
-    "AveragePool": (partial(_pooled, windows.average_pool), 1),
-    "GlobalAveragePool": (partial(_pooled, windows.global_average_pool), 1),
+    "AveragePool": (partial(_in_layout, windows.average_pool), 1),
+    "GlobalAveragePool": (partial(_in_layout, windows.global_average_pool), 1),
 }
 for _name, (_function, _arity) in _PLAIN.items():
     maps(f"com.microsoft.QLinear{_name}")(partial(_elementwise, _function, _arity))
@@ -58,6 +62,21 @@ for _name, (_function, _arity) in _PLAIN.items():
 def qlinear_concat(Y_scale: Value, Y_zero_point: Value, *inputs: Value, axis: int) -> Value:
     parts = [dequantize(*inputs[i : i + 3]) for i in range(0, len(inputs), 3)]
     return quantize(ops.concat(parts, axis), Y_scale, Y_zero_point)
+
+
+@maps("com.microsoft.QLinearWhere")
+def qlinear_where(condition: Value, *operands: Value) -> Value:
+    return _elementwise(partial(ops.where, condition), 2, *operands)
+
+
+@maps("com.microsoft.QLinearConv", ignores={"kernel_shape"})
+def qlinear_conv_in_either_layout(x: Value, *operands: Value, **attributes: Any) -> Value:
+    return _in_layout(lambda x, **window: qlinear_conv(x, *operands, **window), x, **attributes)
+
+
+@maps("com.microsoft.NhwcMaxPool")
+def max_pool_channels_last(x: Value, **attributes: Any) -> Value:
+    return _in_layout(lambda x: windows.max_pool(x, outputs=1, **attributes)[0], x, channels_last=True)
 
 
 @maps("com.microsoft.QGemm")
@@ -123,9 +142,8 @@ def matmul_n_bits(
         raise Unsupported("only 2, 4 or 8 bits without g_idx are supported")
 
     def codes(packed: Value, count: int) -> Value:
-        """[count, N]. The lowest bits of a byte come first."""
-        parts = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
-        return ops.swap_axes(ops.narrow(ops.reshape(ops.stack(parts, -1), [N, -1]), 1, 0, count), 0, 1)
+        """[count, N]."""
+        return ops.swap_axes(ops.narrow(ops.reshape(unpacked(packed, bits), [N, -1]), 1, 0, count), 0, 1)
 
     def by_block(parameter: Value) -> Value:
         return ops.cast(ops.swap_axes(ops.reshape(parameter, [N, blocks]), 0, 1), F32)

@@ -40,7 +40,7 @@ def squeeze(data: Value, axes: Ints = ()) -> Value | ranks.Cases:
     return ops.squeeze(data, axes) if axes else ranks.squeeze(data, ())
 
 
-@maps("Unsqueeze")
+@maps("Unsqueeze", "com.microsoft.ExpandDims")
 def unsqueeze(data: Value, axes: Ints) -> Value:
     return ops.expand_dims(data, axes)
 

@@ -1,9 +1,11 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from oarlock import ops
+from oarlock.frontends.onnx.mappers.microsoft_quantized import dynamic_quantize_matmul
 from oarlock.frontends.onnx.registry import choose, maps
 from oarlock.ir import Value, compute_dtype, require
 
@@ -96,8 +98,12 @@ def gru(*operands: Value, linear_before_reset: bool = False, **attributes: Any) 
     return _recur(layer, ["Sigmoid", "Tanh"], *operands, **attributes)
 
 
-@maps("LSTM", since=7)
-def lstm(*operands: Any, input_forget: bool = False, **attributes: Any) -> tuple[Value, ...]:
+def _lstm(
+    adapted: Callable[[int, ops.Recurrence], ops.Recurrence],
+    *operands: Any,
+    input_forget: bool = False,
+    **attributes: Any,
+) -> tuple[Value, ...]:
     """After the operands of the other layers come the initial cell state and the peepholes."""
     *shared, initial_c, P = operands + (None,) * (8 - len(operands))
 
@@ -106,7 +112,37 @@ def lstm(*operands: Any, input_forget: bool = False, **attributes: Any) -> tuple
     ) -> list[Value]:
         peepholes = P and ops.cast(ops.narrow(P, 0, d, 1), x.dtype)
         return ops.lstm(
-            x, weights, h, c, "iofg", activations=activations, peepholes=peepholes, coupled=input_forget
+            x,
+            adapted(d, weights),
+            h,
+            c,
+            "iofg",
+            activations=activations,
+            peepholes=peepholes,
+            coupled=input_forget,
         )
 
     return _recur(layer, ["Sigmoid", "Tanh", "Tanh"], *shared, initial_c, **attributes)
+
+
+@maps("LSTM", since=7)
+def lstm(*operands: Any, **attributes: Any) -> tuple[Value, ...]:
+    return _lstm(lambda _, weights: weights, *operands, **attributes)
+
+
+@maps("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    X: Value, W: Value, R: Value, *operands: Any, **attributes: Any
+) -> tuple[Value, ...]:
+    """The whole input is quantised at once, and the state in each step. The weights' axes are swapped."""
+    *others, W_scale, W_zero_point, R_scale, R_zero_point = operands
+
+    def product(d: int, *weights: Value) -> Callable[[Value], Value]:
+        codes, scale, zero_point = (ops.squeeze(ops.narrow(w, 0, d, 1), 0) for w in weights)
+        return lambda x: dynamic_quantize_matmul(x, codes, scale, zero_point)
+
+    def adapted(d: int, weights: ops.Recurrence) -> ops.Recurrence:
+        products = product(d, W, W_scale, W_zero_point), product(d, R, R_scale, R_zero_point)
+        return replace(weights, products=products)
+
+    return _lstm(adapted, X, ops.swap_axes(W, 1, 2), ops.swap_axes(R, 1, 2), *others, **attributes)

@@ -43,9 +43,9 @@ def eye_like(input: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
     return ops.eye(rows, columns, k, dtype or input.dtype)
 
 
-@maps("Range", ignores={"stash_type"})
-def arange(start: Value, limit: Value, delta: Value) -> Value:
-    first, end, step = (ops.reshape(x, ()) for x in (start, limit, delta))
+@maps("Range", "com.microsoft.Range", ignores={"stash_type"})
+def arange(start: Value, limit: Value, delta: Value | None = None) -> Value:
+    first, end, step = (ops.reshape(x, ()) for x in (start, limit, delta or ops.constant(1, start.dtype)))
     if is_float(first.dtype):
         length = size(
             ops.cast(ops.ceil((ops.cast(end, F64) - ops.cast(first, F64)) / ops.cast(step, F64)), I64)
