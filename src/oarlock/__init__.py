@@ -10,7 +10,7 @@ from oarlock.errors import OarlockError
 from oarlock.importing import importing as _importing
 
 if TYPE_CHECKING:
-    from oarlock import inference, testing
+    from oarlock import inference, onnxruntime, testing
     from oarlock.api import compile, load
     from oarlock.frontends.builder import NetBuilder
     from oarlock.integrations import use_in
@@ -26,6 +26,7 @@ __all__ = [
     "compile",
     "inference",
     "load",
+    "onnxruntime",
     "testing",
     "use_in",
     "vjp",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver.assembling import Progress
@@ -12,7 +13,7 @@ from oarlock.driver.options import Options
 from oarlock.driver.sources import BytesSource, FileSource, GraphSource, Source
 from oarlock.driver.targets import TARGETS
 from oarlock.driver.variants import Variants
-from oarlock.errors import ModelFileError, OarlockError, Unsupported
+from oarlock.errors import ModelFileError, OarlockError, Unsupported, closest
 from oarlock.frontends import ModelBytes, locate
 from oarlock.frontends.in_memory import Bytes
 from oarlock.ir import Graph
@@ -72,6 +73,21 @@ def compile(
         raise OarlockError(f"compile takes a graph, not a {type(graph).__name__}", hint)
     options = Options(threads, precision, target, isa, None if passes is None else tuple(passes))
     return Model(Variants(GraphSource(graph), options, progress))
+
+
+def require_options(options: Mapping[str, Any]) -> None:
+    """Refuses now what `load` would refuse later, of keywords that are meant for every model."""
+    choices = "threads", "precision", "target"
+    for name in options:
+        if name not in (known := (*choices, "cache_bytes", "progress")):
+            raise OarlockError(f"there is no option {name!r}", closest(name, known))
+    Options(**{name: options[name] for name in choices if name in options})
+
+
+def source_of(model: Model) -> FileSource | BytesSource | None:
+    """What `load` made it from."""
+    source = getattr(model._variants, "source", None)
+    return source if isinstance(source, FileSource | BytesSource) else None
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:

@@ -1,5 +1,6 @@
 """The errors that a user's file, graph or input can cause."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 
@@ -21,6 +22,15 @@ class OarlockError(Exception):
         twin = type(self).__new__(type(self), *self.args)
         twin.__dict__.update(self.__dict__)
         return twin
+
+
+def closest(name: str, choices: Iterable[str]) -> str:
+    """The hint for a name that is none of the choices."""
+    from difflib import get_close_matches
+
+    choices = list(choices)
+    matches = get_close_matches(name, choices, 1)
+    return f"did you mean {matches[0]}?" if matches else f"choose from {', '.join(choices)}"
 
 
 class ModelFileError(OarlockError):

@@ -12,7 +12,9 @@ import pytest
 
 import oarlock
 from benchmarks import text, zoo
+from tests.cli.support import save_model
 from tests.environments import REPOSITORY, environment, pip_install
+from tests.runtime.models import in_new_process
 
 V4 = {"Det": "v4-det", "Cls": "cls", "Rec": "v4-rec"}
 
@@ -112,6 +114,57 @@ def test_what_does_not_fit_is_refused(case, monkeypatch):
     monkeypatch.setattr(metadata, "version", version)
     with pytest.raises(oarlock.OarlockError, match=message):
         oarlock.use_in(package)
+
+
+MISTYPED = {
+    "did you mean threads": dict(thread=2),
+    "choose from threads, precision": dict(device="cpu"),
+    "precision must be one of": dict(precision="bf61"),
+    "threads must be a positive integer": dict(threads="2"),
+}
+
+
+@pytest.mark.parametrize("package", ["onnxruntime", "rapidocr"])
+@pytest.mark.parametrize("message", MISTYPED)
+def test_a_mistyped_option_is_refused_at_once(package, message):
+    with pytest.raises(oarlock.OarlockError, match=message):
+        oarlock.use_in(package, **MISTYPED[message])
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_onnxruntime_is_replaced(is_installed, tmp_path):
+    def program(model, is_installed):
+        import logging
+        import sys
+        from importlib import metadata, util
+
+        logging.basicConfig(stream=sys.stdout)
+        if is_installed:
+            import onnxruntime
+
+            globals().update(InferenceSession=onnxruntime.InferenceSession)  # imported before the call
+        else:
+            sys.modules["onnxruntime"] = None
+        for threads in 2, 1:
+            oarlock.use_in("onnxruntime", threads=threads)
+        import onnxruntime
+        from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+        session = globals().get("InferenceSession", onnxruntime.InferenceSession)(model)
+        assert isinstance(session, onnxruntime.InferenceSession)
+        assert session.oarlock_model._variants._options.threads == 1
+        assert util.find_spec("onnxruntime") and metadata.version("onnxruntime")
+        assert hasattr(onnxruntime, "ModelCompiler") == is_installed
+        try:
+            session.run(["z"], {"x": [1, 2]})
+        except InvalidArgument:
+            print(session.run(["y"], {"x": [1, 2]})[0])
+
+    model = save_model(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert in_new_process(program, str(model), is_installed).splitlines() == [
+        "WARNING:oarlock:Oarlock runs the models of onnxruntime",
+        "[-1. -2.]",
+    ]
 
 
 @pytest.fixture(scope="module")

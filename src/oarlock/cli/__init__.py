@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
-from oarlock.cli import check, inspect, profile, run
-from oarlock.cli.terminal import complain, print_json
+import oarlock
+from oarlock.cli import check, execute, inspect, profile, run
+from oarlock.cli.terminal import complain, print_json, say
 from oarlock.errors import OarlockError
 
 app = typer.Typer(
@@ -21,6 +23,22 @@ app = typer.Typer(
 )
 for command in (run.run, run.bench, profile.profile, inspect.inspect, check.check):
     app.command()(command)
+app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        say(f"oarlock {oarlock.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -34,3 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print_json({"error": type(error).__name__, **details})
         complain(f"{type(error).__name__}: {error}")
         sys.exit(1)
+    except execute.Launch as launch:
+        start = launch.start
+    start()
+    sys.exit(0)

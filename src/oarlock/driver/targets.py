@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from logging import Logger
 from typing import TYPE_CHECKING, Any
 
 from oarlock.driver.cpu import on_cpu
+from oarlock.errors import OarlockError, Unsupported
 from oarlock.importing import importing
 from oarlock.program import Compiled
 from oarlock.runtime.ports import Port
@@ -57,6 +59,25 @@ def _accept_on_gpu(port: Port, given: Any) -> Any:
     from oarlock.driver.cuda.arrays import accept
 
     return accept(port, given)
+
+
+def require_first_gpu(device_id: int | None) -> None:
+    if device_id:
+        raise Unsupported(f"Oarlock uses GPU 0, not {device_id}", "choose it with CUDA_VISIBLE_DEVICES")
+
+
+def gpu_if_usable(device_id: int, log: Logger) -> str:
+    """The target for those who, without the GPU that they ask for, say why and go on with the CPU."""
+    with importing:
+        from oarlock.driver.cuda import nvidia
+
+    try:
+        require_first_gpu(device_id)
+        nvidia.shared_driver()
+    except OarlockError as error:
+        log.warning("Running on the CPU: %s", error)
+        return "cpu"
+    return "cuda"
 
 
 TARGETS = {

@@ -18,6 +18,7 @@ from paddlex.inference.models.runners.inference_runner import InferenceRunner
 from paddlex.inference.models.utils.model_paths import get_model_paths
 
 from oarlock.api import load
+from oarlock.driver.targets import require_first_gpu
 from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.ir import Array
 
@@ -46,6 +47,8 @@ def _stand_in(engine: Any, format: str, thread_setting: str, options: dict[str, 
         device = engine_config.get("device_type") or "cpu"
         if device not in TARGETS:
             raise Unsupported(f"Oarlock does not run on a {device!r} device", hint='pass device="cpu"')
+        if device == "gpu" and "target" not in options:
+            require_first_gpu(engine_config.get("device_id"))
         files = get_model_paths(model_dir).get(format)
         if not files:
             raise ModelFileError(f"{model_dir} holds no {format} model called inference")

@@ -12,7 +12,8 @@ from rapidocr.utils.download_file import DownloadFile, DownloadFileInput
 from rapidocr.utils.log import logger
 
 from oarlock.api import load
-from oarlock.errors import OarlockError, Unsupported
+from oarlock.driver.targets import gpu_if_usable
+from oarlock.errors import Unsupported
 from oarlock.ir import Array
 
 #: The engines that we stand in for, and what each calls its thread count.
@@ -37,8 +38,9 @@ class OarlockSession(InferSession):
         path = config.get("model_dir" if engine == "paddle" else "model_path") or _stock_model(config)
         logger.info("Running %s on Oarlock", path)
         configured: dict[str, Any] = {"threads": threads if threads > 0 else None}
-        if "target" not in options and config.engine_cfg.get("use_cuda") and _has_gpu(config.engine_cfg):
-            configured["target"] = "cuda"
+        if "target" not in options and config.engine_cfg.get("use_cuda"):
+            device_id = config.engine_cfg.get("cuda_ep_cfg", {}).get("device_id", 0)
+            configured["target"] = gpu_if_usable(device_id, logger)
         self.model = load(path, **configured | options)
 
     def __call__(self, batch: Array) -> Array:
@@ -49,20 +51,6 @@ class OarlockSession(InferSession):
 
     def get_character_list(self, key: str = "character") -> list[str]:
         return self.model.metadata[key].splitlines()
-
-
-def _has_gpu(settings: Any) -> bool:
-    """Without the GPU that it asks for, RapidOCR says so and goes on with the CPU."""
-    from oarlock.driver.cuda import nvidia
-
-    try:
-        if device := settings.get("cuda_ep_cfg", {}).get("device_id", 0):
-            raise Unsupported(f"Oarlock uses GPU 0, not {device}", "choose it with CUDA_VISIBLE_DEVICES")
-        nvidia.shared_driver()
-    except OarlockError as error:
-        logger.warning("Running on the CPU: %s", error)
-        return False
-    return True
 
 
 def _stock_model(config: Any) -> Path:
