@@ -140,6 +140,17 @@ def test_masks_and_nan_reach_just_their_rows(zeroes_nan, rng):
         check(model, graph, arrays)
 
 
+def test_a_bias_may_broadcast_the_scores_as_the_model_runs(rng):
+    shapes = [(Symbol("a"), 2, Symbol("b"), 16), *[(Symbol("c"), 2, Symbol("d"), 16)] * 2]
+    q, k, v = (ops.parameter(name, "float32", shape) for name, shape in zip("qkv", shapes))
+    bias = ops.parameter("bias", "float32", [Symbol("e"), 1, Symbol("f"), Symbol("g")])
+    model = oarlock.compile(graph := Graph([q, k, v, bias], [ops.softmax(q @ turned(k) + bias) @ v]))
+    for a, b, c, d, e, f, g in (1, 1, 1, 9, 3, 20, 9), (3, 2, 1, 9, 1, 1, 1), (1, 20, 3, 9, 3, 20, 1):
+        shapes = (a, 2, b, 16), (c, 2, d, 16), (c, 2, d, 16), (e, 1, f, g)
+        check(model, graph, arrays := [rng.standard_normal(shape, np.float32) / 2 for shape in shapes])
+        assert {FEW, MANY} & algorithms(model, arrays)
+
+
 def test_a_floor_under_the_scores_is_kept(rng):
     graph = graph_of(with_scores(lambda s, mask: ops.where(mask, s, -np.inf), floor=-3.0), 16, 16)
     check(oarlock.compile(graph), graph, operands(rng, 1, 300, 16, 16))

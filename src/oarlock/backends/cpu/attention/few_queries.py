@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from oarlock import lang
-from oarlock.backends.cpu.attention.op import Heads, in_vectors, larger
+from oarlock.backends.cpu.attention.op import NOTHING, Heads, in_vectors, larger
 from oarlock.backends.cpu.gemm.tile import lane_sums
 from oarlock.backends.cpu.indices import Bindings, split_index
 from oarlock.backends.cpu.isa import Isa
@@ -17,14 +17,12 @@ from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.tasks import Blocks
 from oarlock.ir import F32, Size, sizes
 from oarlock.lang import Index, Ptr, Val, fma, loop, register
-from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.machine.core import CACHE_LINE_BYTES
 from oarlock.program import Buffer, aligned
 
 _CHUNK = 128  # keys
 _MOST_HEADS = 4  # that are summed at once
 _LINE = CACHE_LINE_BYTES // F32.itemsize
-_NOTHING = float("-inf")
 
 
 class FewQueries:
@@ -94,16 +92,16 @@ class FewQueries:
             multiply([first + lang.minimum(i, count - 1) * stride for i in range(lanes)])
         scores = products.get()
         scores = heads.adjusted(scores, lambda view: heads.along_keys(k, view, at, query, key, count))
-        return lang.where(lang.first_lanes(count, lanes), scores, _NOTHING)
+        return lang.where(lang.first_lanes(count, lanes), scores, NOTHING)
 
     def _weigh(self, scores: Ptr, count: Index, summary: Ptr) -> None:
         """Turns scores into weights. A chunk that is all masked gets zeros."""
         lanes = self.lanes
-        best, total = register(_NOTHING, F32, lanes), register(0.0, F32, lanes)
+        best, total = register(NOTHING, F32, lanes), register(0.0, F32, lanes)
         with loop(0, count, lanes) as key:
             best.set(larger(scores.load(key, lanes), best.get()))
         largest = lang.reduce(best.get(), larger)
-        shift = lang.splat(lang.where(largest == _NOTHING, 0.0, largest), lanes)
+        shift = lang.splat(lang.where(largest == NOTHING, 0.0, largest), lanes)
         with loop(0, count, lanes) as key:
             scores.store(key, weights := self.heads.weight(scores.load(key, lanes), shift))
             total.set(total.get() + weights)
@@ -147,16 +145,19 @@ class FewQueries:
             at = dict(
                 zip((heads.batch, heads.head, heads.query), split_index(k, row, self.rows), strict=True)
             )
-            partials, best = k.pointer(self.partials) + row * length, register(_NOTHING, F32)
+            partials, sink = k.pointer(self.partials) + row * length, heads.sunk(k, at, at[heads.query])
+            best = register(sink)
             with loop(0, length, self.record) as chunk:
                 best.set(larger(partials[chunk + self.largest_at], best.get()))
-            largest = lang.where(lang.as_val(k.size(heads.keys), lang.i64) > 0, best.get(), 0.0)
+            has_scores = lang.as_val(k.size(heads.keys + bool(heads.sink)), lang.i64) > 0
+            largest = lang.where(has_scores, best.get(), 0.0)
 
             def join(start: Index, counts: list[int]) -> None:
-                total, sums = register(0.0, F32), [register(0.0, F32, lanes) for _ in counts]
+                total = register(heads.weight(sink, largest) if heads.sink else 0.0, F32)
+                sums = [register(0.0, F32, lanes) for _ in counts]
                 with loop(0, length, self.record) as chunk:
                     partial = partials + chunk
-                    share = FUNCTIONS["exp"](partial[self.largest_at] - largest)
+                    share = heads.weight(partial[self.largest_at], largest)
                     total.set(fma(share, partial[self.largest_at + 1], total.get()))
                     for j, vector in enumerate(sums):
                         vector.set(fma(share, partial.load(start + j * lanes, lanes), vector.get()))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from oarlock import lang
-from oarlock.backends.cpu.attention.op import Heads, has_columns, has_rows, in_vectors, larger
+from oarlock.backends.cpu.attention.op import NOTHING, Heads, has_columns, has_rows, in_vectors, larger
 from oarlock.backends.cpu.gemm.tile import Sums
 from oarlock.backends.cpu.indices import Bindings, split_index
 from oarlock.backends.cpu.kernel import Kernel
@@ -48,7 +48,8 @@ class ManyQueries:
                 return heads.row(k, heads.q, at, row).load(start, self.lanes, count)
 
             self._turn(at, query, heads.depth, self.q)
-            self._finish(at, self._weigh(at, self._score(at)))
+            sinks = self._sinks(at)
+            self._finish(at, self._weigh(at, self._score(at, sinks), sinks))
         return sizes.product(shape)
 
     def _turn(self, at: Bindings, read: Callable[[Index, Index, Index], Val], length: Index, to: Ptr) -> None:
@@ -61,6 +62,14 @@ class ManyQueries:
             for i, column in enumerate(transposed(rows)):
                 to.store((start + i) * self.span + j, column)
 
+    def _sinks(self, at: Bindings) -> list[Val]:
+        if not self.heads.sink:
+            return [lang.const(NOTHING, F32, self.lanes) for _ in self.vectors]
+        sinks, last = lang.stack_array(F32, self.span), self.k.size(self.heads.queries) - 1
+        with loop(self.span) as i:
+            sinks[i] = self.heads.sunk(self.k, at, lang.minimum(at[self.heads.query] + i, last))
+        return [sinks.load(j, self.lanes) for j in self.vectors]
+
     def _product(self, a: Ptr, strides: tuple[Index, Index], rows: int, b: Ptr, depth: Index) -> Sums:
         """a[rows, depth] @ b[depth, span], in registers."""
         sums = [[register(0.0, F32, self.lanes) for _ in self.vectors] for _ in range(rows)]
@@ -72,10 +81,10 @@ class ManyQueries:
                     total.set(fma(factor, vector, total.get()))
         return sums
 
-    def _score(self, at: Bindings) -> list[Val]:
+    def _score(self, at: Bindings, sinks: list[Val]) -> list[Val]:
         """Fills in the scores, and returns each query's largest."""
         k, heads, keys = self.k, self.heads, self.k.size(self.heads.keys)
-        largest = [register(float("-inf"), F32, self.lanes) for _ in self.vectors]
+        largest = [register(sink) for sink in sinks]
         with loop(0, keys, _BLOCK) as first:
             end = lang.minimum(first + _BLOCK, keys)
             whole = end - lang.divide_index(end - first, self.height)[1]
@@ -112,10 +121,12 @@ class ManyQueries:
             self.scores.store(key * self.span + j, scores)
         return scores
 
-    def _weigh(self, at: Bindings, largest: list[Val]) -> list[Val]:
+    def _weigh(self, at: Bindings, largest: list[Val], sinks: list[Val]) -> list[Val]:
         """Sums the weighted values a block at a time, which bounds the error. Returns the weights' totals."""
         k, heads, keys = self.k, self.heads, self.k.size(self.heads.keys)
         totals = [register(0.0, F32, self.lanes) for _ in self.vectors]
+        for total, sink, best in zip(totals, sinks, largest, strict=True) if heads.sink else ():
+            total.set(heads.weight(sink, best))
         with loop(0, aligned(heads.width, self.lanes) * self.span, self.lanes) as i:
             self.sums.store(i, lang.const(0.0, F32, self.lanes))
         with loop(0, keys, _BLOCK) as first:

@@ -15,6 +15,8 @@ from oarlock.lang import Index, Ptr, Val
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.program import View
 
+NOTHING = float("-inf")  # a score without weight
+
 
 class Attention(Dense):
     """softmax(steps(q @ k.T)) @ v. The operands are q, k, v and then the other operands of each step.
@@ -26,6 +28,7 @@ class Attention(Dense):
     steps: tuple[tuple[str, int, int], ...]
     floor: float | None  # as in `ops.Softmax`
     zeroes_nan: bool  # whether a row whose weights are NaN, as when all its keys are masked, gives zeros
+    has_sink: bool  # a last operand with one more score for each row, which has no value
 
 
 class Heads:
@@ -35,6 +38,7 @@ class Heads:
         assert site.anchor and isinstance(site.anchor.op, Attention)
         self.site, self.op = site, site.anchor.op
         self.q, self.k, self.v, *self.others = site.operands
+        self.sink = self.others.pop() if self.op.has_sink else None
         self._numbers = [ops.scalar_of(x) for x in site.anchor.inputs[3:]]
         *outer, self.count, self.queries, width = self.op.result.shape
         self.keys, self.depth, self.width = (
@@ -60,6 +64,10 @@ class Heads:
         """A step's operand for one query and `count` keys."""
         start, lanes = self.row(k, view, at, query), k.isa.lanes(F32)
         return start.load(key, lanes, count) if has_columns(view) else lang.splat(start[0], lanes)
+
+    def sunk(self, k: Kernel, at: Bindings, query: Index) -> Val:
+        """A query's sink, or a score that no other is below."""
+        return self.row(k, self.sink, at, query)[0] if self.sink else lang.const(NOTHING, F32)
 
     def adjusted(self, scores: Val, read: Callable[[View], Val]) -> Val:
         """After the steps, whose operands `read` gives in the same lanes."""

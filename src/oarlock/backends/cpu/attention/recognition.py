@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from oarlock import ops
 from oarlock.backends.cpu.attention.op import Attention
-from oarlock.ir import F32, Constant, Graph, Node, Shape, Value
+from oarlock.ir import F32, Constant, Graph, Node, Shape, Size, Value
 from oarlock.passes.movement import with_rank
 from oarlock.passes.rounding import wild_factor
 
-_MOST_STEPS = 8
+_MOST_STEPS = 12
 
 
 class _Link(NamedTuple):
@@ -23,8 +23,22 @@ class _Link(NamedTuple):
     position: int
 
     @property
+    def is_step(self) -> bool:
+        return isinstance(self.node.op, ops.Pointwise)
+
+    @property
     def others(self) -> list[Value]:
         return [x for position, x in enumerate(self.node.inputs) if position != self.position]
+
+
+class _Softmax(NamedTuple):
+    scores: Value
+    floor: float | None
+    #: One more score for each row, whose weight is dropped.
+    sink: Value | None
+    #: Whether where(isnan(p), 0, p) follows; or else the condition of such a choice, if it is by rows.
+    zeroes_nan: bool
+    zeroed_rows: Value | None
 
 
 def with_attention(graph: Graph, needs_cache: bool) -> Graph:
@@ -43,52 +57,75 @@ class _Recogniser:
     def visit(self, old: Node, node: Node) -> Sequence[Value] | None:
         for before, value in zip(old.outputs, node.outputs, strict=True):
             self._readers[value] = self._readers[before]
-        y = self._attention(node.output, *node.inputs) if isinstance(node.op, ops.MatMul) else None
-        return None if y is None else [ops.reshape(y, node.output.shape)]
-
-    def _attention(self, y: Value, weights: Value, v: Value) -> Value | None:
-        softmax, zeroes_nan = self._softmax(weights)
-        if not (softmax and isinstance(softmax.op, ops.Softmax) and softmax.op.axis == weights.rank - 1):
+        softmax = self._softmax(node.inputs[0]) if isinstance(node.op, ops.MatMul) else None
+        if not softmax or not (y := self._attention(softmax, node.output, node.inputs[1])):
             return None
-        if not (found := self._scores(softmax.inputs[0], _MOST_STEPS)):
+        y = ops.reshape(y, node.output.shape)
+        return [y if softmax.zeroed_rows is None else ops.where(softmax.zeroed_rows, 0.0, y)]
+
+    def _attention(self, softmax: _Softmax, y: Value, v: Value) -> Value | None:
+        if not (found := self._scores(softmax.scores, _MOST_STEPS)):
             return None
         product, way = found
-        links = [link for link in way if not isinstance(link.node.op, ops.Reshape)]
         q, keys = product.inputs
         k, factors = _without_factors(ops.swap_axes(keys, -1, -2))
         are_weights = any(isinstance(x.op, Constant) for x in (keys, v))
         has_heads = all(isinstance(n, int) and n > 0 for n in (k.shape[-1], v.shape[-1]))
         if are_weights or not has_heads or (self._needs_cache and q.shape[-2] == k.shape[-2]):
             return None
-        leading = y.shape[:-2]
-        if (
-            links != way
-        ):  # a file may merge the batch with the heads for the products, and part them for a mask
+        links, moves = [link for link in way if link.is_step], {type(link.node.op) for link in way}
+        leading, (queries, count) = y.shape[:-2], softmax.scores.shape[-2:]
+        if ops.Reshape in moves:  # a file may merge the batch with the heads, and part them for a mask
             masked = {link.node.output.shape[:-2] for link in links if any(x.rank for x in link.others)}
-            if len(masked) != 1 or _is_spread(weights.shape[:-2], leading):
+            if len(masked) != 1 or softmax.sink or ops.Expand in moves or _is_spread(softmax.scores, y, -2):
                 return None
             (leading,), stacks = masked, [(q, product.output), (k, product.output), (v, y)]
             q, k, v = (_restacked(x, result.shape[:-2], leading) for x, result in stacks)
         leading = leading or (1,)
         q, k, v = (with_rank(x, len(leading) + 2) for x in (q, k, v))
+        k, v = (_ungrouped(x, x.rank - 3) for x in (k, v))
+        others = [*factors, *(self._as_floats(x) for link in links for x in link.others)]
+        if ops.Expand in moves:
+            q, k = (
+                _expanded(x, [*leading[:-1], x.shape[-3], n, x.shape[-1]])
+                for x, n in [(q, queries), (k, count)]
+            )
+            others = [_expanded(x, softmax.scores.shape) for x in others]
         steps = [("multiply", 0, 2)] * len(factors)
         steps += [(link.node.op.name, link.position, len(link.node.inputs)) for link in links]
-        others = [*factors, *(self._as_floats(x) for link in links for x in link.others)]
-        result = weights.type.with_shape([*leading, *y.shape[-2:]])
-        flops = 2 * weights.type.count * (k.shape[-1] + v.shape[-1])
-        op = Attention(result, flops, tuple(steps), softmax.op.floor, zeroes_nan)
-        return op(q, _ungrouped(k), _ungrouped(v), *others)
+        result = y.type.with_shape([*leading, *y.shape[-2:]])
+        flops = 2 * softmax.scores.type.count * (k.shape[-1] + v.shape[-1])
+        op = Attention(result, flops, tuple(steps), softmax.floor, softmax.zeroes_nan, bool(softmax.sink))
+        return op(q, k, v, *others, *filter(None, [softmax.sink]))
 
-    def _softmax(self, weights: Value) -> tuple[Node | None, bool]:
-        """The op behind the weights, and whether it is followed by where(isnan(p), 0, p)."""
+    def _softmax(self, weights: Value) -> _Softmax | None:
         if weights.dtype != F32 or self._readers[weights] != 1:
-            return None, False
-        if not isinstance(weights.op, ops.Where):
-            return weights.node, False
-        is_nan, zero, p = weights.node.inputs
-        tests_p = is_nan.op.name == "not_equal" and is_nan.node.inputs == (p, p)
-        is_private = self._readers[p] == 3 and self._readers[is_nan] == 1
-        return p.node if tests_p and is_private and ops.scalar_of(zero) == 0 else None, True
+            return None
+        p, zeroes_nan, zeroed_rows = weights, False, None
+        if isinstance(weights.op, ops.Where):
+            condition, zero, p = weights.node.inputs
+            zeroes_nan = condition.op.name == "not_equal" and condition.node.inputs == (p, p)
+            zeroed_rows = None if zeroes_nan else condition
+            readers = self._readers[p] - (2 if zeroes_nan and self._readers[condition] == 1 else 0)
+            is_by_rows = zeroes_nan or condition.shape[-1:] in ((), (1,))
+            if ops.scalar_of(zero) != 0 or readers != 1 or not is_by_rows or _is_spread(p, weights):
+                return None
+        if kept := p.op if isinstance(p.op, ops.Slice) else None:
+            p = p.node.inputs[0]
+        if not isinstance(p.op, ops.Softmax) or p.op.axis != p.rank - 1:
+            return None
+        (x,), floor = p.node.inputs, p.op.floor
+        if not kept:
+            return _Softmax(x, floor, None, zeroes_nan, zeroed_rows)
+        if (
+            x.op != ops.Concat(p.op.axis)
+            or len(x.node.inputs) != 2
+            or self._readers[p] + self._readers[x] != 2
+        ):
+            return None
+        scores, sink = x.node.inputs
+        drops_sink = kept == ops.Slice((0,) * p.rank, (1,) * p.rank, scores.shape) and sink.shape[-1] == 1
+        return _Softmax(scores, floor, sink, zeroes_nan, zeroed_rows) if drops_sink else None
 
     def _scores(self, x: Value, most_steps: int) -> tuple[Node, list[_Link]] | None:
         """The product that `x` follows from element by element, if nothing else reads what is on the way."""
@@ -97,9 +134,11 @@ class _Recogniser:
         if isinstance(x.op, ops.MatMul):
             return x.node, []
         for position, operand in enumerate(x.node.inputs):
-            is_step = isinstance(x.op, ops.Elementwise | ops.Where) and not _is_spread(operand.shape, x.shape)
+            keeps_elements = isinstance(x.op, ops.Elementwise | ops.Where | ops.Expand)
             keeps_matrices = isinstance(x.op, ops.Reshape) and operand.shape[-2:] == x.shape[-2:]
-            if (is_step or keeps_matrices) and (found := self._scores(operand, most_steps - 1)):
+            if (keeps_matrices or (keeps_elements and not _is_spread(operand, x))) and (
+                found := self._scores(operand, most_steps - 1)
+            ):
                 return found[0], [*found[1], _Link(x.node, position)]
         return None
 
@@ -121,9 +160,17 @@ def _is_plain_factor(x: Value) -> bool:
     return isinstance(x.op, Constant) and not x.rank and not wild_factor(x)
 
 
-def _is_spread(shape: Shape, to: Shape) -> bool:
-    """Whether broadcasting repeats anything. Other sizes that differ are equal by a guard."""
-    return [size == 1 for size in shape] != [size == 1 for size in to]
+def _is_spread(x: Value, y: Value, end: int | None = None) -> bool:
+    """Whether x is broadcast to y on an axis before `end`. Other sizes that differ are equal by a guard."""
+    return [size == 1 for size in x.shape[:end]] != [size == 1 for size in y.shape[:end]]
+
+
+def _expanded(x: Value, shape: Sequence[Size]) -> Value:
+    """`x` with the lengths in `shape` on the axes that only the run can tell to be 1."""
+    target = tuple(
+        1 if size == 1 else n for size, n in zip(x.shape, shape[len(shape) - x.rank :], strict=True)
+    )
+    return x if target == x.shape else ops.Expand(target)(x)
 
 
 def _restacked(x: Value, own: Shape, leading: Shape) -> Value:
@@ -131,13 +178,20 @@ def _restacked(x: Value, own: Shape, leading: Shape) -> Value:
     return ops.reshape(ops.broadcast_to(x, [*own, *x.shape[-2:]]), [*leading, *x.shape[-2:]])
 
 
-def _ungrouped(x: Value) -> Value:
-    """x[..., heads, keys, depth] without the copies that give each query head of a group its own."""
-    source = x.node.inputs[0] if isinstance(x.op, ops.Reshape | ops.Repeat | ops.Broadcast) else x
+def _ungrouped(x: Value, axis: int) -> Value:
+    """`x` without the copies along `axis` that give each query head of a group its own."""
+    source = x.node.inputs[0] if isinstance(x.op, ops.IndexMap) else x
+    if isinstance(x.op, ops.Transpose):
+        return x.op(_ungrouped(source, x.op.axes[axis]))
+    if isinstance(x.op, ops.Expand) and source.shape[axis] == x.shape[axis]:
+        fewer = _ungrouped(source, axis)
+        return _expanded(fewer, ops.replaced(x.shape, axis, fewer.shape[axis]))
     if isinstance(x.op, ops.Repeat | ops.Broadcast) and source.rank == x.rank:
-        return source if source.shape == ops.replaced(x.shape, x.rank - 3, source.shape[-3]) else x
+        return source if source.shape == ops.replaced(x.shape, axis, source.shape[axis]) else x
     if isinstance(x.op, ops.Reshape) and isinstance(source.op, ops.Broadcast) and source.rank == x.rank + 1:
-        (single,), heads = source.node.inputs, source.shape[-4]
-        if single.shape == (*x.shape[:-3], heads, 1, *x.shape[-2:]) and source.shape[:-4] == x.shape[:-3]:
-            return ops.reshape(single, ops.replaced(x.shape, x.rank - 3, heads))
+        (single,), (heads, group) = source.node.inputs, source.shape[axis : axis + 2]
+        merged = (*source.shape[:axis], heads * group, *source.shape[axis + 2 :])
+        only_merges = sum(a != b for a, b in zip(merged, x.shape)) <= 1  # the count is the same
+        if only_merges and single.shape == ops.replaced(source.shape, axis + 1, 1):
+            return ops.reshape(single, ops.replaced(x.shape, axis, heads))
     return x

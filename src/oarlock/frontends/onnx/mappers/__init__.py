@@ -1,6 +1,7 @@
 """ONNX's ops in terms of ours, a file for each family. Importing a file registers its mappers."""
 
 from oarlock.frontends.onnx.mappers import (  # noqa: F401
+    attention,
     control,
     elementwise,
     features,

@@ -7,8 +7,8 @@ from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx.mappers.layers import gemm
 from oarlock.frontends.onnx.mappers.windows import conv
-from oarlock.frontends.onnx.registry import Floats, Ints, choose, maps
-from oarlock.ir import F32, I32, I64, Size, Value
+from oarlock.frontends.onnx.registry import Floats, choose, maps
+from oarlock.ir import F32, I32, Size, Value
 
 _ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
@@ -154,38 +154,3 @@ def embed_layer_normalization(
     total = ops.take(words, input_ids) + ops.take(places, position_ids or ops.iota(input_ids.shape[1]))
     total = plus(total, segments and segment_ids and ops.take(segments, segment_ids))
     return ops.layer_norm(total, gamma, beta, -1, epsilon), lengths_in(mask, total.shape[0]), total
-
-
-@maps("com.microsoft.Attention")
-def attention(
-    input: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask_index: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    qkv_hidden_sizes: Ints = (),
-    scale: float = 0,
-    unidirectional: bool = False,
-) -> Value:
-    """Self-attention. The mask holds each sequence's length, or a flag for each key or each pair."""
-    if past or unidirectional:
-        raise Unsupported("only the encoder's form of Attention is supported", hint="export it unoptimised")
-    parts = ops.split(plus(input @ weights, bias), -1, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
-    q, k, v = (
-        ops.swap_axes(ops.reshape(x, [*x.shape[:2], num_heads, x.shape[2] // num_heads]), 1, 2) for x in parts
-    )
-    scores = plus(
-        q @ ops.swap_axes(k, 2, 3) * (scale or ops.fixed(q.shape[-1], "a head's size") ** -0.5),
-        attention_bias,
-    )
-    if mask_index is not None:
-        if mask_index.rank == 1:
-            is_seen = ops.positions(scores.shape, 3) < ops.along(ops.cast(mask_index, I64), 0, 4)
-        else:
-            is_seen = ops.expand_dims(mask_index, range(1, 5 - mask_index.rank)) > 0
-        scores = scores + ops.cast(~is_seen, scores.dtype) * mask_filter_value
-    return ops.reshape(ops.swap_axes(ops.softmax(scores) @ v, 1, 2), parts[2].shape)
