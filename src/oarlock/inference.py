@@ -5,15 +5,19 @@ from __future__ import annotations
 import enum
 import os
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from oarlock.api import load
-from oarlock.driver.sources import FileSource
+from oarlock.api import load, local_path, source_of
+from oarlock.driver.targets import require_first_gpu
 from oarlock.driver.variants import Variants
 from oarlock.errors import InputError, ModelFileError, Unsupported
+from oarlock.frontends import locate
+from oarlock.frontends.in_memory import Bytes
 from oarlock.ir import BF16, Array, as_dtype
 from oarlock.runtime.model import Model
 from oarlock.runtime.ports import Port
@@ -42,6 +46,11 @@ def _accepted(self: object, *arguments: Any, **keywords: Any) -> None:
     """Tunes something inside Paddle that changes no result, so it has no effect here."""
 
 
+def _never(self: object) -> bool:
+    """Asks after something that cannot be turned on here."""
+    return False
+
+
 def _refused(feature: str, hint: str = "remove the call") -> Callable[..., NoReturn]:
     def method(self: object, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Unsupported(f"Oarlock does not have {feature}", hint)
@@ -49,24 +58,66 @@ def _refused(feature: str, hint: str = "remove the call") -> Callable[..., NoRet
     return method
 
 
+class PassBuilder:
+    """Programs edit Paddle's list of passes to avoid its faults. Here it starts empty, and none runs."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def all_passes(self) -> list[str]:
+        return list(self._names)
+
+    def set_passes(self, names: Sequence[str]) -> None:
+        self._names = list(names)
+
+    def append_pass(self, name: str) -> None:
+        self._names.append(name)
+
+    def insert_pass(self, index: int, name: str) -> None:
+        self._names.insert(index, name)
+
+    def delete_pass(self, name: str) -> None:
+        self._names = [other for other in self._names if other != name]
+
+    turn_on_debug = _accepted
+
+
 class Config:
-    """Where a model is and how to run it: `Config(folder)`, `Config(program, parameters)` or a copy."""
+    """From a folder, a folder and its files' prefix, a program and its parameters, or another Config."""
 
     Precision = PrecisionType
+    Float32, Int8, Half, Bfloat16 = PrecisionType
 
     def __init__(self, model: PathLike | Config = "", params_file: PathLike = "") -> None:
         self._folder = self._program = self._parameters = ""
+        self._buffers: tuple[bytes, bytes] | None = None
         self._threads = 1
         self._gpu = self._bf16 = False
-        self._onednn = self._optimised = True  # only remembered, for the program that asks
+        self._onednn = self._optimised = True  # these are only remembered, for the program that asks
+        self._is_quiet = self._new_ir = self._feed_fetch_ops = False
+        self._passes, self._pool_mb = PassBuilder(), 100
         if isinstance(model, Config):
-            vars(self).update(vars(model))
+            vars(self).update(vars(model), _passes=deepcopy(model._passes))
         else:
             self.set_model(model, params_file)
 
     def set_model(self, model: PathLike, params_file: PathLike = "") -> None:
+        if params_file and Path(model).is_dir():
+            prefix = Path(model, params_file)
+            suffix = ".json" if Path(f"{prefix}.json").exists() else ".pdmodel"
+            model, params_file = f"{prefix}{suffix}", f"{prefix}.pdiparams"
+        self._buffers = None
         self._folder, self._program = ("", os.fspath(model)) if params_file else (os.fspath(model), "")
         self.set_params_file(params_file)
+
+    def set_model_buffer(
+        self, program: Bytes | str, program_size: int, parameters: Bytes | str, parameters_size: int
+    ) -> None:
+        """Nothing of a model that is given like this is written to disk."""
+        self._buffers = _first_bytes(program, program_size), _first_bytes(parameters, parameters_size)
+
+    def model_from_memory(self) -> bool:
+        return self._buffers is not None
 
     def set_prog_file(self, path: PathLike) -> None:
         self._program = os.fspath(path)
@@ -95,11 +146,10 @@ class Config:
         device_id: int = 0,
         precision_mode: PrecisionType = PrecisionType.Float32,
     ) -> None:
-        if device_id != 0:
-            raise Unsupported(f"Oarlock uses GPU 0, not {device_id}", "choose it with CUDA_VISIBLE_DEVICES")
+        require_first_gpu(device_id)
         if precision_mode != PrecisionType.Float32:
             raise Unsupported(f"Oarlock does not have {precision_mode} on a GPU", "use PrecisionType.Float32")
-        self._gpu = True
+        self._gpu, self._pool_mb = True, memory_pool_init_size_mb
 
     def disable_gpu(self) -> None:
         self._gpu = False
@@ -109,6 +159,9 @@ class Config:
 
     def gpu_device_id(self) -> int:
         return 0
+
+    def memory_pool_init_size_mb(self) -> int:
+        return self._pool_mb
 
     def enable_onednn(self) -> None:
         self._onednn = True
@@ -129,17 +182,47 @@ class Config:
     def ir_optim(self) -> bool:
         return self._optimised
 
+    def disable_glog_info(self) -> None:
+        self._is_quiet = True
+
+    def glog_info_disabled(self) -> bool:
+        return self._is_quiet
+
+    def enable_new_ir(self, x: bool = True) -> None:
+        self._new_ir = x
+
+    def new_ir_enabled(self) -> bool:
+        return self._new_ir
+
+    def switch_use_feed_fetch_ops(self, x: bool = True) -> None:
+        self._feed_fetch_ops = x
+
+    def use_feed_fetch_ops_enabled(self) -> bool:
+        return self._feed_fetch_ops
+
+    def pass_builder(self) -> PassBuilder:
+        return self._passes
+
     def summary(self) -> str:
-        return "\n".join(f"{name}: {value}" for name, value in self._options().items())
+        shown = {
+            name: f"{len(x)} bytes" if isinstance(x, bytes) else x for name, x in self._options().items()
+        }
+        return "\n".join(f"{name}: {value}" for name, value in shown.items())
 
     enable_mkldnn, disable_mkldnn, mkldnn_enabled = enable_onednn, disable_onednn, onednn_enabled
     enable_mkldnn_bfloat16 = enable_onednn_bfloat16
 
-    delete_pass = set_optimization_level = enable_new_ir = enable_new_executor = enable_cinn = _accepted
+    delete_pass = set_optimization_level = enable_new_executor = enable_cinn = _accepted
     enable_memory_optim = set_mkldnn_cache_capacity = set_onednn_cache_capacity = _accepted
     set_mkldnn_op = set_onednn_op = disable_mkldnn_fc_passes = disable_onednn_fc_passes = _accepted
-    switch_use_feed_fetch_ops = switch_specify_input_names = switch_ir_debug = _accepted
-    disable_glog_info = disable_onnxruntime = set_optim_cache_dir = _accepted
+    switch_specify_input_names = switch_ir_debug = _accepted
+    disable_onnxruntime = set_optim_cache_dir = _accepted
+
+    use_xpu = onnxruntime_enabled = openvino_engine_enabled = mkldnn_int8_enabled = onednn_int8_enabled = (
+        _never
+    )
+    tensorrt_engine_enabled = tensorrt_dynamic_shape_enabled = tensorrt_dla_enabled = _never
+    tuned_tensorrt_dynamic_shape = shape_range_info_collected = trt_allow_build_at_runtime = _never
 
     enable_mkldnn_int8 = enable_onednn_int8 = _refused("int8 kernels")
     set_bfloat16_op = _refused(
@@ -152,22 +235,53 @@ class Config:
         "other engines inside it"
     )
     enable_xpu = enable_ipu = enable_custom_device = _refused("devices other than CPUs and NVIDIA GPUs")
-    pass_builder = enable_custom_passes = _refused("Paddle's list of passes")
+    enable_custom_passes = _refused("Paddle's passes")
     enable_save_optim_model = use_optimized_model = _refused(
         "optimised model files", "its cache is automatic"
     )
     enable_profile = _refused("Paddle's profiler", "use `oarlock profile`")
-    set_model_buffer = _refused("a reader for models in memory", "pass the paths of the model's files")
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `load`."""
+        path, parameters = self._buffers or (self._program or self._folder, self._parameters)
         return {
-            "path": self._program or self._folder,
-            "parameters": self._parameters or None,
+            "path": path,
+            "parameters": parameters or None,
             "threads": max(self._threads, 1),
             "precision": "bf16" if self._bf16 and self._onednn and not self._gpu else "fp32",
             "target": "cuda" if self._gpu else "cpu",
         }
+
+
+def _first_bytes(buffer: Bytes | str, size: int) -> bytes:
+    contents = buffer.encode() if isinstance(buffer, str) else bytes(buffer)
+    if not 0 <= size <= len(contents):
+        raise ModelFileError(f"a buffer of {len(contents)} bytes is said to have {size}")
+    return contents[:size]
+
+
+def _load(config: Config) -> Model:
+    options = config._options()
+    path, parameters = options["path"], options["parameters"]
+    if not (path or config.model_from_memory()):
+        raise ModelFileError("the Config names no model", "pass its files to Config or to set_model")
+    if (
+        isinstance(parameters, str)
+        and not Path(parameters).exists()
+        and not locate(local_path(path)).parameters
+    ):
+        options["parameters"] = None  # Paddle writes no such file for a program that has none
+    return load(**options)
+
+
+class Result(np.ndarray[Any, Any]):
+    """An array that also answers as Paddle's tensor does."""
+
+    def numpy(self) -> Array:
+        return np.asarray(self)
+
+    def cpu(self) -> Result:
+        return self
 
 
 class Tensor:
@@ -220,13 +334,9 @@ class Predictor:
     """A model with its handles. Give each thread a `clone`: they share the code and the weights."""
 
     def __init__(self, source: Config | Model) -> None:
-        if isinstance(source, Config):
-            if not (source.prog_file() or source.model_dir()):
-                raise ModelFileError("the Config names no model", "pass its files to Config or to set_model")
-            source = load(**source._options())
-        self.model = source
-        self._inputs = {port.name: Tensor(port) for port in source.inputs}
-        self._outputs = {port.name: Tensor(port) for port in source.outputs}
+        self.model = _load(source) if isinstance(source, Config) else source
+        self._inputs = {port.name: Tensor(port) for port in self.model.inputs}
+        self._outputs = {port.name: Tensor(port) for port in self.model.outputs}
 
     def get_input_names(self) -> list[str]:
         return [port.name for port in self.model.inputs]
@@ -240,24 +350,44 @@ class Predictor:
     def get_output_handle(self, name: str) -> Tensor:
         return _handle(self._outputs, name, "output")
 
-    def run(self, inputs: Sequence[Any] | None = None) -> list[Array] | None:
+    def run(self, inputs: Sequence[Any] | None = None) -> list[Result] | None:
         """From the input handles to the output handles; or, given `inputs` in order, to a list of arrays."""
         if inputs is not None:
-            return self.model.run(list(inputs))
-        results = self.model.run([handle._contents() for handle in self._inputs.values()])
+            return [result.view(Result) for result in run_as_paddle(self.model, list(inputs))]
+        results = run_as_paddle(self.model, [handle._contents() for handle in self._inputs.values()])
         for name, result in zip(self.get_output_names(), results, strict=True):
             self._outputs[name].share_external_data(result)
         return None
 
     def clone(self) -> Predictor:
         """As in Paddle, the clones of a `.pdmodel` share its state, and those of a `.json` start afresh."""
-        variants = self.model._variants
-        source = isinstance(variants, Variants) and variants.source
-        is_legacy = isinstance(source, FileSource) and source.files.format == "legacy"
-        return Predictor(self.model if is_legacy else self.model._restarted())
+        return Predictor(self.model if _format_of(self.model) == "legacy" else self.model._restarted())
 
     try_shrink_memory = clear_intermediate_tensor = _accepted
     register_input_hook = register_output_hook = _refused("hooks on single ops", "use `oarlock inspect`")
+
+
+def _format_of(model: Model) -> str | None:
+    return source.files.format if (source := source_of(model)) else None
+
+
+def run_as_paddle(model: Model, inputs: list[Any]) -> list[Array]:
+    """Paddle never looks at the sizes that a program declares for its inputs: only its ops can object."""
+    try:
+        return model.run(inputs)
+    except InputError:
+        axes = tuple(
+            (port.name, axis)
+            for port, x in zip(model.inputs, inputs)
+            if len(shape := np.shape(x)) == len(port.shape)
+            for axis, size in enumerate(port.shape)
+            if isinstance(size, int) and size != shape[axis]
+        )
+        if not (axes and isinstance(model._variants, Variants) and _format_of(model) in ("legacy", "pir")):
+            raise
+    opened = Model(model._variants.opening(axes))
+    opened._state = model._state
+    return opened.run(inputs)
 
 
 def _handle(handles: dict[str, Tensor], name: str, kind: str) -> Tensor:

@@ -17,8 +17,8 @@ PICTURES = Case([[1, 3, 9, 12], [2, 3, 5, 4]]).arrays(0, 1)
 
 
 def program(library):
-    """What PaddleOCR and PaddleX do, and all that they can see while they do it."""
-    config = library.Config(*FILES)
+    """What PaddleOCR, PaddleX and PaddleDetection do, and all that they can see while they do it."""
+    config = library.Config(str(FOLDER), "inference")
     config.disable_gpu()
     config.enable_mkldnn()
     config.set_mkldnn_cache_capacity(10)
@@ -29,6 +29,8 @@ def program(library):
     config.set_optimization_level(3)
     config.enable_memory_optim(False)
     config.delete_pass("matmul_transpose_reshape_fuse_pass")
+    config.pass_builder().append_pass("fc_fuse_pass")
+    config.pass_builder().delete_pass("fc_fuse_pass")
     config.disable_glog_info()
     config.switch_use_feed_fetch_ops(False)
     config.switch_ir_optim(True)
@@ -38,6 +40,13 @@ def program(library):
         config.use_gpu(),
         config.mkldnn_enabled(),
         config.ir_optim(),
+        config.glog_info_disabled(),
+        config.new_ir_enabled(),
+        config.use_xpu(),
+        config.model_from_memory(),
+        config.tensorrt_engine_enabled(),
+        config.use_feed_fetch_ops_enabled(),
+        "fc_fuse_pass" in config.pass_builder().all_passes(),
     ]
     facts.append(library.Config(config).cpu_math_library_num_threads())
 
@@ -55,6 +64,7 @@ def program(library):
         result.copy_to_cpu()[:] = 0
         outputs.append(result.copy_to_cpu())
         facts += [source.shape(), result.shape(), result.type().name, result.lod()]
+    outputs += [y.numpy() for y in predictor.run([paddle.to_tensor(PICTURES[0])])]
     predictor.clear_intermediate_tensor()
     predictor.try_shrink_memory()
     return facts, outputs
@@ -98,6 +108,60 @@ def test_a_pools_predictors_run_side_by_side(pool):
             assert np.array_equal(result, *pool.retrieve(0).run([picture]))
 
 
+def test_a_model_comes_from_buffers(pool):
+    program, parameters = (Path(file).read_bytes() for file in FILES)
+    config = inference.Config()
+    config.set_model_buffer(program.decode(), len(program), parameters + b"padding", len(parameters))
+    assert config.model_from_memory()
+    assert len(config.summary()) < 200
+    predictor = inference.create_predictor(inference.Config(config)).clone()
+    np.testing.assert_array_equal(predictor.run(PICTURES[:1]), pool.retrieve(0).run(PICTURES[:1]))
+
+
+class Total(paddle.nn.Layer):
+    def forward(self, a, b):
+        return (a + b).sum(0)
+
+
+@pytest.fixture(scope="module")
+def fixed_sizes(tmp_path_factory):
+    """A predictor of each library for a program that declares every size, and has no parameters."""
+    prefix = tmp_path_factory.mktemp("fixed") / "model"
+    inputs = [paddle.static.InputSpec([1, 4], name=name) for name in "ab"]
+    with pytest.warns(UserWarning, match="no variable"):
+        paddle.jit.save(paddle.jit.to_static(Total(), inputs, full_graph=True), str(prefix))
+    assert not prefix.with_suffix(".pdiparams").exists()
+    configs = {x: x.Config(f"{prefix}.json", f"{prefix}.pdiparams") for x in (inference, paddle.inference)}
+    for config in configs.values():
+        config.disable_glog_info()
+        config.disable_mkldnn()
+    return [library.create_predictor(config) for library, config in configs.items()]
+
+
+OTHER_SIZES = {
+    "as declared": [[1, 4], [1, 4]],
+    "a batch of 3": [[3, 4], [3, 4]],
+    "a batch of one input": [[3, 4], [1, 4]],
+    "every axis": [[2, 5], [2, 5]],
+    "a freed axis that broadcasts": [[2, 5], [2, 1]],
+}
+
+
+@pytest.mark.parametrize("case", OTHER_SIZES)
+def test_declared_sizes_are_ignored(case, fixed_sizes):
+    tensors = [*map(paddle.to_tensor, Case(OTHER_SIZES[case]).arrays())]
+    assert_close(*(predictor.run(tensors)[0].numpy() for predictor in fixed_sizes))
+
+
+def test_other_batches_share_one_variant_and_ops_still_object(fixed_sizes, builds):
+    predictor = fixed_sizes[0]
+    for batch in 2, 5, 7:
+        assert predictor.run([np.ones((batch, 4), np.float32)] * 2)[0].tolist() == [2 * batch] * 4
+    assert len(builds) <= 1
+    with pytest.raises(oarlock.OarlockError, match="do not broadcast"):
+        predictor.run(Case([[2, 4], [3, 4]]).arrays())
+
+
 def test_options_reach_the_compiler(monkeypatch, pool):
     calls = []
     monkeypatch.setattr(inference, "load", lambda **options: calls.append(options) or pool.retrieve(0).model)
@@ -125,6 +189,8 @@ MISTAKES = {
     "Half on a GPU": lambda predictor: inference.Config().enable_use_gpu(
         100, 0, inference.PrecisionType.Half
     ),
+    "CUDA_VISIBLE_DEVICES": lambda predictor: inference.Config().enable_use_gpu(100, 1),
+    "is said to have 9": lambda predictor: inference.Config().set_model_buffer(b"", 9, b"", 0),
     "names no model": lambda predictor: inference.create_predictor(inference.Config()),
     "does not exist": lambda predictor: inference.create_predictor(inference.Config(FILES[0], "missing")),
     "no input 'x'": lambda predictor: predictor.get_input_handle("x"),

@@ -22,11 +22,12 @@ from oarlock.driver.options import Options
 from oarlock.driver.sources import Source
 from oarlock.driver.targets import TARGETS
 from oarlock.errors import GraphError, InputError, NeedsValues
-from oarlock.frontends import Lengths
+from oarlock.frontends import OPEN, Lengths
 from oarlock.ir import Array, TensorType
 from oarlock.ir.signature import Declared, Signature, as_delivered, as_tensors, describes_another, ranks_given
 from oarlock.program import Compiled
 from oarlock.runtime.caches import InPlace
+from oarlock.runtime.fitting import nearest_fit
 from oarlock.runtime.guards import GuardFailed
 from oarlock.runtime.ports import Port
 from oarlock.runtime.timing import Timing
@@ -82,6 +83,7 @@ class Variants:
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
         self._overriding: Bounded[tuple[str, ...], Variants] = Bounded(_MOST_VARIANTS)
+        self._opening: Bounded[tuple[Axis, ...], Variants] = Bounded(_MOST_VARIANTS)
         self._keeping: Bounded[Any, Variants] = Bounded(_MOST_VARIANTS)
         self.general: Variant | None = None
         try:
@@ -139,6 +141,22 @@ class Variants:
 
         return self._overriding.get(names) or once((self, "overriding", names), make)
 
+    def opening(self, axes: tuple[Axis, ...]) -> Variants:
+        """Those of a Paddle model in which these axes are free, whatever its file declares."""
+
+        def make() -> Variants:
+            if variants := self._opening.get(axes):  # another thread has just finished them
+                return variants
+            lengths = {
+                x.name: tuple(OPEN if (x.name, axis) in axes else None for axis in range(len(x.shape)))
+                for x in self.inputs
+            }
+            variants = Variants(self.source, self._options, None, lengths)
+            _log.warning("%s: the file fixes the axes %s at other lengths", _WAITED, list(axes))
+            return self._opening.remember(axes, variants)
+
+        return self._opening.get(axes) or once((self, "opening", axes), make)
+
     def keeping(self, kept: tuple[tuple[str, str], ...], switch: str | None) -> Variants:
         def make() -> Variants:
             options, fixed = replace(self._options, kept=kept), {switch: np.array([True])} if switch else {}
@@ -185,7 +203,10 @@ class Variants:
         if not (refusal := self._refusals.get(key)):
             try:
                 compiled = pipeline.build(
-                    self.source, self._options, {**self._fixed, **values}, {**self._overridden, **lengths}
+                    self.source,
+                    self._options,
+                    {**self._fixed, **values},
+                    _overlaid(self._overridden, lengths),
                 )
                 causes = [
                     f"{self._valued.get(name) or 'it'} needs {name} = {x.tolist()}"
@@ -205,7 +226,7 @@ class Variants:
         tensors = as_tensors(self._signature, dict(zip(self._names, arrays)))
         shapes = {name: array.shape for name, array in tensors.items()}
         cause: InputError = failure  # later ones are copies, or their tracebacks would hold this frame
-        fixed: set[Axis] = set()
+        compiled, fixed = variant.compiled, set[Axis]()
         axes = _axes_to_fix(variant, failure, shapes)
         while not axes <= fixed:
             fixed |= axes
@@ -225,7 +246,15 @@ class Variants:
                 axes = {(name, axis) for name in shapes for axis in range(len(shapes[name]))}
         given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
         message = f"the model cannot take {given}: {cause.message}"
-        raise InputError(message, cause.hint, cause.where) from None
+        raise InputError(
+            message, cause.hint or str(nearest_fit(compiled, shapes) or ""), cause.where
+        ) from None
+
+
+def _overlaid(under: Lengths, over: Lengths) -> Lengths:
+    shared = under.keys() & over.keys()
+    both = {name: tuple(a if b is None else b for a, b in zip(under[name], over[name])) for name in shared}
+    return {**under, **over, **both}
 
 
 def _axes_to_fix(variant: Variant, failure: GuardFailed, shapes: Mapping[str, tuple[int, ...]]) -> set[Axis]:

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
     from oarlock.ir import Graph
 
-__all__ = ["Lengths", "ModelBytes", "ModelFiles", "locate", "read"]
+__all__ = ["OPEN", "Lengths", "ModelBytes", "ModelFiles", "locate", "read"]
 
 #: For some inputs, the length of each axis that is to be fixed; None leaves an axis as the file has it.
 Lengths: TypeAlias = Mapping[str, Sequence[int | None]]
+#: As a length, it frees an axis that a Paddle program fixes.
+OPEN = -1
 
 
 def read(

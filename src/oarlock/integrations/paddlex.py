@@ -20,6 +20,7 @@ from paddlex.inference.models.utils.model_paths import get_model_paths
 from oarlock.api import load
 from oarlock.driver.targets import require_first_gpu
 from oarlock.errors import InputError, ModelFileError, Unsupported
+from oarlock.inference import run_as_paddle
 from oarlock.ir import Array
 
 TARGETS = {"cpu": "cpu", "gpu": "cuda"}
@@ -34,7 +35,8 @@ class OarlockRunner(InferenceRunner):
         names = sorted(port.name for port in self.model.inputs)
         if len(x) != len(names):
             raise InputError(f"the model takes {', '.join(names)}, but got {len(x)} arrays")
-        return self.model.run(dict(zip(names, x)))
+        feeds = dict(zip(names, x))
+        return run_as_paddle(self.model, [feeds[port.name] for port in self.model.inputs])
 
     def close(self) -> None:
         """The model frees its memory when the runner is dropped."""

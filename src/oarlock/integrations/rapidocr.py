@@ -14,6 +14,7 @@ from rapidocr.utils.log import logger
 from oarlock.api import load
 from oarlock.driver.targets import gpu_if_usable
 from oarlock.errors import Unsupported
+from oarlock.inference import run_as_paddle
 from oarlock.ir import Array
 
 #: The engines that we stand in for, and what each calls its thread count.
@@ -44,7 +45,7 @@ class OarlockSession(InferSession):
         self.model = load(path, **configured | options)
 
     def __call__(self, batch: Array) -> Array:
-        return self.model.run({self.model.inputs[0].name: batch})[0]
+        return run_as_paddle(self.model, [batch])[0]
 
     def have_key(self, key: str = "character") -> bool:
         return key in self.model.metadata

@@ -106,10 +106,8 @@ def _widened(variable: Variable, before: Value, after: Value) -> Variable:
 
 def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
     fixed = {axis: n for axis, n in enumerate(lengths) if n is not None}
-    shape = [
-        n if n >= 0 else fixed.get(axis, Symbol.declared(f"{variable.name}.{axis}"))
-        for axis, n in enumerate(variable.shape)
-    ]
+    wanted = (fixed.get(axis, n) for axis, n in enumerate(variable.shape))
+    shape = [n if n >= 0 else Symbol.declared(f"{variable.name}.{axis}") for axis, n in enumerate(wanted)]
     return ops.parameter(variable.name, variable.dtype, shape)
 
 
