@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 
 import oarlock
+from oarlock import frontends
 from oarlock.api import local_path
 from oarlock.errors import ModelFileError
 from oarlock.frontends.paddle.schema import ProgramDesc
@@ -31,8 +32,12 @@ LOCATIONS = {
     "onnx/b[1].ONNX": "tensors\\model.data",
     "lone/model.onnx": "model.data",
     "escaping.onnx": "../README.md",
+    "export/onnx/model.onnx": "model.data",
+    "export/onnx/model_q4.onnx": "model.data",
+    "single/onnx/net.onnx": "model.data",
 }
 DATA = "onnx/a.onnx_data_1", "onnx/a.onnx_data_2", "onnx/tensors/model.data", "lone/model.data"
+DATA += "export/onnx/model.data", "single/onnx/model.data"
 OTHERS = "README.md model.safetensors v1.1/model v1.1/params v1.1/notes each/w each/b/0 each/notes"
 FETCHED = {
     "/paddle": "paddle/inference.json paddle/inference.pdiparams",
@@ -44,6 +49,9 @@ FETCHED = {
     "/onnx/a.onnx": "onnx/a.onnx onnx/a.onnx_data_1",
     "/onnx/b[1].ONNX": "onnx/b[1].ONNX onnx/tensors/model.data",
     "/lone": "lone/model.onnx lone/model.data",
+    "/export": "export/onnx/model.onnx export/onnx/model.data",
+    "/export/onnx": "export/onnx/model.onnx export/onnx/model.data",
+    "/single": "single/onnx/net.onnx single/onnx/model.data",
     "": "escaping.onnx",
 }
 
@@ -78,6 +86,7 @@ def fetched(tmp_path, monkeypatch):
         return str(folder / "snapshots/0123")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repository, revision: list(files))
     return revisions
 
 
@@ -86,6 +95,17 @@ def test_only_the_models_files_are_fetched(inside, fetched, tmp_path):
     path = local_path(f"hf://owner/repo{inside}")
     assert path == Path(f"{tmp_path}/models--owner--repo/snapshots/0123{inside}")
     assert set(fetched) == set(FETCHED[inside].split())
+
+
+def test_the_main_model_is_found_among_variants_that_were_fetched_before(fetched):
+    local_path("hf://owner/repo/export/onnx/model_q4.onnx")
+    assert frontends.locate(local_path("hf://owner/repo/export")).program.name == "model.onnx"
+
+
+def test_several_exports_are_listed_and_not_fetched(fetched):
+    with pytest.raises(ModelFileError, match="hf://owner/repo/onnx/a.onnx"):
+        local_path("hf://owner/repo/onnx")
+    assert not fetched
 
 
 REVISIONS = {"": None, "@v1.0": "v1.0", "@refs/pr/3": "refs/pr/3", "@me%2Fbranch": "me/branch"}

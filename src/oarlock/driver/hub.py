@@ -23,26 +23,60 @@ def download(name: str) -> Path:
     if not match or ".." in re.split(r"[/\\]", name):
         hint = "write hf://owner/repo[@revision][/file]"
         raise ModelFileError(f"hf://{name} does not name a repository", hint)
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise ModelFileError("hf:// needs huggingface_hub", hint="pip install 'oarlock[hub]'") from None
-    inside, revision = PurePosixPath(match["inside"] or ""), match["revision"] and unquote(match["revision"])
-
-    def fetch(wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
-        try:
-            patterns = {"allow_patterns": [*wanted], "ignore_patterns": [*unwanted]}
-            return Path(snapshot_download(match["repository"], revision=revision, **patterns))
-        except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
-            raise ModelFileError(f"hf://{name} cannot be downloaded: {error}") from error
-
-    pattern = PurePosixPath(escape(str(inside)))
-    root = fetch(_patterns(pattern), [str(pattern / "*/*")])
+    repository = _Repository(name, match["repository"], match["revision"] and unquote(match["revision"]))
+    inside = PurePosixPath(match["inside"] or "")
+    root = repository.fetch_model(inside)
+    if not inside.suffix and not files.holds_model(root / inside):
+        root = repository.fetch_model(inside / files.ONNX_FOLDER)
     model = files.locate(root / inside)
     if missing := [path for path in _named_by(model) if not path.exists()]:
         # With the program again, in case the branch has moved meanwhile.
-        root = fetch([escape(path.relative_to(root).as_posix()) for path in (model.program, *missing)])
+        paths = (path.relative_to(root).as_posix() for path in (model.program, *missing))
+        root = repository.fetch([*map(escape, paths)])
     return root / inside
+
+
+class _Repository:
+    def __init__(self, name: str, repository: str, revision: str | None) -> None:
+        try:
+            import huggingface_hub
+        except ImportError:
+            raise ModelFileError("hf:// needs huggingface_hub", hint="pip install 'oarlock[hub]'") from None
+        self._client, self._name, self._repository, self._revision = (
+            huggingface_hub,
+            name,
+            repository,
+            revision,
+        )
+
+    def fetch(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
+        """The folder of the whole snapshot."""
+        try:
+            patterns = {"allow_patterns": [*wanted], "ignore_patterns": [*unwanted]}
+            return Path(self._client.snapshot_download(self._repository, revision=self._revision, **patterns))
+        except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
+            raise ModelFileError(f"hf://{self._name} cannot be downloaded: {error}") from error
+
+    def fetch_model(self, place: PurePosixPath) -> Path:
+        """A folder's main model comes alone, because the variants beside it can take gigabytes."""
+        pattern = PurePosixPath(escape(str(place)))
+        if not place.suffix:
+            root = self.fetch([str(pattern / files.MAIN_ONNX)])
+            if (root / place / files.MAIN_ONNX).is_file():
+                return root
+        if place.name == files.ONNX_FOLDER and len(exports := self._exports_in(place)) > 1:
+            hint = f"name one, as in hf://{self._repository}/{exports[0]}"
+            names = ", ".join(path.name for path in exports)
+            raise ModelFileError(f"hf://{self._name} holds several models: {names}", hint)
+        return self.fetch(_patterns(pattern), [str(pattern / "*/*")])
+
+    def _exports_in(self, folder: PurePosixPath) -> list[PurePosixPath]:
+        with suppress(Exception):  # offline, what the cache holds will tell
+            paths = map(
+                PurePosixPath, self._client.list_repo_files(self._repository, revision=self._revision)
+            )
+            return sorted(path for path in paths if path.parent == folder and path.suffix.lower() == ".onnx")
+        return []
 
 
 def _patterns(path: PurePosixPath) -> list[str]:

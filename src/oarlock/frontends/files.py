@@ -20,6 +20,8 @@ Format = Literal["legacy", "pir", "onnx"]
 #: Before Paddle 2 a model's files had no suffix, and each toolkit chose their names.
 PROGRAM_NAMES = ("__model__", "model")
 PARAMETER_NAMES = ("__params__", "params", "weights", "__variables__")
+#: Where the Hugging Face Hub's repositories keep an export, beside variants such as model_q4.onnx.
+ONNX_FOLDER, MAIN_ONNX = "onnx", "model.onnx"
 
 _FORMATS: dict[str, Format] = {".pdmodel": "legacy", ".json": "pir", ".onnx": "onnx"}
 _CHECKPOINTS = {".pdparams", ".pdopt", ".pdstates", ".pdema"}
@@ -112,6 +114,12 @@ def locate(path: str | os.PathLike[str], parameters: str | os.PathLike[str] | No
         raise ModelFileError(f"{path} cannot be read: {error}") from error
 
 
+def holds_model(path: Path) -> bool:
+    """Whether a program lies at `path`: as that file, with that prefix, or in that folder itself."""
+    namesakes = [p for p in _files_in(path.parent) if path.name in (p.name, p.stem)]
+    return bool(_programs(_files_in(path) if path.is_dir() else namesakes)) or path.is_file()
+
+
 @contextmanager
 def opened(path: File) -> Iterator[BufferedReader]:
     """A model file, unless it is one of the things that downloads leave instead."""
@@ -181,6 +189,8 @@ def _format_by(head: bytes) -> Format:
 def _program_at(path: Path) -> Path:
     if path.is_dir():
         neighbours = _files_in(path)
+        if not holds_model(path) and (path / ONNX_FOLDER).is_dir():
+            return _program_at(path / ONNX_FOLDER)
     elif not path.is_file():
         neighbours = [p for p in _files_in(path.parent) if p.stem == path.name]
         if not neighbours:
@@ -199,6 +209,8 @@ def _program_at(path: Path) -> Path:
 
 def _only_program(path: Path, files: list[Path]) -> Path:
     programs = _programs(files)
+    if path / MAIN_ONNX in programs and all(re.fullmatch(r"model([_.-].*)?\.onnx", p.name) for p in programs):
+        return path / MAIN_ONNX
     if len(programs) > 1:
         names = ", ".join(program.name for program in programs)
         raise ModelFileError(f"{path} holds several models: {names}", hint="name one of the files")
