@@ -11,7 +11,10 @@ from PIL import Image
 
 import oarlock as library
 from oarlock import passes
+from oarlock.cli.literals import is_literal, read_literal
+from oarlock.runtime.ports import Port
 from tests.cli.support import UPSCALER, oarlock, parse_model, save_model
+from tests.runtime.test_fitting import PYRAMID
 
 SUM_AND_DIFFERENCE = "g (float[n] a, float[n] b) => (float[n] s, float[n] d) { s = Add(a, b) d = Sub(a, b) }"
 
@@ -28,6 +31,7 @@ def folder(tmp_path, monkeypatch):
     np.save("wide.npy", a.astype(np.float64))
     np.save("a=1.npy", a)
     np.savez("both.npz", b=b.astype(">f8"), a=a)
+    np.savez("spare.npz", label=3, b=b, a=a)
     np.savez_compressed("one.npz", a)
     return tmp_path
 
@@ -37,6 +41,10 @@ WAYS_TO_FEED = {
     "by name": "b=b.npy a=a.npy",
     "a name takes its input out of the order": "b.npy a=a.npy",
     "an archive of named arrays": "both.npz",
+    "an archive with a spare array": "spare.npz",
+    "one array of an archive": "a=spare.npz b.npy",
+    "numbers": "5,7 b=1.0,2e0",
+    "numbers in brackets": "a=[5,7] b.npy",
     "an archive of one unnamed array": "one.npz b.npy",
     "the other byte order": "big-endian.npy b.npy",
     "NumPy's default float": "wide.npy b.npy",
@@ -63,6 +71,83 @@ def test_run_takes_a_picture_to_a_picture(folder, capsys, rng):
     np.testing.assert_allclose(saved, 255 * expected[0].clip(0, 1), atol=0.501)
 
 
+LITERALS = {  # the word, the input's shape and dtype, and the array or part of the refusal
+    "a pair for a batch": ("1,1", ("n", 2), "float32", [[1, 1]]),
+    "a batch of pairs": ("1,2,3,4", ("n", 2), "float32", [[1, 2], [3, 4]]),
+    "tokens": ("101,7,102", ("n", "length"), "int64", [[101, 7, 102]]),
+    "one token": ("101", ("n", "length"), "int64", [[101]]),
+    "a scalar": ("16000", (), "int64", 16000),
+    "a vector of one": ("3", (1,), "int32", [3]),
+    "one number of a free vector": ("3,", ("n",), "int32", [3]),
+    "signs and infinities": ("-.5,+1e1,-inf", (3,), "float16", [-0.5, 10, -np.inf]),
+    "a flag": ("True", (1,), "bool", [True]),
+    "a flag as a digit": ("0", (), "bool", False),
+    "brackets": ("[[1],[2]]", ("n", "m"), "uint8", [[1], [2]]),
+    "a number past float64's digits": ("9007199254740993", (), "int64", 2**53 + 1),
+    "too few": ("1,2,3", ("n", 2), "float32", "3 numbers do not fill"),
+    "too large": ("1,300", (2,), "uint8", "cannot hold"),
+    "a fraction for integers": ("1.5", (), "int64", "must be int64"),
+    "ragged": ("[[1],[2,3]]", ("n", "m"), "int64", "is not an array"),
+}
+
+
+@pytest.mark.parametrize("case", LITERALS)
+def test_numbers_take_the_inputs_shape_and_dtype(case):
+    word, shape, dtype, expected = LITERALS[case]
+    port = Port("x", shape, np.dtype(dtype))
+    assert is_literal(word, port)
+    if isinstance(expected, str):
+        with pytest.raises(library.OarlockError, match=expected):
+            read_literal(word, port)
+    else:
+        array = read_literal(word, port)
+        assert (array.dtype, array.tolist()) == (dtype, expected)
+
+
+def test_a_picture_is_fitted_when_that_is_asked(folder, capsys):
+    save_model(folder, PYRAMID)
+    Image.new("L", (76, 35)).save("page.png")
+    refused = oarlock(capsys, "run", "model.onnx", "page.png")
+    assert refused.status == 1
+    assert "--fit would resize page.png to the shape [1, 1, 32, 80]" in refused.err
+    fitted = oarlock(capsys, "run", "model.onnx", "page.png", "--fit", "--json")
+    assert fitted.json["outputs"][0]["shape"] == [1, 1, 8, 20]
+
+
+MADE_UP = {  # a graph, the inputs that are given, and the shapes of all
+    "like a given input": (SUM_AND_DIFFERENCE, ["b=5"], {"a": [5], "b": [5]}),
+    "as the ops demand": (
+        "g (float[n, m] x) => (float[300] y) <int64[1] s = {300}> { y = Reshape(x, s) }",
+        [],
+        {"x": [1, 300]},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", MADE_UP)
+def test_made_up_inputs_fit(case, folder, capsys):
+    graph, words, shapes = MADE_UP[case]
+    result = oarlock(capsys, "bench", save_model(folder, graph), *words, "--seconds", "0", "--json")
+    assert result.json["inputs"] == shapes
+
+
+@pytest.mark.parametrize("command", ["run", "check", "profile", "inspect"])
+def test_sequences_optionals_and_overridden_constants(command, folder, capsys):
+    graph = """g (seq(float[n]) parts, optional(float[2]) maybe, float[] free, float gain)
+        => (seq(float[n]) items, optional(float[2]) same, float[] y) <float gain = {2}> {
+        y = Mul(free, gain)  items = SequenceInsert(parts, y)  same = Identity(maybe) }"""
+    result = oarlock(capsys, command, save_model(folder, graph), "1,2", "3,4", "5,6", "gain=10", "--json")
+    assert result.status == 0
+    if command == "run":
+        found = {x["name"]: x["max"] for x in result.json["outputs"]}
+        assert found == {"items.0": 2, "items.1": 60, "same": 4, "y": 60}
+
+
+def test_version(capsys):
+    result = oarlock(capsys, "--version")
+    assert (result.status, result.out) == (0, f"oarlock {library.__version__}\n")
+
+
 def test_json_has_no_bare_nan(folder, capsys):
     np.save("nan.npy", np.array([np.nan, 1], np.float32))
     assert (
@@ -77,6 +162,7 @@ MISTAKES = {  # the arguments, the exit status, and part of the message
     "an input left out": ("run model.onnx a.npy", 1, "'b' is missing"),
     "an input too many": ("run model.onnx a.npy b.npy a.npy", 1, "one input too many"),
     "an archive of other names": ("run model.onnx others.npz", 1, "holds p, q, but the model takes a, b"),
+    "an open bracket": ("run model.onnx [1,2 b.npy", 1, "[1,2 is not an array"),
     "a cut-off array": ("run model.onnx cut.npy b.npy", 1, "cut.npy cannot be read"),
     "an array with a garbled header": ("run model.onnx garbled.npy b.npy", 1, "garbled.npy cannot be read"),
     "a cut-off archive": ("run model.onnx cut.npz", 1, "cut.npz cannot be read"),

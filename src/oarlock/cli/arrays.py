@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from oarlock.cli.literals import is_literal, read_literal
 from oarlock.cli.pictures import Normalisation, read_picture, write_picture
-from oarlock.errors import InputError, OarlockError
-from oarlock.ir import BF16, Array, fits, is_float, is_integer
+from oarlock.cli.terminal import complain
+from oarlock.errors import InputError, OarlockError, closest
+from oarlock.ir import BF16, Array, DType, fits, is_float, is_integer
+from oarlock.runtime.fitting import NamedShapes, nearest_fit
+from oarlock.runtime.model import Model
 from oarlock.runtime.ports import Port
 
-#: What stands in for a size that neither the model nor the user fixes. The first axis gets 1.
-USUAL_SIZE = 224
 _SHAPE = re.compile(r"[0-9]{1,12}(x[0-9]{1,12})*")
 
 
@@ -33,47 +37,82 @@ def blaming(path: Path, action: str) -> Iterator[None]:
 
 
 def read_inputs(
-    words: Sequence[str], inputs: Sequence[Port], normalisation: Normalisation
+    words: Sequence[str], model: Model, normalisation: Normalisation, fit: bool = False
 ) -> dict[str, Array]:
-    """Each word is `[NAME=]SOURCE`: a .npy file, a picture, a shape such as 1x3x64x64, or a .npz of named
-    arrays. A source without a name goes to the first input that no word names.
+    """Each word is `[NAME=]SOURCE`: a .npy file, a picture, a shape such as 1x3x64x64, numbers, or a .npz of
+    named arrays. A source without a name goes to the first input that no word names.
+
+    With `fit`, pictures are resized to the nearest size that the model takes.
     """
-    ports = {port.name: port for port in inputs}
+    ports = {port.name: port for port in (*model.inputs, *model.overridable)}
     feeds: dict[str, Array] = {}
+    sources: dict[str, str] = {}
     unnamed = []
     for word in words:
         name, equals, source = word.partition("=")
-        if equals and not Path(word).exists():
+        if equals and not _exists(word):
             if name not in ports:
-                raise InputError(f"the model has no input {name!r}", hint=f"it takes {', '.join(ports)}")
-            feeds[name] = _read(source, ports[name], normalisation)
-        elif word.lower().endswith(".npz"):
-            arrays = _read_numpy(Path(word))
-            if set(arrays) <= set(ports):
-                feeds |= {name: _converted(array, ports[name]) for name, array in arrays.items()}
-            elif len(arrays) == 1:
-                unnamed.append(word)
-            else:
-                raise InputError(f"{word} holds {', '.join(arrays)}, but the model takes {', '.join(ports)}")
+                raise InputError(f"the model has no input {name!r}", closest(name, ports))
+            sources[name] = source
+        elif word.lower().endswith(".npz") and (named := _named_arrays(Path(word), ports)):
+            feeds |= named
         else:
             unnamed.append(word)
-    waiting = [name for name in ports if name not in feeds]
+    waiting = [port.name for port in model.inputs if port.name not in feeds.keys() | sources.keys()]
     if len(unnamed) > len(waiting):
         raise InputError(f"{unnamed[len(waiting)]} is one input too many: the model takes {', '.join(ports)}")
-    return feeds | {name: _read(source, ports[name], normalisation) for name, source in zip(waiting, unnamed)}
+    sources |= zip(waiting, unnamed)
+    feeds |= {name: _read(source, ports[name], normalisation) for name, source in sources.items()}
+    pictures = [name for name, source in sources.items() if _is_picture(source, ports[name])]
+    for name, shape in fitted_shapes(model, {n: x.shape for n, x in feeds.items()}, pictures).items():
+        if fit:
+            feeds[name] = _read(sources[name], replace(ports[name], shape=shape), normalisation)
+        complain(f"--fit {'resizes' if fit else 'would resize'} {sources[name]} to the shape {list(shape)}.")
+    return feeds
+
+
+def fitted_shapes(model: Model, shapes: NamedShapes, movable: Collection[str]) -> NamedShapes:
+    """Of those `movable` inputs that have to change for the model to take them."""
+    general = model._variants.general
+    fit = nearest_fit(general.compiled, shapes, movable) if general and movable else None
+    return fit.shapes if fit else {}
+
+
+def _exists(word: str) -> bool:
+    return os.path.exists(word)  # noqa: PTH110 (Path.exists raises on long names)
+
+
+def _named_arrays(path: Path, ports: Mapping[str, Port]) -> dict[str, Array]:
+    """Those that the model takes. An archive with one array of another name is like a .npy file."""
+    arrays = _read_numpy(path)
+    named = {name: _converted(array, ports[name]) for name, array in arrays.items() if name in ports}
+    if not named and len(arrays) != 1:
+        raise InputError(
+            f"{path} holds {', '.join(arrays) or 'nothing'}, but the model takes {', '.join(ports)}"
+        )
+    if named and (spare := [name for name in arrays if name not in ports]):
+        complain(f"{path} also holds {', '.join(spare)}, which the model does not take.")
+    return named
+
+
+def _is_picture(source: str, port: Port) -> bool:
+    is_written_out = (is_literal(source, port) or _SHAPE.fullmatch(source)) and not _exists(source)
+    return not (is_written_out or source.lower().endswith((".npy", ".npz")))
 
 
 def _read(source: str, port: Port, normalisation: Normalisation) -> Array:
     path = Path(source)
-    if _SHAPE.fullmatch(source) and not path.exists():
-        return made_up(replace(port, shape=tuple(map(int, source.split("x")))))
-    if path.suffix.lower() not in (".npy", ".npz"):
+    if _is_picture(source, port):
         with blaming(path, "read as a picture"):
             return read_picture(path, port, normalisation)
-    arrays = list(_read_numpy(path).values())
-    if len(arrays) != 1:
-        raise InputError(f"{path} holds {len(arrays)} arrays, where one is needed")
-    return _converted(arrays[0], port)
+    if path.suffix.lower() not in (".npy", ".npz"):
+        if is_literal(source, port):
+            return read_literal(source, port)
+        return made_up([*map(int, source.split("x"))], port.dtype)
+    arrays = _read_numpy(path)
+    if port.name not in arrays and len(arrays) != 1:
+        raise InputError(f"{path} holds {len(arrays)} arrays, and none is called {port.name!r}")
+    return _converted(arrays.get(port.name, next(iter(arrays.values()))), port)
 
 
 def _read_numpy(path: Path) -> dict[str, Array]:
@@ -86,22 +125,32 @@ def _read_numpy(path: Path) -> dict[str, Array]:
 
 
 def _converted(array: Array, port: Port) -> Array:
-    """Floats and integers take the width of the input if they fit. The model refuses any other mismatch."""
+    """Floats and integers take the width of the input if they fit. Any other mismatch is refused."""
     is_alike = any(kind(array.dtype) and kind(port.dtype) for kind in (is_float, is_integer))
     if is_alike and fits(array, port.dtype):
         return array.astype(port.dtype, copy=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return port.accept(array)
 
 
-def made_up(port: Port) -> Array:
+def made_up(shape: Sequence[int], dtype: DType) -> Array:
     """Seeded noise from 0 to 1. Integers are all 1, which serves as an index, a length and a mask alike."""
-    shape = [n if isinstance(n, int) else USUAL_SIZE if axis else 1 for axis, n in enumerate(port.shape)]
     try:
-        if is_float(port.dtype):
-            return np.random.default_rng(0).random(shape, np.float32).astype(port.dtype, copy=False)
-        return np.ones(shape, port.dtype)
+        if is_float(dtype):
+            return np.random.default_rng(0).random(shape, np.float32).astype(dtype, copy=False)
+        return np.ones(shape, dtype)
     except (MemoryError, ValueError):
-        raise InputError(f"an input of shape {shape} does not fit in memory") from None
+        raise InputError(f"an input of shape {list(shape)} does not fit in memory") from None
+
+
+def tensors_of(model: Model, outputs: Sequence[Any]) -> dict[str, Array]:
+    """By name. A sequence's items have their places after its name, and an empty optional is left out."""
+    tensors: dict[str, Array] = {}
+    for port, y in zip(model.outputs, outputs, strict=True):
+        if isinstance(y, list):
+            tensors |= {f"{port.name}.{place}": item for place, item in enumerate(y)}
+        elif y is not None:
+            tensors[port.name] = y
+    return tensors
 
 
 def write_outputs(paths: Sequence[Path], outputs: Mapping[str, Array], bgr: bool) -> None:

@@ -11,6 +11,7 @@ import typer
 from oarlock import frontends
 from oarlock.api import compile, local_path
 from oarlock.cli import parameters as p
+from oarlock.cli.arrays import tensors_of
 from oarlock.cli.diagnosis import diagnose, errors_between
 from oarlock.cli.graphs import draws_numbers, read_graph, with_fixed_draws
 from oarlock.cli.peers import peer_for
@@ -18,6 +19,7 @@ from oarlock.cli.sensitivity import before_choices
 from oarlock.cli.terminal import print_json, print_table, say, status
 from oarlock.cli.verdicts import Judge, Verdict
 from oarlock.ir import interpret, is_float
+from oarlock.ir.signature import as_tensors
 
 REFERENCE = "float64 reference"
 DIFFERENT = 3  # the exit status
@@ -46,6 +48,7 @@ def check(
     mean: p.Mean = "0",
     std: p.Std = "1",
     bgr: p.Bgr = False,
+    fit: p.Fit = False,
     threads: p.Threads = None,
     precision: p.Precision = "fp32",
     target: p.Target = "cpu",
@@ -54,18 +57,19 @@ def check(
     """Compare a model with the reference, and trace any difference."""
     pictures = p.normalisation(mean, std, bgr)
     model = p.open_model(path, threads, precision, target)
-    feeds = p.sample_inputs(model, inputs, pictures)
+    feeds = p.sample_inputs(model, inputs, pictures, fit)
     files = frontends.locate(local_path(path))
     compiled = partial(compile, threads=threads, precision=precision, target=target)
     with status("Running the reference interpreter"):
-        graph = read_graph(files, feeds)
+        graph = read_graph(files, feeds, model.overridable)
         if is_random := draws_numbers(graph):
             model = compiled(graph := with_fixed_draws(graph))
+        tensors = as_tensors(graph.signature, feeds)
+        given, state = [tensors[name] for name in graph.input_names if name in tensors], list(graph.state)
         # A second run shows what the first has left, unless the graph was read for the first state alone.
-        runs = 2 if graph.state and all(map(graph.users.get, graph.inputs[len(feeds) :])) else 1
+        runs = 2 if graph.state and all(map(graph.users.get, graph.inputs[len(given) :])) else 1
         for _ in range(runs):
             outputs = model.run(feeds)
-        given, state = [port.accept(feeds[port.name]) for port in model.inputs], list(graph.state)
         for _ in range(runs):
             arrays = given + [array.astype(initial.dtype) for array, initial in zip(state, graph.state)]
             expected = interpret(graph, arrays, precise=True)
@@ -87,7 +91,7 @@ def check(
     with status("Finding what rounding alone can change"):
         verdicts = {rival: judge.verdict(found) for rival, found in errors.items()}
         notes += judge.notes(names)
-        floats = [y for y in expected if is_float(y.dtype)]
+        floats = [y for y in tensors_of(model, expected).values() if is_float(y.dtype)]
         if verdicts[REFERENCE] == Verdict.AGREES and floats and not any(y.size for y in floats):
             verdicts[REFERENCE] = Verdict.INCONCLUSIVE
             notes.append("For this input, the outputs are empty.")

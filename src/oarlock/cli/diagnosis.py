@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,7 +33,16 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def errors_between(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:
-    return [relative_error(a, b) for a, b in zip(actual, expected, strict=True)]
+    return [_error_of_output(a, b) for a, b in zip(actual, expected, strict=True)]
+
+
+def _error_of_output(actual: Any, expected: Any) -> float:
+    """An output may be a sequence, or an optional that is empty."""
+    if actual is None or expected is None:
+        return 0.0 if actual is expected else np.inf
+    if isinstance(expected, list):
+        return worst_error(actual, expected) if len(actual) == len(expected) else np.inf
+    return relative_error(actual, expected)
 
 
 def worst_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:

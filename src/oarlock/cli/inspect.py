@@ -47,11 +47,9 @@ def inspect(
             raise typer.BadParameter(f"{given!r} is not one of {', '.join(choices)}", param_hint=name)
     if step is not None and stage not in STAGES[-3:]:
         raise typer.BadParameter(f"it needs --stage {' or '.join(STAGES[-3:])}", param_hint="--step")
-    ports = p.open_model(path, None, precision, "cpu").inputs if inputs else ()
+    feeds = read_inputs(inputs, p.open_model(path, None, precision, "cpu"), Normalisation()) if inputs else {}
     with status("Reading and optimising the model"):
-        graph = read_graph(
-            frontends.locate(local_path(path)), read_inputs(inputs or [], ports, Normalisation())
-        )
+        graph = read_graph(frontends.locate(local_path(path)), feeds)
         log: list[passes.Event] = []
         if stage:
             report = {"stage": stage, "code": _code(graph, stage, step, Options(precision=precision))}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import typer
 
 from oarlock.api import load
-from oarlock.cli.arrays import made_up, read_inputs
+from oarlock.cli.arrays import fitted_shapes, made_up, read_inputs
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import complain, status
 from oarlock.ir import Array
 from oarlock.runtime.model import Model
+from oarlock.runtime.ports import Port
 
 ModelPath = Annotated[
     str,
@@ -25,8 +26,8 @@ Inputs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="A .npy file, a picture or a shape to fill with noise (1x3x64x64), each with or without NAME= "
-        "in front; or a .npz of named arrays.",
+        help="A .npy file, a picture, numbers (1,1) or a shape to fill with noise (1x3x64x64), each with or "
+        "without NAME= in front; or a .npz of named arrays.",
     ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="The default is every usable core.")]
@@ -36,6 +37,9 @@ Target = Annotated[TargetName, typer.Option(help="Where the model runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Mean = Annotated[str, typer.Option(metavar="M[,M,M]", help="Subtracted from a picture's levels (0 to 1).")]
 Std = Annotated[str, typer.Option(metavar="S[,S,S]", help="Then divides them.")]
+Fit = Annotated[
+    bool, typer.Option("--fit", help="Resize a picture to the nearest size that the model takes.")
+]
 Bgr = Annotated[bool, typer.Option("--bgr", help="The model's pictures have blue first, as in OpenCV.")]
 
 
@@ -51,11 +55,29 @@ def normalisation(mean: str, std: str, bgr: bool) -> Normalisation:
         raise typer.BadParameter("--mean and --std take numbers, separated by commas") from None
 
 
-def sample_inputs(model: Model, words: Sequence[str] | None, pictures: Normalisation) -> dict[str, Array]:
+def sample_inputs(
+    model: Model, words: Sequence[str] | None, pictures: Normalisation, fit: bool = False
+) -> dict[str, Any]:
     """The inputs that `words` give, and made-up ones for the rest, in the model's order."""
-    feeds = read_inputs(words or [], model.inputs, pictures)
-    for port in model.inputs:
-        if port.name not in feeds:
-            feeds[port.name] = made_up(port)
-            complain(f"Input {port.name!r} is made up, with shape {list(feeds[port.name].shape)}.")
-    return {port.name: feeds[port.name] for port in model.inputs}
+    feeds = read_inputs(words or [], model, pictures, fit)
+    given = [port for port in model.inputs if port.name in feeds]
+    known = {size: n for port in given for size, n in zip(port.shape, feeds[port.name].shape)}
+    missing = {port.name: port for port in model.inputs if port.name not in feeds}
+    shapes = {name: _usual_shape(port, known) for name, port in missing.items()}
+    shapes |= fitted_shapes(model, {name: x.shape for name, x in feeds.items()} | shapes, missing)
+    for name, port in missing.items():
+        feeds[name] = made_up(shapes[name], port.dtype)
+        complain(f"Input {name!r} is made up, with shape {list(shapes[name])}.")
+    return as_declared(model, {port.name: feeds[port.name] for port in model.inputs} | feeds)
+
+
+def _usual_shape(port: Port, known: Mapping[int | str, int]) -> tuple[int, ...]:
+    """A free size is as in the inputs that are given, or else 1 on the first axis and 224 on the others."""
+    sizes = enumerate(port.shape)
+    return tuple(n if isinstance(n, int) else known.get(n, 224 if axis else 1) for axis, n in sizes)
+
+
+def as_declared(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
+    """An array for a sequence is its only item."""
+    sequences = {port.name for port in model.inputs if port.form.is_sequence}
+    return {name: [x] if name in sequences else x for name, x in feeds.items()}

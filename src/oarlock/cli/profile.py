@@ -9,6 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from oarlock.cli import parameters as p
@@ -31,6 +32,7 @@ def profile(
     in_order: Annotated[bool, typer.Option("--in-order", help="Print them in the order they ran.")] = False,
     html: Annotated[Path | None, typer.Option(help="Write a page with a roofline plot here.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a Chrome trace here.")] = None,
+    fit: p.Fit = False,
     threads: p.Threads = None,
     precision: p.Precision = "fp32",
     target: p.Target = "cpu",
@@ -38,14 +40,14 @@ def profile(
 ) -> None:
     """Show each kernel's algorithm, shapes, time, GFLOP/s and GB/s."""
     model = p.open_model(path, threads, precision, target)
-    feeds = p.sample_inputs(model, inputs, Normalisation())
+    feeds = p.sample_inputs(model, inputs, Normalisation(), fit)
     kernels = kernel_times(model.profile(feeds, runs))
     if trace:
         _write(trace, json.dumps(chrome_trace(kernels)))
     if html:
         used = min(threads or usable_cores(), usable_cores())
         roofs = Roofs(peak_gflops(used), copy_gbps(used)) if target == "cpu" else None
-        given = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+        given = ", ".join(f"{name} {list(np.shape(array))}" for name, array in feeds.items())
         device = f"{used} threads" if target == "cpu" else target
         _write(html, render(path, f"{given}; {device}, {precision}", kernels, roofs))
     shown = slowest_first(kernels)[:top]

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from oarlock.cli import parameters as p
-from oarlock.cli.arrays import read_inputs, write_outputs
+from oarlock.cli.arrays import read_inputs, tensors_of, write_outputs
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import print_json, print_table, say
 from oarlock.ir import Array
@@ -26,6 +26,7 @@ def run(
     mean: p.Mean = "0",
     std: p.Std = "1",
     bgr: p.Bgr = False,
+    fit: p.Fit = False,
     threads: p.Threads = None,
     precision: p.Precision = "fp32",
     target: p.Target = "cpu",
@@ -34,8 +35,9 @@ def run(
     """Run a model once, describe its outputs, and save them."""
     pictures = p.normalisation(mean, std, bgr)
     model = p.open_model(path, threads, precision, target)
-    arrays = model.run(read_inputs(inputs or [], model.inputs, pictures))
-    outputs = {port.name: array for port, array in zip(model.outputs, arrays)}
+    outputs = tensors_of(
+        model, model.run(p.as_declared(model, read_inputs(inputs or [], model, pictures, fit)))
+    )
     write_outputs(output or [], outputs, bgr)
     summaries = [_summary(name, array) for name, array in outputs.items()]
     if as_json:
@@ -63,6 +65,7 @@ def bench(
     path: p.ModelPath,
     inputs: p.Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep running it.")] = 2.0,
+    fit: p.Fit = False,
     threads: p.Threads = None,
     precision: p.Precision = "fp32",
     target: p.Target = "cpu",
@@ -72,7 +75,7 @@ def bench(
     start = time.perf_counter()
     model = p.open_model(path, threads, precision, target)
     load_ms = 1e3 * (time.perf_counter() - start)
-    feeds = p.sample_inputs(model, inputs, Normalisation())
+    feeds = p.sample_inputs(model, inputs, Normalisation(), fit)
 
     def timed_ms() -> float:
         start = time.perf_counter()
@@ -85,7 +88,9 @@ def bench(
     best, median, p90 = np.percentile(times_ms, [0, 50, 90]).tolist()
     if as_json:
         times = dict(load_ms=load_ms, first_ms=first_ms, best_ms=best, median_ms=median, p90_ms=p90)
-        print_json({"inputs": {name: x.shape for name, x in feeds.items()}, "runs": len(times_ms), **times})
+        print_json(
+            {"inputs": {name: np.shape(x) for name, x in feeds.items()}, "runs": len(times_ms), **times}
+        )
     else:
         say(f"Loaded in {load_ms:.0f} ms; the first run took {first_ms:.4g} ms.")
         say(
