@@ -12,6 +12,8 @@ import numpy as np
 from benchmarks.engines import Settings, peak_mb
 from benchmarks.rows import ROWS
 
+_JUDGED_CALLS = range(10, 18)  # none was a sample for the quantiser
+
 
 class Failure(Exception):
     """An engine raised an error, or its process died."""
@@ -41,7 +43,12 @@ class Session:
         return seconds
 
     def outputs(self) -> list[np.ndarray]:
-        """The outputs for input 0, which a stream now sees again after many other shapes."""
+        """The outputs for input 0, which a stream now sees again after many other shapes.
+
+        A quantised model's error on one input is a matter of luck, so it gives its first output for several.
+        """
+        if self.workload.original:
+            return [np.stack([self.run(self.workload.feeds(call))[0].copy() for call in _JUDGED_CALLS])]
         return self.workload.comparable(self.run(self.workload.feeds(0)))
 
     def peak_mb(self) -> float:

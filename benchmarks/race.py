@@ -11,10 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+from benchmarks import zoo
 from benchmarks.contestant import Contestant, Failure
 from benchmarks.engines import Settings
 from benchmarks.floor import least_gflop
-from benchmarks.results import FP32_LIMIT, Entry, Row
+from benchmarks.results import FP32_LIMIT, QUANTIZED_MARGIN, Entry, Row
 from benchmarks.rows import ROWS
 from oarlock.cli.diagnosis import worst_error
 
@@ -68,8 +69,8 @@ def race(
         files = workload.files(settings, scratch)
         judge = next(engine for engine in JUDGES if engine in files)
 
-        def enter(engine: str) -> Contestant:
-            return stack.enter_context(closing(Contestant(name, engine, files[engine], settings)))
+        def enter(engine: str, path: Path | None = None) -> Contestant:
+            return stack.enter_context(closing(Contestant(name, engine, path or files[engine], settings)))
 
         if workload.solo:
             engines = {"oarlock"}
@@ -89,11 +90,16 @@ def race(
 
         outputs = field.call("outputs")
         reference = outputs.get(judge) or referee.call("outputs")
+        limit, truth = FP32_LIMIT, f"{judge}'s"
+        if workload.original:  # one flipped rounding grows, so engines cannot be held to each other
+            (unrounded := enter(judge, zoo.path(workload.original, "onnx"))).answer()
+            quantized, reference = reference, unrounded.call("outputs")
+            limit, truth = QUANTIZED_MARGIN * worst_error(quantized, reference), "the float model's"
         for engine in outputs:
             entry = field.entries[engine]
             entry.error = worst_error(outputs[engine], reference)
-            if settings.precision == "fp32" and entry.error > FP32_LIMIT:
-                entry.failure = f"its outputs are {entry.error:.1e} away from {judge}'s"
+            if settings.precision == "fp32" and entry.error > limit:
+                entry.failure = f"its outputs are {entry.error:.1e} away from {truth}"
 
         row = Row(name, workload.title, workload.size, workload.goal, field.entries)
         if peak_gflops and workload.has_floor:

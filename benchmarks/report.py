@@ -7,9 +7,13 @@ import typer
 
 from benchmarks.engines import TITLES
 from benchmarks.results import Entry, Results, Row
-from benchmarks.rows import GROUPS
+from benchmarks.rows import GROUPS, ROWS
 
-MEANS = {"models": "fixed-shape models", "held-out": "held-out models and sizes"}
+MEANS = {
+    "models": "fixed-shape models",
+    "quantized": "quantised models",
+    "held-out": "held-out models and sizes",
+}
 
 
 def _figure(value: float | None, style: str) -> str:
@@ -43,7 +47,9 @@ def columns(results: Results) -> dict[str, list[str]]:
         cell["Goal"] = _goal
     cell["Share of floor"] = lambda row: _figure(row.share_of_floor, ".0%")
     cell["Peak MB, ours / best peer"] = lambda row: _ours_and_least(row, "peak_mb", ",.0f")
-    cell["Error, ours / best peer"] = lambda row: _ours_and_least(row, "error", ".0e")
+    cell["Error, ours / best peer"] = lambda row: _ours_and_least(
+        row, "error", ".3f" if ROWS[row.name].original else ".0e"
+    )
     table = {heading: [fill(row) for row in results.rows] for heading, fill in cell.items()}
     return {heading: cells for heading, cells in table.items() if any(cells)}
 

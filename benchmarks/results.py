@@ -8,6 +8,8 @@ from benchmarks.engines import Settings
 
 FP32_LIMIT = 2e-4
 """Two engines that are each within 1e-4 of the truth are within this relative L2 distance of each other."""
+QUANTIZED_MARGIN = 1.5
+"""How many times as far from the float model as ONNX Runtime's a quantised model's outputs may be."""
 
 
 @dataclass

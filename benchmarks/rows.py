@@ -17,7 +17,7 @@ def _times(shape) -> str:
 
 def noise(**shapes):
     def feeds(call):
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(call)
         return {name: rng.standard_normal(shape, dtype=np.float32) for name, shape in shapes.items()}
 
     return feeds
@@ -29,21 +29,21 @@ def network(title, model, shape, goal=None):
 
 def detector(title, model, height, width, goal=None):
     def feeds(call):
-        return {"x": text.page_batch(1, height, width)}
+        return {"x": text.page_batch(1, height, width, call)}
 
     return Workload(title, _times((1, 3, height, width)), feeds, model, goal=goal)
 
 
 def line_reader(title, model, batch, width, goal=None):
     def feeds(call):
-        return {"x": text.line_batch(batch, width)[0]}
+        return {"x": text.line_batch(batch, width, call)[0]}
 
     return Workload(title, _times((batch, 3, 48, width)), feeds, model, goal=goal)
 
 
 def encoder(title, model, batch, length, goal=None, has_types=True):
     def feeds(call):
-        tokens = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+        tokens = np.random.default_rng(call).integers(1000, 30000, (batch, length))
         types = {"token_type_ids": np.zeros_like(tokens)} if has_types else {}
         return dict(input_ids=tokens, attention_mask=np.ones_like(tokens), **types)
 
@@ -65,7 +65,7 @@ def _caches(layers, heads, **lengths):
 def next_token(layers, heads, past):
     def feeds(call):
         mask, positions = np.ones((1, past + 1), np.int64), np.int64([[past]])
-        tokens = dict(input_ids=np.int64([[1000]]), attention_mask=mask, position_ids=positions)
+        tokens = dict(input_ids=np.int64([[1000 + call]]), attention_mask=mask, position_ids=positions)
         return tokens | _caches(layers, heads, decoder=past)
 
     return feeds
@@ -75,7 +75,7 @@ def next_word(call):
     """For Whisper-tiny, which also attends to 30 seconds of sound."""
     sound = noise(encoder_hidden_states=(1, 1500, 384))(call)
     caches = _caches(4, 6, decoder=_PAST, encoder=1500)
-    return {"input_ids": np.int64([[1000]]), **sound, **caches, "use_cache_branch": np.array([True])}
+    return {"input_ids": np.int64([[1000 + call]]), **sound, **caches, "use_cache_branch": np.array([True])}
 
 
 def decoder(title, model, feeds, goal):
@@ -89,6 +89,11 @@ def starts(name, row):
         f"{name}-cold": replace(start, title=f"{start.title}, cache empty", cold=True, goal=0.5),
         f"{name}-warm": replace(start, title=f"{start.title}, cache warm"),
     }
+
+
+def quantized(row, goal, form="int8"):
+    title = f"{row.title}, {form.replace('4bit', '4-bit')}"
+    return replace(row, title=title, model=f"{row.model}-{form}", original=row.model, goal=goal)
 
 
 def single_op(title, shape, op, *arguments, goal=None, **attributes):
@@ -255,15 +260,28 @@ LOOPS = {
     ),
 }
 
-_GPT2_STEP, _SMOLLM2_STEP = next_token(6, 12, _PAST), next_token(30, 3, _PAST)
+_GPT2 = decoder("distilgpt2", "distilgpt2", next_token(6, 12, _PAST), goal=1.2)
+_SMOLLM2 = decoder("SmolLM2-135M", "smollm2", next_token(30, 3, _PAST), goal=1.6)
+_WHISPER = decoder("Whisper-tiny merged decoder", "whisper-decoder", next_word, goal=1.5)
 
 DECODERS = {
-    "distilgpt2": decoder("distilgpt2", "distilgpt2", _GPT2_STEP, goal=1.2),
-    "distilgpt2-int8": decoder("distilgpt2, int8", "distilgpt2-int8", _GPT2_STEP, goal=1.3),
-    "smollm2": decoder("SmolLM2-135M", "smollm2", _SMOLLM2_STEP, goal=1.6),
-    "smollm2-4bit": decoder("SmolLM2-135M, 4-bit", "smollm2-4bit", _SMOLLM2_STEP, goal=3.0),
-    "whisper": decoder("Whisper-tiny merged decoder", "whisper-decoder", next_word, goal=1.5),
-    "whisper-int8": decoder("Whisper-tiny merged decoder, int8", "whisper-decoder-int8", next_word, goal=1.5),
+    "distilgpt2": _GPT2,
+    "distilgpt2-int8": quantized(_GPT2, 1.3),
+    "smollm2": _SMOLLM2,
+    "smollm2-4bit": quantized(_SMOLLM2, 3.0, "4bit"),
+    "whisper": _WHISPER,
+    "whisper-int8": quantized(_WHISPER, 1.5),
+}
+
+QUANTIZED = {
+    "v4-det-int8": quantized(MODELS["v4-det"], 2.5),
+    "v6-det-int8": quantized(MODELS["v6-det"], 2.2),
+    "v6-rec-int8": quantized(MODELS["v6-rec"], 1.8),
+    "resnet50-int8": quantized(MODELS["resnet50"], 1.05),
+    "mobilenetv3-int8": quantized(MODELS["mobilenetv3"], 2.5),
+    "unet-int8": quantized(MODELS["unet"], 1.15),
+    "minilm-int8": quantized(MODELS["minilm"], 1.5),
+    "bert-int8": quantized(encoder("BERT-base", "bert", 4, 384), 1.5),
 }
 
 # Models and sizes that were picked after the kernels had been tuned.
@@ -278,6 +296,15 @@ HELD_OUT = {
     "minilm-batch": encoder("all-MiniLM-L6-v2, a batch", "minilm", 8, 43, goal=1.0),
 }
 
+HELD_OUT_QUANTIZED = {f"{name}-int8": quantized(row, 1.0) for name, row in HELD_OUT.items()} | {
+    "v4-rec-int8": quantized(MODELS["v4-rec"], 1.0),
+    "cls-int8": quantized(MODELS["cls"], 1.0),
+    "dcgan-int8": quantized(MODELS["dcgan"], 1.0),
+    "v6-rec-qlinear": quantized(MODELS["v6-rec"], 1.0, "qlinear"),
+    "mobilenetv3-qlinear": quantized(MODELS["mobilenetv3"], 1.0, "qlinear"),
+    "minilm-4bit": quantized(MODELS["minilm"], 1.0, "4bit"),
+}
+
 _DET = replace(MODELS["v4-det"], goal=None)
 
 GROUPS = {
@@ -287,6 +314,8 @@ GROUPS = {
     "ops": OPS,
     "loops": LOOPS,
     "decoders": DECODERS,
+    "quantized": QUANTIZED,
+    "quantized-held-out": HELD_OUT_QUANTIZED,
     "held-out": HELD_OUT,
     "extras": {
         "matmul": single_op("matmul by 1024x1024", (4096, 1024), "matmul", 1024, 1024),

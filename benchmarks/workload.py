@@ -38,11 +38,13 @@ class Workload:
     """Whether there is nothing to compare, so that only Oarlock runs."""
     comparable: Callable[[list], list] = list
     """The outputs in a form that does not depend on the engine."""
+    original: str | None = None
+    """For a quantised model, the float one in the zoo that its outputs are judged by."""
 
     @property
     def has_floor(self) -> bool:
         """Whether every call does the same arithmetic, which an ONNX file spells out, and nothing else."""
-        return type(self) is Workload and self.static and not self.stream
+        return type(self) is Workload and self.static and not self.stream and not self.original
 
     def files(self, settings: Settings, scratch: Path) -> dict[str, Path | None]:
         """The file that each engine reads. An engine that cannot take part is left out."""

@@ -167,6 +167,10 @@ class Geometry:
         return [(at, axis.inputs) for at, axis in zip(coordinates, self.axes) if axis.is_padded]
 
 
+def has_dilated_strides(op: ops.Windowed, w: Value) -> bool:
+    return any(1 not in axis for axis in zip(w.shape, op.strides, op.dilations))
+
+
 def without_dilated_strides(op: ops.ConvTranspose, x: Value, w: Value) -> tuple[ops.ConvTranspose, Value]:
     """The op and input that `Geometry` takes: a dilated axis has zeros between its pixels, and no stride."""
     strides, pads = list(op.strides), list(op.pads)

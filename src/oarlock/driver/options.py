@@ -9,7 +9,7 @@ from oarlock.backends.cpu.isa import Isa
 from oarlock.driver.targets import TARGETS
 from oarlock.errors import OarlockError
 
-PRECISIONS = ("fp32", "bf16")
+PRECISIONS = ("fp32", "bf16", "int8")
 
 
 @dataclass(frozen=True)

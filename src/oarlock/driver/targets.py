@@ -81,6 +81,8 @@ def gpu_if_usable(device_id: int, log: Logger) -> str:
 
 
 TARGETS = {
-    "cpu": TargetInfo(_cpu, ("fp32", "bf16"), assembles_ahead=True, prepare=on_cpu, keeps_in_place=True),
+    "cpu": TargetInfo(
+        _cpu, ("fp32", "bf16", "int8"), assembles_ahead=True, prepare=on_cpu, keeps_in_place=True
+    ),
     "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu),
 }

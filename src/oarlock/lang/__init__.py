@@ -18,7 +18,7 @@ from oarlock.lang.control import (
     while_loop,
 )
 from oarlock.lang.emitter import at_entry, target
-from oarlock.lang.integers import dot_integers, map_bytes
+from oarlock.lang.integers import dot_integers, map_bytes, multiply_add_shorts
 from oarlock.lang.memory import Ptr, fence, pointer_at, select_pointer, stack_array, table
 from oarlock.lang.modes import float_mode
 from oarlock.lang.module import Module, split_modules
@@ -106,6 +106,7 @@ __all__ = [
     "map_bytes",
     "maximum",
     "minimum",
+    "multiply_add_shorts",
     "otherwise",
     "pointer_at",
     "reduce",

@@ -40,7 +40,7 @@ def polynomial(x: Val, coefficients: Sequence[float]) -> Val:
     return total
 
 
-def nearest_integer(x: Val, scale: float) -> tuple[Val, Val]:
+def nearest_integer(x: Val, scale: Operand) -> tuple[Val, Val]:
     """x * scale, a small number, rounded: as a float and as an integer.
 
     Adding 1.5 * 2^mantissa_bits pushes the fraction out and leaves the integer in the low bits.

@@ -16,7 +16,7 @@ from oarlock.lang.types import f32, i8, i16, i32, u8
 from oarlock.lang.values import Val
 from oarlock.lang.vectors import concat, shuffle, take_lanes, vector
 
-_SHIFTER = 1.5 * 2**23  # adding it rounds a float32, and leaves the integer in the low bits
+SHIFTER = 1.5 * 2**23  # adding it rounds a float32, and leaves the integer in the low bits
 
 
 def quantize(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
@@ -26,7 +26,7 @@ def quantize(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
     x = where(x > least, x, least)
     x = where(x < most, x, most)
     even = (zero.constant or 0) & -2  # which a tie does not notice
-    return cast(bitcast(x + (_SHIFTER + even), i32) + (zero - even), zero_point.dtype)
+    return cast(bitcast(x + (SHIFTER + even), i32) + (zero - even), zero_point.dtype)
 
 
 def dequantize(codes: Val, scale: Val, zero_point: Val) -> Val:
@@ -103,3 +103,10 @@ def dot_integers(a: Val, b: Val, total: Val) -> Val:
         return intrinsic(f"llvm.x86.avx512.vpdpwssd.{bits}", (i32, lanes), total, a, b)
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
     return total + intrinsic(f"llvm.x86.{name}", (i32, lanes), a, b)
+
+
+def multiply_add_shorts(a: Val, b: Val, total: Val) -> Val:
+    """total + a * b, for int32 whose factors fit in int16."""
+    if target().arch != "x86":
+        return total + a * b
+    return dot_integers(bitcast(a, i16), bitcast(b & 0xFFFF, i16), total)

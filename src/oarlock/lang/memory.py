@@ -12,8 +12,8 @@ from oarlock.lang.casts import cast
 from oarlock.lang.control import register, when
 from oarlock.lang.emitter import Name, current
 from oarlock.lang.types import DType, Pointer, boolean, i32, i64, mangle, spell, u8
-from oarlock.lang.values import Index, Operand, Val, as_val, const, splat, split_addend
-from oarlock.lang.vectors import first_lanes
+from oarlock.lang.values import Index, Operand, Val, as_val, const, select, splat, split_addend
+from oarlock.lang.vectors import concat, first_lanes, shuffle, take_lanes
 
 Ordering: TypeAlias = Literal["monotonic", "acquire", "release", "acq_rel", "seq_cst"]
 Mask: TypeAlias = Val | bool | None
@@ -104,6 +104,18 @@ class Ptr:
             return active & (count > 0)
         return active & first_lanes(count, lanes, self.dtype.itemsize)
 
+    def _pieces(self, count: Index | None, mask: Mask) -> list[tuple[int, int]]:
+        """Starts and lengths, in powers of two, for short elements that would be masked one by one."""
+        if (
+            self.dtype.itemsize >= 4
+            or current().target.has_masks
+            or mask is not None
+            or not isinstance(count, int)
+        ):
+            return []
+        lengths = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+        return [(sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+
     def load(
         self,
         offset: Index = 0,
@@ -133,6 +145,11 @@ class Ptr:
             with when(active):
                 result.set(at.load())
             return result.get()
+        if pieces := self._pieces(count, mask):
+            loaded = concat([at.load(first, length) for first, length in pieces])
+            return select(
+                active, shuffle(loaded, None, [min(i, loaded.lanes - 1) for i in range(lanes)]), fill
+            )
         name = f"llvm.masked.load.{mangle(dtype, lanes)}.p{self.space}"
         return call(name, (dtype, lanes), f"{at.spelling} align {align} {at.name}", active, fill)
 
@@ -153,6 +170,9 @@ class Ptr:
         elif value.lanes == 1 or active.constant is not None:
             with when(active):
                 at.store(0, value)
+        elif pieces := self._pieces(count, mask):
+            for first, length in pieces:
+                at.store(first, take_lanes(value, first, length))
         else:
             name = f"llvm.masked.store.{mangle(value.dtype, value.lanes)}.p{self.space}"
             call(name, None, value, f"{at.spelling} align {align} {at.name}", active)

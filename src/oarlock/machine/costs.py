@@ -30,7 +30,7 @@ _SIMPLE = {
     *("add", "subtract", "multiply", "multiply_add", "negative", "abs", "sign", "maximum", "minimum"),
     *("floor", "ceil", "trunc", "rint", "less", "less_equal", "equal", "not_equal", "where"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "left_shift", "right_shift"),
-    *("cast", "bitcast"),
+    *("cast", "bitcast", "dequantize", "map_bytes"),
 }
 _LONG = {"floor_divide", "mod", "fmod", "power", "cbrt", "sin", "cos", "tan", "asinh", "acosh", "atanh"}
 _ELEMENTARY_CYCLES, _LONG_CYCLES = 12, 64

@@ -149,8 +149,10 @@ class IntegerLayer(Op):
         by_row = x_zero.shape[-1:] in ((), (1,)) if is_product else x_zero.count == 1
         by_column = set(w_zero.shape[-2 if is_product else 0 : -1]) <= {1}
         require(by_row and by_column, "a zero point varies along an axis that is summed")
-        shapes = [broadcast_shapes(v.shape, zero.shape) for v, zero in ((x, x_zero), (w, w_zero))]
-        require(shapes == [x.shape, w.shape], "a zero point is larger than its tensor")
+        shapes = [x.shape, w.shape]
+        for shape, zero in zip(shapes, (x_zero, w_zero)):
+            ones = [[n == 1 for n in each] for each in (shape, broadcast_shapes(shape, zero.shape))]
+            require(ones[0] == ones[1], "a zero point is larger than its tensor")
         shapes += [] if is_product else [w.shape[-1:]]
         result = self.layer.infer(*(TensorType(F32, shape) for shape in shapes))
         assert isinstance(result, TensorType)

@@ -8,6 +8,7 @@ from oarlock.passes.rules import Context, Decline, Outcome, rule
 
 _SPREADING = (ops.Pointwise, ops.Broadcast, ops.Repeat, ops.Pad, ops.Iota, ops.Gather, ops.MatMul)
 _ALWAYS_FOLDED = 1 << 16  # elements
+_ALWAYS_WIDENED = 1 << 12
 _MOST_GROWTH = 16
 _LARGEST = 1 << 28  # elements to which anything may grow, however gradually
 _MOST_SIZES = 64
@@ -19,6 +20,12 @@ def fold_constant(op: Op, operands: Values, context: Context) -> Outcome:
     arrays = [x.op.array for x in operands if isinstance(x.op, Constant)]
     if len(arrays) < len(operands) or op.symbols or regions(op) or isinstance(op, ops.Entropy):
         return None
+    if (
+        isinstance(op, ops.Dequantize | ops.DequantizeBlocks)
+        and arrays[0].size > _ALWAYS_WIDENED
+        and arrays[0].ndim > 1
+    ):
+        return Decline("quantised weights stay narrow")
     given = [array.size for array in arrays]
     most = max([_LARGEST, *given])
     if isinstance(op, _SPREADING):

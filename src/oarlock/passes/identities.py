@@ -9,7 +9,7 @@ from oarlock.passes.movement import with_rank
 from oarlock.passes.patterns import COMMUTATIVE, Const, P, Scalar, Values, array_of
 from oarlock.passes.rules import Context, Decline, Outcome, rule
 
-_TAKES_EPILOGUE = Pointwise | ops.Convolution | ops.MatMul
+_TAKES_EPILOGUE = Pointwise | ops.Convolution | ops.MatMul | ops.IntegerLayer
 _MOST_SPREAD = 4096  # elements to which a constant may grow so as to pass a reshape
 
 

@@ -15,6 +15,7 @@ from oarlock.passes import (
     loops,
     movement,
     pruning,
+    quantization,
     upsampling,
     weights,
 )
@@ -29,9 +30,10 @@ _AFTER_LAYOUT = (
     movement.merge_transposes_across_reshape,
     identities.reshape_last,
 )
-_FOLD = (*_TIDY, *_AFTER_LAYOUT, *weights.RULES, *affine.RULES, *activations.RULES)
+_FOLD = (*_TIDY, *_AFTER_LAYOUT, *weights.RULES, *affine.RULES, *activations.RULES, *quantization.RULES)
 
 STAGES: dict[str, tuple[Rule, ...]] = {
+    "quantize": quantization.FIRST_RULES,
     "simplify": (*_TIDY, *idioms.RULES, affine.divide_by_multiplying, affine.scale_after_product),
     "layout": (*_TIDY, layout.assign_layout),
     "fold": _FOLD,
@@ -54,6 +56,8 @@ def stages(
     others = [rule for rule in chosen if RULES.get(rule.name) is not rule]
     original, trace = graph, trace or Trace()
     for name, members in STAGES.items():
+        if name == "quantize" and not quantization.is_quantized(graph):
+            continue
         graph = rewrite(graph, [*(rule for rule in members if rule in chosen), *others], trace)
         verify(graph, original, blame=f"the stage {name!r}")
         yield name, graph

@@ -12,15 +12,16 @@ from enum import IntEnum
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import F32, F64, Array, Constant, Graph, Node, Op, Value, is_float
+from oarlock.ir import F32, F64, Array, Constant, Graph, Node, Op, Value, is_float, is_integer
 from oarlock.passes.patterns import Const, array_of
 from oarlock.passes.rules import Decline
 
-CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient)
+CONTRACTIONS = (ops.MatMul, ops.Convolution, ops.ConvFilterGradient, ops.IntegerLayer)
 #: The ops whose elements are copies of their operands'.
 MOVES = (ops.IndexMap, ops.Concat, ops.Pad, ops.Gather, ops.Where)
 
 _ADDITIONS = frozenset({"add", "subtract"})
+_ON_INTEGER_SUMS = _ADDITIONS | {"cast", "multiply"}
 _FLAT = frozenset({"negative", "abs", "cast", "maximum", "minimum"})  # no slope is above 1
 # No standard fixes the last bits of these. The first kind magnify no error, and the second may.
 _SQUASHING = frozenset({"sigmoid", "tanh", "erf"})
@@ -98,6 +99,8 @@ class Rounding:
         op, origins = node.op, [self._origins[x] for x in node.inputs if not isinstance(x.op, Constant)]
         if node in self._learned:
             return Origin.SUM
+        if any(self._is_integer_sum(x) for x in node.inputs) and op.name in _ON_INTEGER_SUMS:
+            return Origin.SUM
         if not origins or not is_float(node.outputs[0].dtype):
             return Origin.GIVEN
         if isinstance(op, ops.Concat):
@@ -122,6 +125,8 @@ class Rounding:
                 yield Tolerance.ANY
             elif node in self._learned:
                 yield Tolerance.ANY if own or self._origins[x] else Tolerance.EXACT
+            elif isinstance(op, ops.Quantize | ops.Extreme | ops.Roundable):
+                yield Tolerance.ANY if self._origins[x] else Tolerance.EXACT
             elif isinstance(op, self._layers):
                 yield own if any(_weights(node)) else max(own, Tolerance.SUM)
             elif name in _SQUASHING:
@@ -155,6 +160,11 @@ class Rounding:
         if divides:
             return bool(np.abs(_sample(other)).min(initial=1) < 1 / _LARGE_FACTOR)
         return _magnitude(other) > _LARGE_FACTOR
+
+    def _is_integer_sum(self, x: Value) -> bool:
+        """Whether it is a sum of codes, or that as a float, which a scale is still to be applied to."""
+        integer = x.node.inputs[0] if isinstance(x.op, ops.Cast) else x
+        return self._origins[integer] == Origin.SUM and not is_float(integer.dtype)
 
     def _is_activation(self, node: Node) -> bool:
         is_gating = node.op.name == "multiply" and self._origins[node.output] == Origin.ACTIVATION
@@ -229,8 +239,16 @@ def _weights(layer: Node) -> Iterator[Const]:
 
 def _is_learned(layer: Node) -> bool:
     """Weights of one sign, or of a few binary digits, are made by hand, and their sums are often exact."""
+    if any(map(_is_quantized, layer.inputs)):
+        return True
     samples = map(_sample, _weights(layer))
     return any((w < 0).any() and (w > 0).any() and np.modf(w * 256)[0].any() for w in samples)
+
+
+def _is_quantized(w: Value) -> bool:
+    while isinstance(w.op, ops.IndexMap | ops.Dequantize | ops.DequantizeBlocks):
+        w = w.node.inputs[0]
+    return isinstance(w.op, Constant) and w.rank > 1 and is_integer(w.dtype)
 
 
 def _sample(c: Const) -> Array:

@@ -3,48 +3,63 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from oarlock import ops
 from oarlock.backends.cpu.conv import rewrites
 from oarlock.backends.cpu.conv.depthwise import DepthwiseConv
 from oarlock.backends.cpu.conv.direct import DirectConv
+from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.gemm.matmul import FilterGradient, PackedMatMul
+from oarlock.backends.cpu.gemm.operands import Conversions
 from oarlock.backends.cpu.gemm.paired_tile import DEEPEST, PairedTile
+from oarlock.backends.cpu.gemm.rounded_rows import RoundingTile
 from oarlock.backends.cpu.gemm.tile import BlockedTile, Tile
 from oarlock.backends.cpu.gemm.weights import may_pair, may_round, precomputed
+from oarlock.backends.cpu.integer_layers import integer_layer
 from oarlock.backends.cpu.isa import Isa
+from oarlock.backends.cpu.narrow_layers import Columns, matmul_by_blocks, rounding_tile
 from oarlock.backends.cpu.winograd.convolution import WinogradConv
 from oarlock.backends.cpu.winograd.evenness import channel_gains
 from oarlock.backends.cpu.winograd.patches import Patches
 from oarlock.backends.geometry import Geometry, without_dilated_strides
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
 from oarlock.machine import costs
+from oarlock.passes.codes import QuantizedWeights
+from oarlock.passes.patterns import array_of
 from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_layers
 
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
-_NARROW = 4  # channels too few to fill a vector
-_MOST_SUMMED_TAPS = 49  # each is written out
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
 _TAP_CYCLES = 2  # to find what one tap of one pixel reads
 _WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
+_ROUNDING_MARGIN = 1.1  # integers must too
+_LEAST_ROUNDED_RUN = 8  # channels
+_DEEPEST_ROUNDED = 2**31 // (255 * 128)
+_WIDENING = Dot.of_floats(F32).on_weights_of(8)
+
+#: The precision of the layer that stands at some place in a model's file.
+Precisions: TypeAlias = Callable[[str], str]
 
 
-def choose_kernels(graph: Graph, isa: Isa, precision: str) -> Graph:
+def choose_kernels(graph: Graph, isa: Isa, precision: Precisions) -> Graph:
     """Replaces every contraction by the anchor op of a dense kernel."""
-    rounded: dict[Value, Value] = {}
-    rounding, early = Rounding(graph), early_layers(graph)
+    conversions, rounding, early = Conversions(), Rounding(graph), early_layers(graph)
     regroupable = {node for node in graph.nodes if rounding.tolerance(node.outputs[0]) != Tolerance.EXACT}
 
     def visit(old: Node, node: Node) -> Sequence[Value] | None:
+        if isinstance(node.op, ops.IntegerLayer):
+            return [integer_layer(isa, conversions, node.op, *node.inputs)]
         if not isinstance(node.op, CONTRACTIONS):
             return None
         dtype = node.output.dtype
-        allows_bf16 = isa.has_bf16_dot and (dtype == BF16 or (dtype, precision) == (F32, "bf16"))
-        is_early = old in early and not allows_bf16
-        chooser = _Chooser(isa, allows_bf16, old in regroupable and not is_early, is_early, rounded)
+        allowed = "bf16" if dtype == BF16 else precision(old.where) if dtype == F32 else "fp32"
+        allowed = "fp32" if allowed == "bf16" and not isa.has_bf16_dot else allowed
+        is_early = old in early and allowed == "fp32"
+        chooser = _Chooser(isa, allowed, old in regroupable and not is_early, is_early, conversions)
         operands = (ops.cast(x, compute_dtype(dtype)) for x in node.inputs)
         return [ops.cast(chooser.choose(node.op, *operands), dtype)]
 
@@ -81,8 +96,8 @@ class _Candidate:
             terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
             depth = round(terms * g.depth)
             per_row = tile.cycles(isa, counted, depth, g.columns) / counted + terms * _TAP_CYCLES
-        arithmetic = rows * per_row
-        memory = costs.memory_traffic(isa, round(terms * g.depth * g.columns * tile.operand.itemsize))
+        arithmetic = rows * per_row * (_ROUNDING_MARGIN if isinstance(tile, RoundingTile) else 1)
+        memory = costs.memory_traffic(isa, round(terms * g.depth * g.columns * tile.dot.weight_bits / 8))
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 if is_packed else arithmetic + 2 * memory
 
     def _guessed_rows(self) -> float:
@@ -98,25 +113,27 @@ class _Candidate:
 @dataclass(frozen=True)
 class _Chooser:
     isa: Isa
-    allows_bf16: bool
+    precision: str  # the least to which operands may be rounded, where that is quicker
     may_regroup: bool  # as Winograd's algorithm and pairs do
     sums_in_blocks: bool
-    rounded: dict[Value, Value]  # the bf16 copies made so far
+    conversions: Conversions
 
     def choose(self, op: Op, *given: Value) -> Value:
-        operands = [precomputed(x) for x in given]
-        result = op(*operands).type
+        result = op(*given).type
         if result.count == 0:
             return ops.full(result.shape, 0, result.dtype)
+        stored = QuantizedWeights.of(given[1]) if result.dtype == F32 else None
+        if stored and isinstance(op, ops.MatMul) and stored.codes.ndim == 2:
+            return self._narrow_matmul(result, precomputed(given[0]), stored)
+        operands = [precomputed(x) for x in given]
+        result = op(*operands).type
         if isinstance(op, ops.Convolution):
-            return self._convolution(op, result, *operands)
+            x, w, bias = operands
+            return self._convolution(op, result, x, w, bias, Columns.of(stored) if stored else None)
         a, b = operands
         if isinstance(op, ops.ConvFilterGradient):
-            if (
-                op.groups > 1
-                and result.shape[-2:] == (1, op.groups)
-                and math.prod(op.kernel) <= _MOST_SUMMED_TAPS
-            ):
+            is_depthwise = op.groups > 1 and result.shape[-2:] == (1, op.groups)
+            if is_depthwise and math.prod(op.kernel) <= rewrites.MOST_SUMMED_TAPS:
                 return rewrites.depthwise_filter_gradient(op, a, b)
             return FilterGradient.apply(self.isa, op, result, a, b)
         is_used_once = (
@@ -124,31 +141,60 @@ class _Chooser:
         )
         if not is_float(result.dtype) or b.shape[-2] == 0 or is_used_once:  # then packing b would not pay
             return rewrites.product_as_sum(a, b)
+        return self._matmul(op, result, a, b)
+
+    def _matmul(self, op: Op, result: TensorType, a: Value, b: Value) -> Value:
         x, w = self._factors(b.shape[-2], a, b)
-        tile = PackedMatMul.tile_for(self.isa, result, w, self._may_pair(w))
+        tile = PackedMatMul.tile_for(self.isa, Dot.of_floats(w.dtype), result, w, self._may_pair(w))
+        shape = PackedMatMul.rows_of(result, b), *b.shape[-2:]
+        if b.rank == 2 and (rounding := self._rounding_tile(b, *shape)):
+            is_quicker = rounding.cycles(self.isa, *shape) * _ROUNDING_MARGIN < tile.cycles(self.isa, *shape)
+            if is_quicker and (columns := Columns.rounding(array_of(b), rounding)):
+                return PackedMatMul.apply(rounding, result, a, columns.codes) * columns.scales
         if (parts := _parts(tile)) > 1:
             return rewrites.in_parts(self.choose, op, parts, a, b)
         return PackedMatMul.apply(self._plain(tile), result, x, w)
 
-    def _convolution(self, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
+    def _narrow_matmul(self, result: TensorType, a: Value, w: QuantizedWeights) -> Value:
+        """The weights stay as narrow as the file has them."""
+        rounds = self.precision == "int8" or isinstance(a.op, ops.Roundable)
+        a = a.node.inputs[0] if isinstance(a.op, ops.Roundable) else a
+        if not (columns := Columns.of(w)) or w.has_nibbles:
+            return matmul_by_blocks(self.isa, result, a, w, rounds)
+        tile = PackedMatMul.tile_for(self.isa, _WIDENING, result, b := columns.codes)
+        if rounds and len(w.codes) <= _DEEPEST_ROUNDED:
+            tile = rounding_tile(self.isa, "int8", PackedMatMul.rows_of(result, b), *w.codes.shape)
+        return PackedMatMul.apply(tile, result, a, b) * columns.scales
+
+    def _convolution(
+        self, op: ops.Convolution, result: TensorType, x: Value, w: Value, bias: Value, stored: Columns | None
+    ) -> Value:
         if isinstance(op, ops.ConvTranspose):
             op, x = without_dilated_strides(op, x, w)
         isa, g = self.isa, Geometry.of(op, x.shape, w.shape, result.shape)
         if isinstance(op, ops.ConvTranspose) and math.prod(g.phases) == 1:
             return rewrites.as_plain(self.choose, g, x, w, bias)
-        if rewritten := self._with_few_channels(op, g, result, x, w, bias):
+        if rewritten := rewrites.with_few_channels(self.choose, op, g, result, x, w, bias):
             return rewritten
-        if g.depth == 1 and g.groups > 1:  # a channel with several outputs counts as several channels
-            x = ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
-            g = replace(g, groups=g.groups * g.columns, columns=1)
+        g, x = rewrites.with_one_output_a_group(g, x)
         if DepthwiseConv.suits(isa, x.dtype, g):
             return DepthwiseConv.apply(g, result, x, w, bias)
         a, b = self._factors(g.depth, x, w)
-        direct = _Candidate(g, DirectConv.tile_for(isa, a.dtype, g, self._may_pair(b)))
+        direct = _Candidate(g, DirectConv.tile_for(isa, Dot.of_floats(a.dtype), g, self._may_pair(b)))
         options = [direct]
-        if self.may_regroup and g.depth >= isa.lanes(F32) and may_round(w):
+        if stored:
+            options = [_Candidate(g, DirectConv.tile_for(isa, _WIDENING, g))]
+        elif self.may_regroup and g.depth >= isa.lanes(F32) and may_round(w):
             options += [_Candidate(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
+        depth = math.prod(g.taps) * g.depth
+        if g.has_even_phases and g.depth >= _LEAST_ROUNDED_RUN:
+            rounding = self._rounding_tile(w, DirectConv.rows_of(g), depth, g.columns)
+            options += [_Candidate(g, rounding)] if rounding else []
         best = min(options, key=lambda option: option.cycles(isa, is_packed=isinstance(w.op, Constant)))
+        columns = Columns.rounding(array_of(w), best.tile) if isinstance(best.tile, RoundingTile) else stored
+        if columns:
+            sums = DirectConv.apply(g, best.tile, result, x, columns.codes, ops.full_like(bias, 0))
+            return sums * columns.scales + bias
         if best.patches:
             filters = precomputed(g.filters(w))
             if gains := channel_gains(filters):
@@ -158,40 +204,28 @@ class _Chooser:
             return rewrites.in_parts(self.choose, op, parts, x, w, bias)
         return DirectConv.apply(g, self._plain(direct.tile), result, a, b, bias)
 
-    def _with_few_channels(
-        self, op: ops.Convolution, g: Geometry, y: TensorType, x: Value, w: Value, bias: Value
-    ) -> Value | None:
-        """Vectors run along channels, so a layer with hardly any is better off in another form."""
-        is_narrow = g.groups * g.columns <= _NARROW
-        if not isinstance(op, ops.Conv):
-            suits = is_narrow and g.groups == 1 and g.has_even_phases
-            return rewrites.phases_as_channels(self.choose, g, x, w, bias) if suits else None
-        is_planar = g.groups == 1 or isinstance(x.op, ops.Transpose)
-        if is_narrow and is_planar and g.depth == g.columns == 1 and math.prod(g.taps) <= _MOST_SUMMED_TAPS:
-            return rewrites.as_stencil(op, y.shape, x, w, bias)
-        if g.groups == 1 and g.depth <= _NARROW and all(axis.is_tiled for axis in g.axes):
-            return rewrites.as_patches(self.choose, op, y.shape, x, w, bias)
+    def _rounding_tile(self, w: Value, rows: Size, depth: Size, columns: Size) -> RoundingTile | None:
+        if self.precision in ("int8", "int16") and isinstance(w.op, Constant) and isinstance(depth, int):
+            return rounding_tile(self.isa, self.precision, rows, depth, columns)
         return None
 
     def _may_pair(self, weights: Value) -> bool:
         return self.may_regroup and may_pair(self.isa, weights)
 
     def _plain(self, tile: Tile) -> Tile:
-        return BlockedTile(*astuple(tile)) if self.sums_in_blocks else tile
+        return (
+            BlockedTile(tile.rows, tile.vectors, tile.lanes, tile.fold, tile.dot)
+            if self.sums_in_blocks
+            else tile
+        )
 
     def _factors(self, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:
         """In bf16, if that is allowed and the terms come in pairs."""
-        if self.allows_bf16 and isinstance(depth, int) and depth % 2 == 0 and depth >= _LEAST_BF16_DEPTH:
-            return self._rounded(x), precomputed(ops.cast(w, BF16))
+        if (
+            self.precision == "bf16"
+            and isinstance(depth, int)
+            and depth % 2 == 0
+            and depth >= _LEAST_BF16_DEPTH
+        ):
+            return self.conversions.of(x, BF16), precomputed(ops.cast(w, BF16))
         return x, w
-
-    def _rounded(self, x: Value) -> Value:
-        """Once for all its users, and before it is moved about, so that its own kernel can round it."""
-        if x not in self.rounded:
-            if isinstance(x.op, ops.Reshape | ops.Transpose | ops.Concat):
-                self.rounded[x] = x.op(*map(self._rounded, x.node.inputs))
-            elif isinstance(x.op, ops.Cast) and x.node.inputs[0].dtype == BF16:
-                self.rounded[x] = x.node.inputs[0]
-            else:
-                self.rounded[x] = ops.cast(x, BF16)
-        return self.rounded[x]

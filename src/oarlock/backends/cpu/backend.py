@@ -49,7 +49,7 @@ class CpuBackend:
 
     def choose_kernels(self, graph: Graph) -> Graph:
         graph = with_attention(graph, needs_cache=self.precision == "bf16" and self.isa.has_bf16_dot)
-        return algorithms.choose_kernels(graph, self.isa, self.precision)
+        return algorithms.choose_kernels(graph, self.isa, lambda where: self.precision)
 
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
         # A chain shares out rows, so one core would read all the weights for a decoder's single row.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as binding
 
@@ -21,6 +23,12 @@ class Isa(Target, Core):
 
     def __str__(self) -> str:
         return self.name
+
+    def with_those_of(self, present: Mapping[str, bool], extensions: Mapping[str, str]) -> Isa:
+        """With the `extensions` that are `present`. They map LLVM's names to our fields."""
+        found = {name: field for name, field in extensions.items() if present.get(name)}
+        flags: dict[str, Any] = dict.fromkeys(found.values(), True)
+        return replace(self, features=",+".join([self.features, *found]), **flags)
 
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -70,22 +78,31 @@ NEON = Isa(
 )
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, SSE42, NEON)}
 
+_AVX512_EXTENSIONS = dict(
+    avx512bf16="has_bf16_dot", avx512vnni="has_byte_dot", avx512vbmi="has_byte_permutes"
+)
+_AVX2_EXTENSIONS = dict(avxvnni="has_byte_dot")
+_NEON_EXTENSIONS = dict(dotprod="has_byte_dot")
+
 
 @cache
 def host_isas() -> tuple[Isa, ...]:
     """Every instruction set that this machine runs, the widest first."""
-    triple = binding.get_process_triple()
+    triple, present = binding.get_process_triple(), binding.get_host_cpu_features()
     if triple.startswith(("aarch64", "arm64")):
-        return (replace(NEON, triple=triple).with_detected_caches(),)
-    present = binding.get_host_cpu_features()
+        return (replace(NEON, triple=triple).with_detected_caches().with_those_of(present, _NEON_EXTENSIONS),)
     is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
         replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16).with_detected_caches()
         for isa in (AVX512, AVX2, SSE42)
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]
-    if found and found[0].has_masks and present.get("avx512bf16"):
-        found[0] = replace(found[0], features=f"{AVX512.features},+avx512bf16", has_bf16_dot=True)
+    if found and found[0].has_masks:
+        found[0] = found[0].with_those_of(present, _AVX512_EXTENSIONS)
+    if present.get("avxvnni"):
+        found.insert(
+            len(found) - 2, replace(found[-2], name="avx-vnni").with_those_of(present, _AVX2_EXTENSIONS)
+        )
     return tuple(found)
 
 

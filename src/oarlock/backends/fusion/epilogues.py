@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from oarlock import ops
 from oarlock.backends.fusion.accesses import loop_index
 from oarlock.backends.fusion.views import inverse
-from oarlock.ir import Graph, Node, Op, Shape, Symbol, Value, ravel
+from oarlock.ir import Graph, Node, Op, Shape, Symbol, Value, is_float, ravel
 from oarlock.ir.sizes import slope
 
 _MOST_OPS = 40  # a kernel holds its epilogue once for each accumulator
@@ -53,6 +53,7 @@ def _grow(
     best = Epilogue(anchor, (value,))
     members: dict[Value, tuple[Value, ...]] = {value: ()}
     waiting: list[int] = []
+    has_codes = False
     while value not in outputs and len(members) <= _MOST_OPS:
         for position in {order[user] for user in graph.users.get(value, ())}.difference(waiting):
             heapq.heappush(waiting, position)
@@ -64,8 +65,11 @@ def _grow(
             break
         value = node.output
         members[value] = moves
-        if not waiting and isinstance(node.op, ops.Pointwise) and _keeps_rows(anchor.output, value, moves):
+        is_wider = has_codes and is_float(value.dtype) and value not in outputs
+        may_end = not waiting and not is_wider and isinstance(node.op, ops.Pointwise)
+        if may_end and _keeps_rows(anchor.output, value, moves):
             best = Epilogue(anchor, tuple(members), moves)
+            has_codes |= isinstance(node.op, ops.Quantize)
     return best
 
 

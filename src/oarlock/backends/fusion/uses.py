@@ -107,6 +107,8 @@ class Uses:
         is_large = any(path.depth > _DEEPEST or self._ops[use.root] > _MOST_OPS for use, path in uses.items())
         if is_large or self.is_scrambled(value):
             return False
+        if isinstance(op, ops.Dequantize):  # its codes are less to store and to load
+            return len(uses) <= _MOST_USES
         if isinstance(op, ops.IndexMap):
             return len(uses) <= _MOST_USES and all(p.divisions <= _MOST_DIVISIONS for p in uses.values())
         return len(uses) == 1 and self._is_computed_once(value, *next(iter(uses.items())))

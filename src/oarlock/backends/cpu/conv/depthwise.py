@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock import lang, ops
-from oarlock.backends.cpu.dense import Dense
+from oarlock.backends.cpu.dense import Dense, vectors_at_once
 from oarlock.backends.cpu.gemm.weights import precomputed
 from oarlock.backends.cpu.indices import (
     Bindings,
@@ -27,8 +27,9 @@ from oarlock.backends.cpu.tasks import Tasks
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import writer
-from oarlock.ir import DType, Size, TensorType, Value, ravel, sizes
+from oarlock.ir import I32, DType, Size, TensorType, Value, ravel, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, select_pointer, when
+from oarlock.program import Buffer
 
 #: Whether the pixel this many columns into a run is inside the image.
 Presence: TypeAlias = Callable[[int], Val | bool]
@@ -41,16 +42,22 @@ class DepthwiseConv(Dense):
     """Each group has as many outputs as inputs, and a vector holds whole groups: usually of one channel.
 
     The operands are x, the filters [phases, taps * depth, channels] and the bias.
+    Integers are multiplied in lanes of 32 bits.
     """
 
     geometry: Geometry
+    zero_point: int
 
     @classmethod
-    def apply(cls, g: Geometry, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
+    def apply(
+        cls, g: Geometry, result: TensorType, x: Value, w: Value, bias: Value, zero_point: int = 0
+    ) -> Value:
         phases, terms = math.prod(g.phases), math.prod(g.taps) * g.depth
         filters = ops.transpose(ops.reshape(g.filters(w), [phases, g.groups, terms, g.columns]), [0, 2, 1, 3])
-        filters = ops.reshape(filters, [phases, terms, g.groups * g.columns])
-        return cls(result, g.flops, g)(x, precomputed(filters), bias)
+        filters = precomputed(
+            ops.cast(ops.reshape(filters, [phases, terms, g.groups * g.columns]), result.dtype)
+        )
+        return cls(result, g.flops, g, zero_point)(x, filters, bias)
 
     @staticmethod
     def suits(isa: Isa, dtype: DType, g: Geometry) -> bool:
@@ -82,7 +89,7 @@ class DepthwiseConv(Dense):
         """Runs [begin, end) of the line of pixels whose other coordinates are `place`."""
         g, (x, w, bias) = self.geometry, site.operands
         (*outer, last), (image, *outputs) = g.axes, place
-        lanes, channels = k.isa.lanes(x.dtype), g.groups * g.depth
+        lanes, channels = k.isa.lanes(self.result.dtype), g.groups * g.depth
         count = min(lanes, channels)
         position, phase = counter("position", last.positions), counter("phase", last.phases)
         channel, line = counter("channel", channels), counter("line", math.prod(g.taps[:-1]))
@@ -110,8 +117,7 @@ class DepthwiseConv(Dense):
                 has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
                 self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, has_first, count)
 
-        with loop(begin, end) as run, loop(last.phases) as p, whole_vectors(channels, lanes) as c:
-            at = {**place, position: run * _RUN, phase: p, channel: c}
+        def total(at: Bindings) -> list[Val]:
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
             sums = [register(start) for _ in range(_RUN)]
             first, width = k.index(column, at), k.size(last.inputs)
@@ -119,11 +125,33 @@ class DepthwiseConv(Dense):
                 accumulate(sums, at, lambda offset: True)
             with otherwise():
                 accumulate(sums, at, lambda offset: is_below(first + offset, width))
-            is_whole = last.outputs % (_RUN * last.phases) == 0
-            for i, total in enumerate(sums):
-                here = {**at, position: run * _RUN + i}
-                with when(is_whole or k.index(pixel, here) < k.size(last.outputs)):
-                    write(here, total.get(), count)
+            return [each.get() for each in sums]
+
+        def finish(at: Bindings, i: Index, vector: Val, count: int) -> None:
+            here = {**at, position: at[position] + i}
+            with when(
+                last.outputs % (_RUN * last.phases) == 0 or k.index(pixel, here) < k.size(last.outputs)
+            ):
+                write(here, vector, count)
+
+        with loop(begin, end) as run, loop(last.phases) as p:
+            at = {**place, position: run * _RUN, phase: p}
+            if vectors_at_once(site) == 1:
+                with whole_vectors(channels, lanes) as c:
+                    for i, vector in enumerate(total(at := {**at, channel: c})):
+                        finish(at, i, vector, count)
+                return
+            spilled = k.pointer(Buffer(self.result.dtype, _RUN * channels + 4 * lanes, private=True))
+            with whole_vectors(channels, lanes) as c:
+                for i, vector in enumerate(total({**at, channel: c})):
+                    spilled.store(i * channels + c, vector, count)
+            wide = lanes * vectors_at_once(site)
+            with loop(_RUN) as n:
+                with loop(0, channels - wide + 1, wide) as c:
+                    finish({**at, channel: c}, n, spilled.load(n * channels + c, wide), wide)
+                if rest := channels % wide:
+                    vector = spilled.load((n + 1) * channels - rest, max(lanes, 1 << (rest - 1).bit_length()))
+                    finish({**at, channel: channels - rest}, n, vector, rest)
 
     def _slide(
         self,
@@ -143,12 +171,15 @@ class DepthwiseConv(Dense):
         uses = defaultdict(list)
         for i, tap in np.ndindex(_RUN, last.taps):
             uses[i * last.stride + tap * last.dilation].append((sums[i], tap))
-        zeros = lang.table(np.zeros(lanes, pixels.dtype))
+        padding = lang.table(np.full(lanes, self.zero_point, pixels.dtype))
+        multiply_add = lang.multiply_add_shorts if self.result.dtype == I32 else fma
         for column in sorted(uses):
-            seen = select_pointer(is_present(column), pixels + column * stride, zeros).load(0, lanes, count)
+            seen = select_pointer(is_present(column), pixels + column * stride, padding).load(0, lanes, count)
+            if self.result.dtype == I32:
+                seen = lang.cast(seen, I32) - self.zero_point
             for member in range(depth):  # each input of a group, in the lanes of all its outputs
                 picks = [lane - lane % depth + member for lane in range(lanes)]
                 factor = lang.shuffle(seen, None, picks) if depth > 1 else seen
                 for total, tap in uses[column]:
-                    added = fma(factor, weights[tap * depth + member], total.get())
+                    added = multiply_add(factor, weights[tap * depth + member], total.get())
                     total.set(lang.where(tap > 0 or has_first, added, total.get()))

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from oarlock import ops
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading
-from oarlock.backends.cpu.gemm.paired_product import emitter_for
+from oarlock.backends.cpu.gemm.dots import Dot
+from oarlock.backends.cpu.gemm.emitters import emitter_for
 from oarlock.backends.cpu.gemm.paired_tile import PairedTile
-from oarlock.backends.cpu.gemm.tile import Tile
-from oarlock.backends.cpu.gemm.weights import best_tile, pack
+from oarlock.backends.cpu.gemm.rounded_rows import RoundingTile
+from oarlock.backends.cpu.gemm.tile import Tile, column_sums
+from oarlock.backends.cpu.gemm.weights import best_tile, pack, precomputed
 from oarlock.backends.cpu.indices import Bindings, counter, digits
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
@@ -19,7 +21,7 @@ from oarlock.backends.fusion.sites import Site
 from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.formulas import walk
 from oarlock.backends.loopnest.stores import site_store
-from oarlock.ir import DType, Shape, Size, Symbol, TensorType, Value, ravel, sizes
+from oarlock.ir import Shape, Size, Symbol, TensorType, Value, ravel, sizes
 from oarlock.program import View
 
 _MOST_PLANAR_CHANNELS = 4  # a picture is read as it is, in any layout
@@ -33,28 +35,40 @@ class DirectConv(Dense):
 
     geometry: Geometry
     tile: Tile
+    padding: int
 
     @staticmethod
-    def tile_for(isa: Isa, dtype: DType, g: Geometry, paired: bool) -> Tile:
-        paired = paired and g.has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dtype)
-        rows = g.pixels
-        if rows == g.batch and not isinstance(rows, int) and g.depth * g.columns <= _MOST_GATE_WEIGHTS:
-            rows = 1  # a small layer on pooled features: a tall tile would mostly be compile time
-        run = 1 if _may_be_planar(g) else g.depth
-        return best_tile(isa, dtype, rows, math.prod(g.taps) * g.depth, g.columns, run=run, paired=paired)
+    def rows_of(g: Geometry) -> Size:
+        """A small layer on pooled features counts as one row: a tall tile would mostly be compile time."""
+        is_pooled = g.pixels == g.batch and not isinstance(g.pixels, int)
+        return 1 if is_pooled and g.depth * g.columns <= _MOST_GATE_WEIGHTS else g.pixels
 
     @classmethod
-    def apply(cls, g: Geometry, tile: Tile, result: TensorType, x: Value, w: Value, bias: Value) -> Value:
+    def tile_for(cls, isa: Isa, dot: Dot, g: Geometry, paired: bool = False) -> Tile:
+        paired = paired and g.has_even_phases and g.pixels != g.batch and g.depth >= isa.lanes(dot.a)
+        run, depth = 1 if _may_be_planar(g, dot) else g.depth, math.prod(g.taps) * g.depth
+        return best_tile(isa, dot, cls.rows_of(g), depth, g.columns, run=run, paired=paired)
+
+    @classmethod
+    def apply(
+        cls, g: Geometry, tile: Tile, result: TensorType, x: Value, w: Value, bias: Value, zero_point: int = 0
+    ) -> Value:
         filters = ops.reshape(g.filters(w), [g.branches, math.prod(g.taps) * g.depth, g.columns])
         biases = ops.reshape(ops.tile(bias, [math.prod(g.phases)]), [g.branches, g.columns])
-        return cls(result, g.flops, g, tile)(x, *pack(tile, filters, biases))
+        if zero_point:
+            biases -= column_sums(filters := precomputed(filters)) * zero_point
+        return cls(result, g.flops, g, tile, zero_point)(x, *pack(tile, filters, biases))
+
+    @property
+    def terms(self) -> int:
+        return self.tile.dot.terms
 
     @property
     def algorithm(self) -> str:
         return f"direct {'x'.join(map(str, self.geometry.taps))}, {self.tile}"
 
     def needs_unit_stride(self, position: int) -> bool:
-        return position > 0 or not _may_be_planar(self.geometry)
+        return position > 0 or not _may_be_planar(self.geometry, self.tile.dot)
 
     def emit(self, k: Kernel, site: Site) -> Size:
         g, c = self.geometry, self._contraction(site, counter("batch", 1), ())
@@ -88,7 +102,7 @@ class DirectConv(Dense):
         positions, phases = [at for at, _ in located] + positions, [phase for _, phase in located] + phases
         window = _Window(g, self.tile, x, image, positions, phases, group)
         has_interior = (
-            not isinstance(self.tile, PairedTile)
+            not isinstance(self.tile, PairedTile | RoundingTile)
             and math.prod(g.taps) > 1
             and self._is_cheaper(1, _CHEAP_TAP)
         )
@@ -103,6 +117,7 @@ class DirectConv(Dense):
             matrix=(g.branch(phases, group),),
             reading=window.anywhere(),
             interior=window.interior() if has_interior else None,
+            padding=self.padding,
             index=(image, *fixed[1:], *outputs, group * g.columns + column),
             index_bounds=[
                 (at, axis.outputs) for at, axis in zip(outputs, free) if axis.outputs % axis.phases != 0
@@ -162,8 +177,8 @@ class _Window:
         return Reading(loops, a_at, b_row, depth, depth, x.strides[-1], bounds, last.stride * x.strides[-2])
 
 
-def _may_be_planar(g: Geometry) -> bool:
-    return g.depth * g.groups <= _MOST_PLANAR_CHANNELS
+def _may_be_planar(g: Geometry, dot: Dot) -> bool:
+    return dot.terms == 1 and g.depth * g.groups <= _MOST_PLANAR_CHANNELS
 
 
 def _is_linear(c: Contraction, site: Site) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -12,12 +14,37 @@ import numpy as np
 from oarlock import ops
 from oarlock.backends.cpu.gemm.weights import precomputed
 from oarlock.backends.geometry import Geometry
-from oarlock.ir import Op, Shape, Value
+from oarlock.ir import Op, Shape, TensorType, Value, is_float
 
 #: (a contraction, *its operands) -> the result of the kernel that is chosen for it.
 Choose: TypeAlias = Callable[..., Value]
 
 _SLICE = 16  # channels: a cache line
+_NARROW = 4  # channels too few to fill a vector
+MOST_SUMMED_TAPS = 49  # each is written out
+
+
+def with_few_channels(
+    choose: Choose, op: ops.Convolution, g: Geometry, y: TensorType, x: Value, w: Value, bias: Value
+) -> Value | None:
+    """Vectors run along channels, so a layer with hardly any is better off in another form."""
+    is_narrow = g.groups * g.columns <= _NARROW
+    if not isinstance(op, ops.Conv):
+        suits = is_narrow and g.groups == 1 and g.has_even_phases
+        return phases_as_channels(choose, g, x, w, bias) if suits else None
+    is_planar = is_float(x.dtype) and (g.groups == 1 or isinstance(x.op, ops.Transpose))
+    if is_narrow and is_planar and g.depth == g.columns == 1 and math.prod(g.taps) <= MOST_SUMMED_TAPS:
+        return as_stencil(op, y.shape, x, w, bias)
+    if g.groups == 1 and g.depth <= _NARROW and all(axis.is_tiled for axis in g.axes):
+        return as_patches(choose, op, y.shape, x, w, bias)
+    return None
+
+
+def with_one_output_a_group(g: Geometry, x: Value) -> tuple[Geometry, Value]:
+    """In a depthwise layer, a channel with several outputs counts as several channels."""
+    if g.depth > 1 or g.groups == 1:
+        return g, x
+    return replace(g, groups=g.groups * g.columns, columns=1), ops.repeat(x, [*[1] * (x.rank - 1), g.columns])
 
 
 def product_as_sum(a: Value, b: Value) -> Value:

@@ -50,18 +50,19 @@ class Contraction:
     #: As `Tile.pack_weights` makes them, and which of their matrices is b.
     weights: Sequence[View]
     matrix: Shape
-    #: It has one counter, and `a` counts as zero outside its bounds.
+    #: It has one counter, and `a` counts as `padding` outside its bounds.
     reading: Reading
     index: Shape
     index_bounds: Sequence[Bound] = ()  # outside these, nothing is stored
     #: A quicker reading with rows `row_stride` apart, for the tiles whose first row is inside its bounds.
     interior: Reading | None = None
+    padding: int = 0
     may_be_one_row: bool = False  # as in a decoder's step, which then gets a tile of its own
 
 
 def panel_depth(isa: Isa, tile: Tile) -> int:
     """The most k for which a piece of a panel, and the next one, stay in L2 beside the left operand."""
-    return isa.l2_bytes // 4 // (tile.width * tile.operand.itemsize) // tile.stride * tile.stride
+    return isa.l2_bytes // 4 // tile.step_bytes * tile.stride
 
 
 class Blocking:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from oarlock import ops
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.contraction import Contraction, Reading, panel_depth
-from oarlock.backends.cpu.gemm.paired_product import emitter_for
+from oarlock.backends.cpu.gemm.dots import Dot
+from oarlock.backends.cpu.gemm.emitters import emitter_for
 from oarlock.backends.cpu.gemm.product import Product
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
@@ -28,18 +30,29 @@ class PackedMatMul(Dense):
     tile: Tile
 
     @staticmethod
-    def tile_for(isa: Isa, result: TensorType, b: Value, paired: bool) -> Tile:
-        depth, columns = b.shape[-2:]
-        rows = sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
-        if rows == 1 and (whole := Tile.for_whole_row(isa, b.dtype, depth, columns)):
-            return whole
-        return best_tile(isa, b.dtype, rows, depth, columns, run=depth, paired=paired)
+    def rows_of(result: TensorType, b: Value) -> Size:
+        """How many rows meet each of b's matrices."""
+        return sizes.product(result.shape[_batch_rank(result, b.shape) : -1])
 
     @classmethod
-    def apply(cls, tile: Tile, result: TensorType, a: Value, b: Value) -> Value:
+    def tile_for(cls, isa: Isa, dot: Dot, result: TensorType, b: Value, paired: bool = False) -> Tile:
+        (depth, columns), rows = b.shape[-2:], cls.rows_of(result, b)
+        if rows == 1 and (whole := Tile.for_whole_row(isa, dot, depth, columns)):
+            return whole
+        return best_tile(isa, dot, rows, depth, columns, run=depth, paired=paired)
+
+    @classmethod
+    def apply(cls, tile: Tile, result: TensorType, a: Value, b: Value, bias: Value | None = None) -> Value:
         depth = b.shape[-2]  # a number, if a guard makes a's equal to it
-        a = ops.reshape(a, [*a.shape[:-1], depth])
-        return cls(result, 2 * result.count * depth, tile)(*pack(tile, b), a)
+        return cls.on_panels(tile, result, ops.reshape(a, [*a.shape[:-1], depth]), pack(tile, b, bias))
+
+    @classmethod
+    def on_panels(cls, tile: Tile, result: TensorType, a: Value, weights: Sequence[Value]) -> Value:
+        return cls(result, 2 * result.count * a.shape[-1], tile)(*weights, a)
+
+    @property
+    def terms(self) -> int:
+        return self.tile.dot.terms
 
     @property
     def name(self) -> str:
@@ -69,7 +82,8 @@ class PackedMatMul(Dense):
         tile, (*weights, a) = self.tile, site.operands
         depth = a.shape[-1]
         pieces = sizes.maximum(sizes.ceil_div(depth, panel_depth(isa, tile)), 1)
-        piece = sizes.ceil_div(depth // tile.stride, pieces) * tile.stride
+        piece = tile.depth_for(sizes.ceil_div(depth, pieces))
+        pieces = sizes.ceil_div(depth, piece) if isinstance(depth, int) else pieces
         segment, column = counter("piece", pieces), counter("column", self.result.shape[-1])
         reading = Reading(
             {segment: pieces},
@@ -104,7 +118,7 @@ class FilterGradient(Dense):
     def apply(cls, isa: Isa, op: ops.ConvFilterGradient, result: TensorType, x: Value, dy: Value) -> Value:
         pixels, columns = dy.shape[:-1], dy.shape[-1] // op.groups
         rows, depth = sizes.product(result.shape[:-1]), sizes.product(pixels)
-        tile = best_tile(isa, x.dtype, rows, depth, columns, run=1)
+        tile = best_tile(isa, Dot.of_floats(x.dtype), rows, depth, columns, run=1)
         grouped = ops.transpose(ops.reshape(dy, [depth, op.groups, columns]), [1, 0, 2])
         padded = ops.pad(x, [(0, 0), *op.pads, (0, 0)])
         return cls(result, 2 * result.count * depth, op, pixels, tile)(padded, tile.pack(grouped))

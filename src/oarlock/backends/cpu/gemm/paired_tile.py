@@ -24,9 +24,11 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.gemm.balancing import Balance, column_blocks, used_terms
-from oarlock.backends.cpu.gemm.tile import Lookahead, Tile, halves
+from oarlock.backends.cpu.gemm.dots import Dot
+from oarlock.backends.cpu.gemm.staging import Totals
+from oarlock.backends.cpu.gemm.tile import Lookahead, Tile
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Array, Constant, DType, Size, Value
+from oarlock.ir import F32, Array, Constant, Size, Value
 from oarlock.lang import Index, Ptr, Val, bitcast, fma, loop, register, u32
 from oarlock.machine.core import Core
 from oarlock.machine.costs import guess
@@ -52,7 +54,7 @@ class PairedTile(Tile):
         for vectors in range(2, 5):
             spare = isa.registers - 2 * vectors - 4  # two rows of b, two splats and two sums
             for rows in range(min(_MOST_ROWS, spare // vectors), 1, -1)[:3]:
-                yield cls(rows, vectors, isa.lanes(F32), 1, F32, depth)
+                yield cls(rows, vectors, isa.lanes(F32), 1, Dot.of_floats(F32), depth)
 
     @property
     def steps(self) -> int:
@@ -144,7 +146,7 @@ class PairedTile(Tile):
         After a row's terms comes what undoes that. Its size is the geometric mean of its largest and its
         average magnitude, which cannot overflow.
         """
-        sums, peaks, products = (_Totals(dtype, self.lanes) for dtype in (F32, u32, F32))
+        sums, peaks, products = (Totals(dtype, self.lanes) for dtype in (F32, u32, F32))
         scales, inverses = (lang.stack_array(F32, self.lanes) for _ in range(2))
         with loop(count) as i:
             sums[i], peaks[i] = self._magnitudes(lang.pointer_at(sources[i], F32), gains)
@@ -226,7 +228,7 @@ class PairedTile(Tile):
 
     def multiply_plainly(self, which: Val, rows: Ptr, b: Ptr, spilled: Ptr) -> None:
         """Likewise from zero and without pairs, for the rows whose bit is set in `which`."""
-        plain = Tile(self.rows, self.vectors, self.lanes, 1, F32)
+        plain = Tile(self.rows, self.vectors, self.lanes, 1, self.dot)
         _multiply_plainly(plain, lang.as_val(self.steps), lang.as_val(self.row_size), rows, b, which, spilled)
 
     def restore(self, totals: Sequence[Val], row: Ptr, table: Ptr, in_pairs: Val) -> list[Val]:
@@ -269,20 +271,3 @@ def _greatest(*magnitudes: Val) -> Val:
     """As bits, which order like the numbers and put NaN on top."""
     a, b, c = (bitcast(x, u32) for x in magnitudes)
     return lang.maximum(lang.maximum(a, b), c)
-
-
-class _Totals:
-    """One vector for each of `lanes` rows, to be reduced all at once: far cheaper than one at a time."""
-
-    def __init__(self, dtype: DType, lanes: int) -> None:
-        self.lanes, self.heap = lanes, lang.stack_array(dtype, 2 * lanes * lanes)
-
-    def __setitem__(self, row: Index, vector: Val) -> None:
-        self.heap.store(row * self.lanes, vector)
-
-    def combined(self, combine: Callable[[Val, Val], Val]) -> Val:
-        """Lane i combines the lanes of row i. Those of rows that were not set hold nothing of use."""
-        with loop(self.lanes - 1) as node:
-            left, right = (self.heap.load((2 * node + child) * self.lanes, self.lanes) for child in (0, 1))
-            self[self.lanes + node] = combine(*halves(left, right))
-        return self.heap.load((2 * self.lanes - 2) * self.lanes, self.lanes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock import lang
+from oarlock.backends.cpu.dense import joined, vectors_at_once
 from oarlock.backends.cpu.gemm.contraction import Blocking, Contraction, Reading
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums
 from oarlock.backends.cpu.indices import Bindings, is_inside, split_index
@@ -42,6 +43,7 @@ class Product:
         self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c)
         (self.segment,) = c.reading.loops
         self.write = writer(k, site, c.index, c.column)
+        self.run = vectors_at_once(site)
         store, varying = site_store(site, c.index), {c.row, c.column}
         #: Those that pick a whole matrix, as a recurrent layer's trip does.
         self.lookups = [
@@ -86,15 +88,15 @@ class Product:
     def _panel(self, bindings: Bindings, panel: Index, first_tile: Index, tiles: Index) -> None:
         k, c, tile = self.k, self.c, self.tile
         b = self._weights(0, bindings, panel)
-        bias = self._weights(1, bindings, panel) if len(c.weights) > 1 else None
+        bias = self._bias(bindings, panel)
         chunks, length = k.size(self.cut.chunks), k.size(self.cut.chunk_segments)
         with loop(chunks) as chunk:
             begin = chunk * length
             end = lang.minimum(begin + length, k.index(c.reading.loops[self.segment], bindings))
             ahead = []
             if self.cut.prefetches:
-                this = b + tile.width * k.index(c.reading.b_row, {**bindings, self.segment: begin})
-                following = this + k.size(self.cut.chunk_segments * c.reading.longest_depth * tile.width)
+                this = b + tile.offset(k.index(c.reading.b_row, {**bindings, self.segment: begin}))
+                following = this + tile.offset(k.size(self.cut.chunk_segments * c.reading.longest_depth))
                 ahead = [Lookahead(following, lang.ceil_div(tile.loop_bytes, tiles))]
             piece = Piece(panel, b, bias, chunk, (begin, end), ahead)
             with loop(tiles) as t:
@@ -151,6 +153,10 @@ class Product:
         first = k.index(view.address([*self.c.matrix, 0, 0]), bindings)
         return k.pointer(view.buffer) + (first + panel * k.size(view.strides[-2]))
 
+    def _bias(self, bindings: Bindings, panel: Index) -> Ptr | None:
+        """The sums that a panel starts from."""
+        return self._weights(1, bindings, panel) if len(self.c.weights) > 1 else None
+
     def _prepare(self, bindings: Bindings, first_tile: Index, tiles: Index, key: Index | None = None) -> None:
         """What a block of rows needs before its first panel. Blocks with the same `key` are the same."""
 
@@ -182,19 +188,19 @@ class Product:
         last = k.index(c.row.limit, at) - 1
         each = [at, *({**at, c.row: lang.minimum(at[c.row] + i, last)} for i in range(1, len(sums)))]
         a = [k.pointer(c.a) + k.index(r.a_at, bindings) for bindings in each]
-        panel = (b + self.tile.width * k.index(r.b_row, at)).pinned()
+        panel = (b + self.tile.offset(k.index(r.b_row, at))).pinned()
         depth, step = k.index(r.depth, at), k.size(r.step)
         if not r.bounds:
             self.tile.multiply(sums, [row.pinned() for row in a], step, panel, depth, ahead)
             return
         assert isinstance(depth, int)
-        zeros = lang.table(np.zeros(max(depth, 1), c.a.dtype))
+        padding = lang.table(np.full(max(depth, 1), c.padding, c.a.dtype))
         inside = [is_inside(k, r.bounds, bindings) for bindings in each]
-        a = [select_pointer(ok, row, zeros).pinned() for ok, row in zip(inside, a)]
+        a = [select_pointer(ok, row, padding).pinned() for ok, row in zip(inside, a)]
         if r.step == 1:
             self.tile.multiply(sums, a, 1, panel, depth, ahead)
             return
-        # The zeros are contiguous, so each row has a step of its own.
+        # The padding is contiguous, so each row has a step of its own.
         for row_sums, row, ok in zip(sums, a, inside):
             self.tile.multiply([row_sums], [row], lang.where(ok, step, 0), panel, depth)
 
@@ -205,7 +211,7 @@ class Product:
             at = {**at, **taps}
             first = (k.pointer(self.c.a) + k.index(r.a_at, at)).pinned()
             a = [first + i * k.size(r.row_stride) for i in range(len(sums))]
-            panel = b + self.tile.width * k.index(r.b_row, at)
+            panel = b + self.tile.offset(k.index(r.b_row, at))
             self.tile.multiply(sums, a, k.size(r.step), panel, k.size(r.depth))
 
     def _finish(self, at: Bindings, panel: Index, rows: Index, spilled: Ptr) -> None:
@@ -216,10 +222,10 @@ class Product:
             with loop(rows) as i:
                 here = {**at, c.row: at[c.row] + i}
                 with when(is_inside(self.k, c.index_bounds, here)):
-                    for j, vector in enumerate(self._totals(here, panel, spilled + i * tile.span)):
-                        count = lang.minimum(columns - j * tile.lanes, tile.lanes)
+                    for first, vector in joined(self._totals(here, panel, spilled + i * tile.span), self.run):
+                        count = lang.minimum(columns - first, min(vector.lanes, tile.width - first))
                         with when(count > 0):
-                            self.write({**here, c.column: panel * tile.width + j * tile.lanes}, vector, count)
+                            self.write({**here, c.column: panel * tile.width + first}, vector, count)
 
         last = c.column.limit - (self.cut.panels - 1) * tile.width
         if self.cut.panels == 1 or last == tile.width:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from oarlock import lang, ops
+from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import BF16, DType, Size, Value, compute_dtype, sizes
-from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, shuffle, when
+from oarlock.ir import I32, Constant, DType, Size, Value, sizes
+from oarlock.lang import Index, Ptr, Register, Val, cast, i8, loop, otherwise, register, shuffle, u8, when
+from oarlock.lang.types import SIGNED
 from oarlock.machine.core import Core
 from oarlock.machine.costs import guess
 
@@ -20,7 +22,6 @@ _MOST_ROWS = 8  # more measure no faster, and each needs a register for its poin
 _MOST_VECTORS = 7
 _MOST_UNROLLED = 4
 _BLOCK_STEPS = 16
-_LATENCY = {1: 4, 2: 6}  # cycles of an FMA, and of a dot product of pairs
 
 
 @dataclass(frozen=True)
@@ -35,28 +36,30 @@ class Tile:
     vectors: int
     lanes: int
     fold: int
-    operand: DType  # bf16 operands go in pairs to a lane, and add up in fp32
+    dot: Dot
 
     @classmethod
-    def fitting(cls, isa: Isa, dtype: DType, rows: Size, depth: Size) -> Iterator[Tile]:
+    def fitting(cls, isa: Isa, dot: Dot, rows: Size, depth: Size) -> Iterator[Tile]:
         """Those worth trying that fit the registers, and whose steps divide `depth`."""
-        lanes, pair = isa.lanes(compute_dtype(dtype)), 2 if dtype == BF16 else 1
-        folds = [fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and depth % (fold * pair) == 0]
+        lanes = isa.lanes(dot.total)
+        folds = [fold for fold in (1, 2, 4, 8, 16) if fold <= lanes and depth % (fold * dot.terms) == 0]
         for vectors in range(1, _MOST_VECTORS + 1):
-            spare = isa.registers - vectors - (1 if isa.has_fma else 2)  # a row of b, a splat, a product
+            spare = (
+                isa.registers - vectors - (1 if dot.is_fused(isa) else 2)
+            )  # a row of b, a splat, a product
             most = min(_MOST_ROWS, spare // vectors)
             heights = range(min(most, max(rows, 1)), 0, -1)[:4] if isinstance(rows, int) else [most]
-            yield from (cls(height, vectors, lanes, fold, dtype) for height in heights for fold in folds)
+            yield from (cls(height, vectors, lanes, fold, dot) for height in heights for fold in folds)
 
     @classmethod
-    def for_whole_row(cls, isa: Isa, dtype: DType, depth: Size, columns: Size) -> Tile | None:
+    def for_whole_row(cls, isa: Isa, dot: Dot, depth: Size, columns: Size) -> Tile | None:
         """One tile for a single row, if weights too few to share out can then be read in one stream.
 
         It needs no registers for a row of b, and is a tenth quicker than several narrower ones.
         """
-        if not (isinstance(depth, int) and isinstance(columns, int)) or dtype == BF16:
+        if not (isinstance(depth, int) and isinstance(columns, int)) or dot.terms > 1:
             return None
-        tile = cls(1, -(-columns // isa.lanes(dtype)), isa.lanes(dtype), 1, dtype)
+        tile = cls(1, -(-columns // isa.lanes(dot.total)), isa.lanes(dot.total), 1, dot)
         fits = _MOST_VECTORS < tile.vectors <= isa.registers - 2
         return tile if fits and depth * tile.step_bytes <= isa.l2_bytes // 4 else None
 
@@ -70,20 +73,17 @@ class Tile:
 
     def cycles_per_step(self, core: Core) -> float:
         products, loads = self.rows * self.vectors, self.rows + self.vectors
-        return max(products / core.fma_pipes, loads / core.load_pipes, _LATENCY[self.pair])
+        return max(products / core.fma_pipes, loads / core.load_pipes, self.dot.latency)
 
     @property
     def dtype(self) -> DType:
-        return compute_dtype(self.operand)
-
-    @property
-    def pair(self) -> int:
-        return self.dtype.itemsize // self.operand.itemsize
+        """That of the sums."""
+        return self.dot.total
 
     @property
     def stride(self) -> int:
         """How many k one step takes."""
-        return self.fold * self.pair
+        return self.fold * self.dot.terms
 
     @property
     def span(self) -> int:
@@ -97,7 +97,7 @@ class Tile:
 
     @property
     def step_bytes(self) -> int:
-        return self.span * self.dtype.itemsize
+        return self.span * self.dot.terms * self.dot.weight_bits // 8
 
     @property
     def loop_bytes(self) -> int:
@@ -105,7 +105,15 @@ class Tile:
         return self.step_bytes
 
     def __str__(self) -> str:
-        return f"{'bf16 ' * (self.pair > 1)}tile {self.rows}x{self.width}"
+        return f"{self.dot}tile {self.rows}x{self.width}"
+
+    def offset(self, k: Index) -> Index:
+        """The elements of a panel that come before its row k."""
+        return k * self.width
+
+    def depth_for(self, depth: Size) -> Size:
+        """The length to which a matrix product's rows are padded."""
+        return sizes.ceil_div(depth, self.stride) * self.stride
 
     def panels(self, columns: Size) -> Size:
         return sizes.ceil_div(columns, self.width)
@@ -125,7 +133,7 @@ class Tile:
         if bias is None:
             return [self.pack(b)]
         rows = ops.pad_axis(ops.expand_dims(bias, -2), -2, 0, self.fold - 1)
-        return [self.pack(b), replace(self, operand=self.dtype).pack(rows)]
+        return [self.pack(b), replace(self, dot=Dot.of_floats(self.dtype)).pack(rows)]
 
     @property
     def half(self) -> int:
@@ -159,12 +167,7 @@ class Tile:
         """sums[i] += a[i][k * step] * (row k of the panel at b), for every k below `depth`."""
 
         def accumulate(k: Index) -> None:
-            b_row = self.load_row(b.view(self.dtype) + k * self.span)
-            for a_row, row in zip(a, sums, strict=True):
-                factors = a_row.view(self.dtype).load(k * (step * self.fold), self.fold)
-                a_k = self._repeated(factors)
-                for total, b_kj in zip(row, b_row, strict=True):
-                    total.set((fma if self.pair == 1 else lang.dot_pairs)(a_k, b_kj, total.get()))
+            self.step(sums, a, k * step, self.load_weights(b, k))
 
         steps = depth // self.stride
         if isinstance(steps, int) and steps <= _MOST_UNROLLED:
@@ -175,6 +178,25 @@ class Tile:
             accumulate(index)
             for stream in ahead:
                 stream.advance()
+
+    def load_weights(self, b: Ptr, step: Index) -> list[Val]:
+        """Those of one step. The bytes that hold a vector of 4-bit weights hold the next one too."""
+        dot, count = self.dot, self.lanes * self.dot.terms
+        at = b.view(u8) + step * self.step_bytes
+        if dot.weight_bits == 4:
+            whole = SIGNED[dot.b.itemsize] if dot.b.itemsize > 1 else u8
+            pairs = [cast(at.load(j * count, count), whole) for j in range(self.vectors // 2)]
+            return [cast(half, dot.b) for pair in pairs for half in (pair & 15, pair >> 4)]
+        at = at.view(i8 if dot.widens else dot.b)
+        return [cast(at.load(j * count, count), dot.b) for j in range(self.vectors)]
+
+    def step(self, sums: Sums, a: Sequence[Ptr], step: Index, weights: Sequence[Val]) -> None:
+        """Adds the products of one step of each row."""
+        for a_row, row in zip(a, sums, strict=True):
+            terms = a_row.view(self.dot.total) if self.dot.terms > 1 else a_row
+            a_k = self._repeated(terms.load(step * self.fold, self.fold))
+            for total, b_kj in zip(row, weights, strict=True):
+                total.set(self.dot(a_k, b_kj, total.get()))
 
     def _repeated(self, factors: Val) -> Val:
         if self.fold == 1:
@@ -199,10 +221,17 @@ class BlockedTile(Tile):
         with loop(0, depth, length) as first:
             block, rows = self.start(len(sums)), [row + first * step for row in a]
             super().multiply(
-                block, rows, step, b + first * self.width, lang.minimum(depth - first, length), ahead
+                block, rows, step, b + self.offset(first), lang.minimum(depth - first, length), ahead
             )
             for total, part in zip(itertools.chain(*sums), itertools.chain(*block), strict=True):
                 total.set(total.get() + part.get())
+
+
+def column_sums(b: Value, axes: Sequence[int] = (-2,)) -> Value:
+    """Those of integer weights, in int32. Constants are summed with no wider copy."""
+    if isinstance(b.op, Constant):
+        return ops.constant(b.op.array.sum(tuple(axes), I32))
+    return ops.reduce_sum(ops.cast(b, I32), axes)
 
 
 def lane_sums(row: Sequence[Val], run: int) -> list[Val]:

@@ -7,10 +7,11 @@ import numpy as np
 from oarlock import ops
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.balancing import is_dense
+from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.gemm.paired_tile import PairedTile
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import F32, Constant, DType, Graph, Input, Size, Value, interpret, sizes
+from oarlock.ir import F32, Constant, Graph, Input, Size, Value, interpret, sizes
 from oarlock.program.constants import stored
 
 _LEAST_PAIRED_WEIGHTS = 2048
@@ -37,7 +38,7 @@ def may_pair(isa: Isa, weights: Value) -> bool:
 
 def best_tile(
     isa: Isa,
-    dtype: DType,
+    dot: Dot,
     rows: Size,
     depth: Size,
     columns: Size,
@@ -51,7 +52,7 @@ def best_tile(
     It takes at most `most_bytes` of a panel's row.
     """
     tiles = [
-        *Tile.fitting(isa, dtype, rows, run),
+        *Tile.fitting(isa, dot, rows, run),
         *(PairedTile.for_depth(isa, depth) if paired and isinstance(depth, int) else ()),
     ]
     return min(

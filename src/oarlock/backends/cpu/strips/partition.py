@@ -125,8 +125,8 @@ def _cycles_saved(chain: Chain, isa: Isa) -> float:
     for layer, halo in zip(chain.layers[:-1], chain.halos):
         rows = guess(layer.rows)
         all_rows = max(guess(sizes.product(layer.images)) * rows, 1)
-        row_flops = guess(layer.op.flops) // all_rows if layer.op else 0
-        row_cycles = costs.arithmetic(isa, row_flops) + _row_bytes(layer) / isa.vector_bytes * _VECTOR_CYCLES
+        row_cycles = _row_bytes(layer) / layer.place.dtype.itemsize / isa.lanes() * _VECTOR_CYCLES
+        row_cycles += guess(layer.op.cycles(isa)) // all_rows if layer.op else 0
         written_and_read = 2 * costs.traffic(isa, rows * _row_bytes(layer))
         saved += written_and_read + costs.LAUNCH_CYCLES - _WARM_UPS * halo * row_cycles
     return saved

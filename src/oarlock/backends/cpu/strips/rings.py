@@ -19,7 +19,6 @@ from oarlock.backends.cpu.strips.layers import ROW, Layer
 from oarlock.backends.cpu.tasks import Tasks, memo
 from oarlock.ir import Size, sizes
 from oarlock.lang import Index, loop
-from oarlock.machine import costs
 from oarlock.ops import replaced
 from oarlock.program import Launch, View, Work
 
@@ -38,7 +37,8 @@ class Ring(View):
 def launch(chain: Chain, isa: Isa) -> Launch:
     layers, work = [_on_rings(chain, layer) for layer in chain.layers], _work(chain)
     images, steps = sizes.product(layers[-1].images), sizes.ceil_div(layers[-1].rows, chain.height)
-    tasks = Tasks(images, steps, costs.arithmetic(isa, work.flops) // sizes.maximum(images * steps, 1))
+    cycles = sizes.total(layer.op.cycles(isa) for layer in layers if layer.op)
+    tasks = Tasks(images, steps, cycles // sizes.maximum(images * steps, 1))
     with Kernel(isa) as k, flushing(layer.site for layer in layers):
 
         def spans(step: Index) -> list[Span]:
@@ -54,7 +54,7 @@ def launch(chain: Chain, isa: Isa) -> Launch:
                 for layer, floor, done, needed in zip(layers, floors, spans(step - 1), spans(step)):
                     stop = lang.minimum(needed.last + 1, k.size(layer.rows))
                     layer.emit(k, index, lang.maximum(done.last + 1, floor), stop)
-    return k.launch(tasks.count, work)
+    return k.launch(tasks.count, work, cycles)
 
 
 def _on_rings(chain: Chain, layer: Layer) -> Layer:

@@ -10,6 +10,7 @@ import operator
 
 from oarlock import lang
 from oarlock.backends.cpu.dense import Dense
+from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile
 from oarlock.backends.cpu.gemm.weights import best_tile, pack
 from oarlock.backends.cpu.indices import Bindings, counter, digits, split_index
@@ -43,10 +44,12 @@ class WinogradConv(Dense):
         """A plain one: balancing rows as short as these costs what pairing saves."""
         g, rows = patches.geometry, patches.count
         if not _is_wide(isa, patches):
-            return best_tile(isa, F32, rows, g.depth, g.columns, run=g.depth)
+            return best_tile(isa, Dot.of_floats(F32), rows, g.depth, g.columns, run=g.depth)
         # Few tiles share each piece of the filters, and each fetches at most a cache line a step of the next.
         rows = rows if isinstance(rows, int) else _FEW_PATCHES
-        return best_tile(isa, F32, rows, g.depth, g.columns, run=g.depth, most_bytes=2 * CACHE_LINE_BYTES)
+        return best_tile(
+            isa, Dot.of_floats(F32), rows, g.depth, g.columns, run=g.depth, most_bytes=2 * CACHE_LINE_BYTES
+        )
 
     @classmethod
     def apply(

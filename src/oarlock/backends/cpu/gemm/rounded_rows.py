@@ -1,0 +1,121 @@
+"""Float rows against integer weights: each row is rounded to integers with a scale of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from oarlock import lang, ops
+from oarlock.backends.cpu.gemm.contraction import Contraction
+from oarlock.backends.cpu.gemm.staging import StagedProduct, Totals
+from oarlock.backends.cpu.gemm.tile import Tile, column_sums
+from oarlock.backends.cpu.indices import Bindings, whole_vectors
+from oarlock.backends.cpu.kernel import Kernel
+from oarlock.backends.fusion.sites import Site
+from oarlock.ir import F32, I32, Size, Value, value_range
+from oarlock.lang import Index, Ptr, Val, bitcast, cast, loop, register, u32
+from oarlock.lang.elementwise import FUNCTIONS
+from oarlock.lang.integers import SHIFTER
+from oarlock.machine.core import CACHE_LINE_BYTES, Core
+from oarlock.machine.costs import guess
+from oarlock.program import Buffer
+
+#: Between a row's ends, in bytes. One is spare, so that 0 has a code and nothing needs clipping.
+BYTE_STEPS = 254
+LEAST_SCALE = float(np.finfo(F32).tiny)
+_SIGN = 1 << 31
+
+
+@dataclass(frozen=True)
+class RoundingTile(Tile):
+    """It cuts the range of each row of `depth` floats into `steps`."""
+
+    depth: int
+    steps: int
+
+    @property
+    def padded_depth(self) -> int:
+        return -(-self.depth // self.stride) * self.stride
+
+    def depth_for(self, depth: Size) -> Size:
+        return depth
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.dot.a.itemsize == 1
+
+    def cycles(self, core: Core, rows: Size, depth: Size, columns: Size) -> float:
+        """Each row also takes some, as measured, to be rounded and restored."""
+        per_row = (3 * self.depth + guess(columns)) / self.lanes + 15
+        return super().cycles(core, rows, self.padded_depth, columns) + guess(rows) * per_row
+
+    def __str__(self) -> str:
+        return f"rounding {super().__str__()}"
+
+    def pack_weights(self, b: Value, bias: Value | None) -> list[Value]:
+        """In place of a bias, which is left to the epilogue, there is what a zero point of 1 adds."""
+        b = ops.pad_axis(b, -2, 0, self.padded_depth - self.depth)
+        return super().pack_weights(b, column_sums(b))
+
+
+class RoundingProduct(StagedProduct):
+    tile: RoundingTile
+
+    def __init__(self, k: Kernel, site: Site, c: Contraction, tile: RoundingTile) -> None:
+        line = CACHE_LINE_BYTES // tile.dot.a.itemsize  # an odd number of them spreads rows over the cache
+        super().__init__(k, site, c, tile.padded_depth, (-(-tile.padded_depth // line) | 1) * line)
+        self.scales = Buffer(F32, self.most_rows + tile.lanes, private=True)
+        self.zero_points = Buffer(I32, self.most_rows + tile.lanes, private=True)
+
+    def _stage(self, bindings: Bindings, rows: Index) -> None:
+        """As integers, the bits of floats order like their magnitudes, with NaN on top."""
+        k, tile, lanes = self.k, self.tile, self.tile.lanes
+        highest, lowest = Totals(I32, lanes), Totals(u32, lanes)
+        inverses, shifters = (lang.stack_array(F32, lanes) for _ in range(2))
+        with loop(0, rows, lanes) as first:
+            some = lang.minimum(rows - first, lanes)
+            with loop(some) as i:
+                high, low = register(0, I32, lanes), register(_SIGN, u32, lanes)
+                with self._vectors({**bindings, self.c.row: self.first_row + first + i}) as (x, _, _):
+                    high.set(lang.maximum(high.get(), bitcast(x, I32)))
+                    low.set(lang.maximum(low.get(), bitcast(x, u32)))
+                highest[i], lowest[i] = high.get(), low.get()
+            above, below = (abs(bitcast(ends.combined(lang.maximum), F32)) for ends in (highest, lowest))
+            scale = lang.maximum(above * (1 / tile.steps) + below * (1 / tile.steps), LEAST_SCALE)
+            zero = scale.like(0)
+            if tile.has_zero_points:
+                zero = FUNCTIONS["ceil"](below / scale) + value_range(tile.dot.a)[0]
+                k.pointer(self.zero_points).store(first, cast(zero, I32))
+            k.pointer(self.scales).store(first, scale)
+            inverses.store(0, 1 / scale)
+            shifters.store(0, zero + SHIFTER)
+            with loop(some) as i:
+                at = {**bindings, self.c.row: self.first_row + first + i}
+                row, inverse, shifter = (
+                    self._row(at),
+                    *(lang.splat(p[i], lanes) for p in (inverses, shifters)),
+                )
+                with self._vectors(at) as (x, place, count):
+                    row.store(place, bitcast(lang.fma(x, inverse, shifter), I32), count)
+
+    @contextmanager
+    def _vectors(self, at: Bindings) -> Iterator[tuple[Val, Index, int]]:
+        """A loop over a row's vectors, each with its place in the row and how many of its lanes exist."""
+        lanes, whole = self.tile.lanes, (self._source_row(at), 0, self.tile.depth)
+        with nullcontext(whole) if self.is_contiguous else self._taps(at) as (terms, place, length):
+            with whole_vectors(length, lanes) as j:
+                yield terms.load(j, lanes, length), place + j, length
+
+    def _bias(self, bindings: Bindings, panel: Index) -> None:
+        return None
+
+    def _totals(self, at: Bindings, panel: Index, spilled: Ptr) -> list[Val]:
+        tile, i = self.tile, at[self.c.row] - self.first_row
+        sums = tile.load_row(spilled)
+        if tile.has_zero_points:
+            zero, ones = self.k.pointer(self.zero_points)[i], tile.load_row(self._weights(1, at, panel))
+            sums = [total - zero * one for total, one in zip(sums, ones)]
+        return [cast(total, F32) * self.k.pointer(self.scales)[i] for total in tile.unfold(sums)]
