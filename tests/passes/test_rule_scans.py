@@ -492,6 +492,66 @@ def equal_state(m, trips, starts_equal, stays_equal):
     return ops.concat([a, b])
 
 
+def in_codes(x, scale, zero, dtype="uint8"):
+    """x after a file's rounding. The scales are powers of two, so that no sum is near a tie by chance."""
+    parameters = ops.constant(scale), ops.constant(zero - 128 * (dtype == "int8"), dtype)
+    return ops.dequantize(ops.quantize(x, *parameters), *parameters)
+
+
+@scans(
+    "fold_all_but_weights make_codes_unsigned sum_in_integers clip_codes quantize_by_multiplying",
+    layer=["conv", "transposed", "matmul"],
+    dtype=["uint8", "int8"],
+    axis=[0, 1, None],
+    zero=[0, 3],
+    ends=[None, (0, 6), (-1, 1e9), (2, 1)],
+)
+def quantized_layers(m, layer, dtype, axis, zero, ends):
+    x = in_codes(m.input(2, 4, 5, 4, fixed=[1, 3]), 2.0**-5, 120, dtype)
+    shape = (4, 4) if layer == "matmul" else (4, 4, 3, 3)
+    scales = (
+        ops.constant(2.0**-7)
+        if axis is None
+        else ops.along(ops.constant(2.0 ** -np.arange(5, 9), "float32"), axis, len(shape))
+    )
+    stored = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    w = ops.dequantize(ops.constant(stored), scales, ops.constant(zero, "int8"))
+    y = x @ w if layer == "matmul" else ops.conv(x, w, pads=[(1, 1)] * 2, transposed=layer == "transposed")
+    return in_codes(ops.clip(y, *ends) if ends else y, 2.0**-3, 77, dtype)
+
+
+@scans(
+    "move_codes quantize_parts tabulate",
+    move=["repeat", "pool", "average", "zeros", "ones", "take"],
+    scale=[2.0**-5, -(2.0**-5)],
+    then=[2.0**-5, 2.0**-3],
+    gated=EITHER,
+)
+def quantized_moves(m, move, scale, then, gated):
+    x = in_codes(m.input(1, 3, 4, 4, fixed=range(4)), scale, 100)
+    y = {
+        "repeat": lambda: ops.repeat(x, [1, 1, 2, 2]),
+        "pool": lambda: ops.pool(x, (2, 2), pads=[(1, 1)] * 2),
+        "average": lambda: ops.pool(x, (2, 2), average=True),
+        "zeros": lambda: ops.pad_axis(x, 2, 1, 2),
+        "ones": lambda: ops.pad_axis(x, 2, 1, 2, 1),
+        "take": lambda: ops.take(x, m.feed(np.array([2, 0])), 1),
+    }[move]()
+    z = y * in_codes(ops.clip(y + 1, 0, 2), 2.0**-4, 0) if gated else y
+    return in_codes(ops.concat([z, -y], 1), then, 100)
+
+
+@scans("transpose_blocks", axis=[0, 1], length=[2, 3, 7], by_block=EITHER)
+def quantized_blocks(m, axis, length, by_block):
+    rng, each = np.random.default_rng(0), ops.replaced((6, 6), axis, -(-6 // length))
+    stored, zeros = (
+        ops.constant(rng.integers(0, 16, shape, np.uint8)) for shape in [(6, 6), each if by_block else ()]
+    )
+    return m.input(3, 6) @ ops.transpose(
+        ops.DequantizeBlocks(axis, length)(stored, m.weight(*each), zeros), [1, 0]
+    )
+
+
 def run_scan(name, **options):
     made, space, rules = SCANS[name]
     everywhere = dict(dynamic=EITHER, exposed=[None, None, None, 1, 2, 3])

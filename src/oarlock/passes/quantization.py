@@ -29,7 +29,7 @@ def is_quantized(graph: Graph) -> bool:
 @rule(P.op(*P.operands))
 def fold_all_but_weights(context: Context) -> Outcome:
     """`fold_constant`, but what a layer may yet take as integers stays so."""
-    is_kept = isinstance(context.node.op, Dequantize) and context.node.output.rank > 1
+    is_kept = isinstance(context.node.op, Dequantize | ops.DequantizeBlocks) and context.node.output.rank > 1
     return None if is_kept and context.node.output.type.count != 1 else fold_constant.apply(context)
 
 

@@ -61,4 +61,4 @@ class Dot:
         """`a` holds the bits of one lane's terms in each lane."""
         if self.total == I32:
             return lang.dot_integers(bitcast(a, self.a), b, total)
-        return lang.fma(a, b, total) if self.terms == 1 else lang.dot_pairs(a, b, total)
+        return lang.fma(a, b, total) if self.terms == 1 else lang.dot_pairs(a, bitcast(b, F32), total)
