@@ -11,6 +11,7 @@ from oarlock.ir import (
     DType,
     Op,
     Shape,
+    Size,
     TensorType,
     Value,
     compute_dtype,
@@ -19,8 +20,12 @@ from oarlock.ir import (
     sizes,
     value_range,
 )
-from oarlock.ops.elementwise import cast, cos, log, minimum, sqrt
+from oarlock.ops.elementwise import cast, cos, exp, log, minimum, sqrt
+from oarlock.ops.ordering import search_sorted
+from oarlock.ops.reduction import reduce_max
 from oarlock.ops.reshaping import reshape
+from oarlock.ops.scans import cumsum
+from oarlock.ops.slicing import slice_axis
 from oarlock.ops.sources import constant, iota
 
 _U64 = np.dtype(np.uint64)
@@ -109,3 +114,11 @@ def random_integers(shape: Shape, dtype: DType, seed: int | None, low: int, high
     )
     bits, count = _bits(shape, seed), int(high) - int(low)
     return cast((bits % count if count < 2**64 else bits) + int(low) % 2**64, dtype)
+
+
+def random_classes(logits: Value, count: Size, seed: int | Value | None = None) -> Value:
+    """For each row, the classes in whose parts of the distribution `count` uniform numbers fall."""
+    wide = cast(logits, F64)
+    ends = cumsum(exp(wide - reduce_max(wide, 1, keepdims=True)), 1)
+    u = random_uniform((logits.shape[0], count), F64, seed) * slice_axis(ends, 1, -1, None)
+    return minimum(search_sorted(ends, u, right=True), logits.shape[1] - 1)

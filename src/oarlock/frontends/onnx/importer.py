@@ -22,7 +22,7 @@ from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.onnx import draws, functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.ratios import Assumptions, assumptions
-from oarlock.frontends.onnx.registry import inputs_read_as_sizes, small_inputs
+from oarlock.frontends.onnx.registry import Body, inputs_read_as_sizes, small_inputs
 from oarlock.frontends.onnx.signature import (
     declare_input,
     declared,
@@ -221,7 +221,7 @@ class Importer:
 
     def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
         if attribute.type == AttributeProto.GRAPH:
-            return partial(self._graph, attribute.g, scope)
+            return Body(attribute.g, partial(self._graph, attribute.g, scope))
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return array_of(value, self.path)

@@ -6,9 +6,11 @@ attribute's name, and its annotation says in which form it needs it, wherever it
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import onnx
 
 from oarlock import ops
 from oarlock.errors import ModelFileError, NeedsValues, Unsupported
@@ -22,6 +24,17 @@ Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
 #: A graph attribute: applying it to values translates its nodes.
 Subgraph: TypeAlias = Callable[..., list[Any]]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A `Subgraph`, for an op that also reads what it declares."""
+
+    proto: onnx.GraphProto
+    translate: Subgraph
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        return self.translate(*operands)
 
 
 #: The inputs of the model being read that are so small that there can be a graph for each of their values.

@@ -21,6 +21,7 @@ from oarlock.frontends.onnx.mappers import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    search,
     sequences,
     signals,
     sources,

@@ -89,8 +89,4 @@ def random_normal_like(input: Value, *, dtype: DType | None = None, **attributes
 def multinomial(
     input: Value, *, dtype: DType = I32, sample_size: int = 1, seed: float | None = None
 ) -> Value:
-    """The class in whose part of the cumulative distribution each uniform number falls."""
-    logits = ops.cast(input, F64)
-    ends = ops.cumsum(ops.exp(logits - ops.reduce_max(logits, 1, keepdims=True)), 1)
-    u = ops.random_uniform((input.shape[0], sample_size), F64, draws.key(seed))
-    return ops.cast(ops.search_sorted(ends, u * ops.slice_axis(ends, 1, -1, None), right=True), dtype)
+    return ops.cast(ops.random_classes(input, sample_size, draws.key(seed)), dtype)
