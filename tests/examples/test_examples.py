@@ -50,6 +50,14 @@ def test_piper_speaks(tmp_path):
 
 
 @pytest.mark.slow
+def test_whisper_hears_what_piper_says(tmp_path):
+    example("speak.py", tmp_path / "row.wav", "--voice", zoo.path("piper"))
+    heard = example("transcribe.py", zoo.path("whisper-decoder").parent, tmp_path / "row.wav")
+    words = set(re.findall(r"\w+", heard.lower()))  # Piper says it a little differently each time
+    assert len(words & {"row", "your", "boat", "gently", "down", "the", "stream"}) >= 4
+
+
+@pytest.mark.slow
 def test_a_bad_picture_does_not_lose_the_ray_job(tmp_path, rng):
     pictures, results = tmp_path / "pictures", tmp_path / "results"
     pictures.mkdir()

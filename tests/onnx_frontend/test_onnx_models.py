@@ -77,3 +77,30 @@ def test_both_branches_of_whispers_decoder_are_ready_after_load(builds, rng):
             )
         assert_all_close(model, path, {port.name: feeds[port.name] for port in model.inputs})
     assert builds == [{}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smollm2", "distilgpt2"])
+def test_a_stream_of_beams_follows_a_decoder_that_is_fed_its_cache(name):
+    model = oarlock.load(path := zoo.path(name))
+    stream, ids, mask = model.stream(), IDS, np.ones((2, 0), np.int64)
+    pasts = [port for port in model.inputs if port.name.startswith("past")]
+    cache = {port.name: np.zeros((2, port.shape[1], 0, 64), np.float32) for port in pasts}
+    for rows in [1, 0, 0], [2, 2, 1], [0]:
+        mask = np.hstack([mask, np.ones_like(ids)])
+        feeds = dict(input_ids=ids, attention_mask=mask, position_ids=mask.cumsum(1)[:, -ids.shape[1] :] - 1)
+        (logits,), (expected, *presents) = stream.run(feeds), onnx_runtime(path, feeds | cache)
+        assert np.linalg.norm(logits - expected) <= 1e-4 * np.linalg.norm(expected)
+        stream.reorder(rows)
+        cache = {name: present[rows] for name, present in zip(cache, presents, strict=True)}
+        ids, mask = expected[rows, -1:].argmax(2) + np.arange(len(rows))[:, None], mask[rows]
+
+
+@pytest.mark.slow
+def test_a_stream_carries_sileros_state(rng):
+    stream = oarlock.load(path := zoo.path("silero")).stream({"stateN": "state"})
+    state = np.zeros((2, 3, 128), np.float32)
+    for _ in range(4):
+        feeds = {"input": rng.normal(0, 0.1, (3, 576)).astype("f"), "sr": np.array(16000)}
+        expected, state = onnx_runtime(path, feeds | {"state": state})
+        np.testing.assert_allclose(stream.run(feeds), [expected], atol=1e-5)
