@@ -36,7 +36,9 @@ def spectrogram(sound: np.ndarray, bands: int) -> np.ndarray:
     mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), bands + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
     hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)
-    filters = [np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(bands)]
+    filters = [
+        np.interp(hertz, edges[i : i + 3], [0, 2 / (edges[i + 2] - edges[i]), 0]) for i in range(bands)
+    ]
     logs = np.log10(np.maximum(filters @ power.T, 1e-10))
     return (np.maximum(logs, logs.max() - 8) / 4 + 1).astype(np.float32)[None]
 

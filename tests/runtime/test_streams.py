@@ -1,6 +1,7 @@
 """Streams, against a caller who feeds each run's outputs back by hand."""
 
 import copy
+import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -207,3 +208,19 @@ MISTAKES = {
 def test_a_mistake_is_named(message, model):
     with pytest.raises(InputError, match=message):
         MISTAKES[message](model)
+
+
+def test_caches_that_a_model_returns_are_the_callers_to_keep(rng):
+    new = ops.parameter("new", "float32", [Symbol("tokens"), 3])
+    pasts = [ops.parameter(f"past.{i}", "float32", [Symbol("past"), 3]) for i in range(5)]
+    outputs = [ops.concat([past, new + i]) for i, past in enumerate(pasts)]
+    model, rows = oarlock.compile(Graph([new, *pasts], [*outputs, -new])), rng.random((9000, 3), np.float32)
+    steps = [[rows[:0]] * 5]
+    for start, end in itertools.pairwise([0, 0, 1, 2, 3, 8000, 8001, 8002]):
+        *caches, negative = model(rows[start:end], *steps[-1])
+        np.testing.assert_array_equal(negative, -rows[start:end])
+        steps.append(caches)
+        del steps[2:-2]  # so that memory comes back
+        assert len({id(cache.base) for cache in caches}) == 1
+        for step in steps:
+            np.testing.assert_array_equal(step, [rows[: len(step[0])] + i for i in range(5)])

@@ -13,7 +13,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from oarlock.ir import Array, DType, Guard, Shape, Size, Symbol, sizes, unravel
-from oarlock.program import Branch, Buffer, Draw, Growth, Launch, Loop, Program, ReadSizes, Step, View, arena
+from oarlock.program import (
+    Branch,
+    Buffer,
+    Control,
+    Draw,
+    Growth,
+    Launch,
+    Loop,
+    Program,
+    ReadSizes,
+    Step,
+    View,
+    arena,
+)
 from oarlock.program.code import Code
 from oarlock.program.forks import Fork, with_forks
 from oarlock.program.records import LINE, MOST_STEPS, Frame, Opcode, Row, Segment
@@ -23,6 +36,7 @@ Place: TypeAlias = tuple[int, int]
 #: What a false check means: one of these guards is false, or there is this to say, or an input does not fit.
 Check: TypeAlias = tuple[Guard, ...] | str | None
 
+_MANY_CACHES = 4
 _UNEVEN = "a loop's trips emit values of different shapes, which cannot be stacked"
 
 
@@ -30,6 +44,8 @@ class Output(NamedTuple):
     block: int
     shape: range  # of registers
     dtype: DType
+    #: If it shares its block with other outputs, the register of its offset there.
+    offset: int | None = None
 
 
 @dataclass
@@ -66,12 +82,14 @@ class _Writer:
     def write(self, program: Program) -> None:
         code, table = self.code, self.table
         inputs = [word for view in program.inputs for word in self._input(view)]
-        blocks = {view.buffer: self._block() for view in program.outputs}
+        offsets = self._place_together([] if self.is_guarded else _caches(program))
+        blocks = {view.buffer: self._block() for view in program.outputs if view.buffer not in offsets}
         self._region(program, blocks)
         with code.remembered():
             for view in program.outputs:
                 shape = range(first := code.new(len(view.shape)), first + len(view.shape))
-                table.outputs.append(Output(code.read(blocks[view.buffer]), shape, view.dtype))
+                block, offset = code.read(self.places[view.buffer][0]), offsets.get(view.buffer)
+                table.outputs.append(Output(block, shape, view.dtype, offset))
                 for register, size in zip(shape, view.shape):
                     code.emit(Opcode.MOVE, register, code[size])
             code.emit(Opcode.MOVE, Frame.IS_NEW, code[1])
@@ -85,6 +103,20 @@ class _Writer:
         ):
             code.registers[field_] = len(code.words)
             code.words += count, *words
+
+    def _place_together(self, buffers: Sequence[Buffer]) -> dict[Buffer, int]:
+        """One after another in one block. Returns the registers of their offsets."""
+        if not buffers:
+            return {}
+        code, block, end = self.code, self._block(), self.code.new()
+        offsets = {buffer: code.new() for buffer in buffers}
+        with code.remembered():
+            code.emit(Opcode.MOVE, end, Frame.ZERO)
+            for buffer, offset in offsets.items():
+                code.emit(Opcode.PLACE, end, code[buffer.size_bytes], offset)
+                self.places[buffer] = block, offset
+        code.emit(Opcode.RESERVE, block, end, Frame.ZERO)
+        return offsets
 
     def _input(self, view: View) -> tuple[int, int, int]:
         code, address = self.code, self.code.new(1 + len(view.shape))
@@ -350,6 +382,33 @@ class _Writer:
         start, end = (code[count * emitted.buffer.size_bytes] for count in (trip, trip + 1))
         code.emit(Opcode.RESERVE, home, end, start)
         code.emit(Opcode.COPY, home, start, *self._start(emitted), size_bytes)
+
+
+def _caches(program: Program) -> list[Buffer]:
+    """The outputs that are an input with more entries, if there are many.
+
+    A caller replaces those all at once, so they can be handed over as one piece of memory.
+    """
+    known = sizes.symbols_of(size for x in program.inputs for size in x.shape)
+    results = {y.buffer for step in program.steps if isinstance(step, Control) for y in step.results}
+    lengthened = {
+        (x.dtype, x.shape[:axis], x.shape[axis + 1 :], size)
+        for x in program.inputs
+        for axis, size in enumerate(x.shape)
+        if isinstance(size, Symbol)
+    }
+    caches = [
+        y.buffer
+        for y in program.outputs
+        if y.buffer not in results and sizes.symbols_of(y.shape) <= known
+        if any(
+            (y.dtype, y.shape[:axis], y.shape[axis + 1 :], part) in lengthened
+            for axis, size in enumerate(y.shape)
+            for part in sizes.atoms_of(size)
+            if part is not size
+        )
+    ]
+    return caches if len(caches) >= _MANY_CACHES else []
 
 
 def _cut(steps: Iterable[Step | Fork], most_launches: int) -> Iterator[list[Step | Fork]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,15 +20,28 @@ from oarlock.runtime.ports import bind_sizes
 from oarlock.runtime.timing import Timing
 from oarlock.runtime.variant import Variant
 
+#: Of each cache: the positions of its input and its output, and its axis.
+_Members: TypeAlias = list[tuple[int, int, int]]
+
 _LEAST_CAPACITY = 64
 
 
-class Cache(NamedTuple):
-    """The first `length` entries of `buffer` along `axis`. It stays valid while more are added."""
+@dataclass(slots=True)
+class _Extent:
+    """What `count` caches have in common. One assignment to `length` advances them all."""
+
+    length: int
+    capacity: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cache:
+    """The first entries of `buffer` along `axis`."""
 
     buffer: Array
     axis: int
-    length: int
+    extent: _Extent
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,7 +49,7 @@ class Cache(NamedTuple):
 
     @property
     def entries(self) -> Array:
-        return self.buffer[(*[slice(None)] * self.axis, slice(self.length))]
+        return self.buffer[(*[slice(None)] * self.axis, slice(self.extent.length))]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.entries, dtype, copy=copy)
@@ -46,15 +60,14 @@ class _Group(NamedTuple):
 
     length: Size
     next_length: Size
-    #: Of each: the positions of its input and its output, and its axis.
-    members: list[tuple[int, int, int]]
+    members: _Members
 
 
 class InPlace:
     """Runs a stream's step. The outputs that stay in their inputs' memory are those inputs, or are `Cache`s.
 
     The program that it wraps is an ordinary one, which takes each cache's whole buffer. A group's length
-    comes as the shape of one more input, which is empty.
+    comes as the shape of one more input, which is empty. A run that fails or is timed advances no cache.
     """
 
     def __init__(self, compiled: Compiled, prepare: Callable[[Compiled], Variant]) -> None:
@@ -95,12 +108,14 @@ class InPlace:
         except IndexError:
             self._check_shapes(arrays)
             raise
+        advances = []
         for group in self._groups:
-            length, next_length = (sizes.as_int(sizes.evaluate(n, known)) for n in group[:2])
-            buffers = self._buffers(arrays, group, length, next_length)
-            for (state, result, axis), buffer in zip(group.members, buffers):
-                tensors[state], outputs[result] = buffer, tuple.__new__(Cache, (buffer, axis, next_length))
-            tensors.append(np.empty((0, length), I64))
+            needed = sizes.as_int(sizes.evaluate(group.next_length, known))
+            caches = self._with_room(arrays, group.members, needed)
+            for (state, result, _), cache in zip(group.members, caches):
+                tensors[state], outputs[result] = cache.buffer, cache
+            advances.append((caches[0].extent, needed))
+            tensors.append(np.empty((0, caches[0].extent.length), I64))
         try:
             for i, y in zip(self._returned, self._variant.run(tensors, timings)):
                 outputs[i] = y
@@ -108,6 +123,8 @@ class InPlace:
             if not isinstance(error, GuardFailed):
                 self._check_shapes(arrays)
             raise
+        for extent, length in advances if timings is None else ():
+            extent.length = length
         return outputs
 
     def _check_shapes(self, arrays: Sequence[Any]) -> None:
@@ -115,34 +132,33 @@ class InPlace:
         declared = [x.shape for x in self.compiled.program.inputs]
         bind_sizes(self.compiled.input_names, declared, [x.shape for x in arrays])
 
-    def _buffers(self, arrays: Sequence[Any], group: _Group, length: int, needed: int) -> list[Array]:
-        """Where the group's caches lie, once they have room for `needed` entries."""
-        first, _, first_axis = group.members[0]
-        if type(x := arrays[first]) is Cache and (capacity := x.buffer.shape[first_axis]) >= needed:
-            buffers = [
-                x.buffer
-                for state, _, axis in group.members
-                if type(x := arrays[state]) is Cache and x[1:] == (axis, length)
-                if x.buffer.shape[axis] == capacity
+    def _with_room(self, arrays: Sequence[Any], members: _Members, needed: int) -> list[Cache]:
+        """A group's caches as they are, if they have room for `needed` entries, or else copies that have."""
+        first = arrays[members[0][0]]
+        if type(first) is Cache and (extent := first.extent).capacity >= needed:
+            caches = [
+                x
+                for state, _, axis in members
+                if type(x := arrays[state]) is Cache and x.extent is extent and x.axis == axis
             ]
-            if len(buffers) == len(group.members):
-                return buffers
+            if len(caches) == len(members) == extent.count:
+                return caches
         self._check_shapes(arrays)
-        caches = [(np.asarray(arrays[state]), axis) for state, _, axis in group.members]
-        return _moved(caches, aligned(max(needed + needed // 2, _LEAST_CAPACITY), 16))
+        contents = [(np.asarray(arrays[state]), axis) for state, _, axis in members]
+        return _moved(contents, aligned(max(needed + needed // 2, _LEAST_CAPACITY), 16))
 
 
 def _with_capacity(shape: Shape, growth: Growth) -> Shape:
     return (*shape[: growth.axis], growth.capacity, *shape[growth.axis + 1 :])
 
 
-def _moved(caches: Sequence[tuple[Array, int]], capacity: int) -> list[Array]:
-    """Buffers that begin with these entries. They share a block, to be large enough for huge pages."""
-    shapes = [(*x.shape[:axis], capacity, *x.shape[axis + 1 :]) for x, axis in caches]
-    sizes_bytes = [aligned(math.prod(shape) * x.itemsize) for shape, (x, _) in zip(shapes, caches)]
-    block, offset, buffers = Block(sum(sizes_bytes)), 0, []
-    for (x, axis), shape, size_bytes in zip(caches, shapes, sizes_bytes):
-        buffers.append(block.array(shape, x.dtype, offset))
-        Cache(buffers[-1], axis, x.shape[axis]).entries[...] = x
-        offset += size_bytes
-    return buffers
+def _moved(contents: Sequence[tuple[Array, int]], capacity: int) -> list[Cache]:
+    """Caches of these arrays, along these axes. They share a block, to be large enough for huge pages."""
+    shapes = [(*x.shape[:axis], capacity, *x.shape[axis + 1 :]) for x, axis in contents]
+    sizes_bytes = [aligned(math.prod(shape) * x.itemsize) for shape, (x, _) in zip(shapes, contents)]
+    (first, first_axis), block = contents[0], Block(sum(sizes_bytes))
+    extent, caches = _Extent(first.shape[first_axis], capacity, len(contents)), []
+    for (x, axis), shape, offset in zip(contents, shapes, itertools.accumulate([0, *sizes_bytes])):
+        caches.append(Cache(block.array(shape, x.dtype, offset), axis, extent))
+        caches[-1].entries[...] = x
+    return caches

@@ -97,9 +97,9 @@ def execute(variants: Variants, arrays: list[Array], timings: list[Timing] | Non
         return variants.retry(variant, failure, arrays, timings)
 
 
-def median_timings(run: Callable[[list[Timing] | None], object], runs: int) -> list[Timing]:
+def median_timings(run: Callable[[list[Timing]], object], runs: int) -> list[Timing]:
     """Each step's median time within whole runs, after one run to warm up."""
-    run(None)
+    run([])
     records: list[list[Timing]] = [[] for _ in range(runs)]
     for timings in records:
         run(timings)

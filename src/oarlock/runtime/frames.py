@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import Array, DType
+from oarlock.ir import Array
 from oarlock.machine import limits
 from oarlock.program.records import Block, Frame
 from oarlock.program.table import Table
@@ -48,9 +48,6 @@ class _Memory:
     def __init__(self, address: int, size_bytes: int) -> None:
         self.__array_interface__ = dict(data=(address, False), shape=(size_bytes,), typestr="|u1", version=3)
 
-    def array(self, shape: Sequence[int], dtype: DType) -> Array:
-        return np.ndarray(shape, dtype, np.asarray(self))
-
 
 class _Loan(_Memory):
     """An output's memory. Once the caller has dropped it, it is a spare for the next run."""
@@ -79,28 +76,38 @@ class RunFrame:
         self._views: list[Array] = []
 
     def outputs(self) -> list[Array]:
-        """Small ones are copied, and a large one takes its block's memory with it."""
+        """Small ones are copied. A large one takes its block's memory with it, as do those that share one."""
         words = self.words
         if not words[Frame.IS_NEW]:
             return [view.copy() for view in self._views]
-        self._views, results = [], []
-        for (block, registers, dtype), spares in self._outputs:
+        self._views, results, shared = [], [], None
+        for (block, registers, dtype, offset), spares in self._outputs:
             shape = words[registers.start : registers.stop].tolist()
+            if offset is not None:
+                shared = (
+                    self._lend(block, words[block + Block.CAPACITY], spares) if shared is None else shared
+                )
+                results.append(np.ndarray(shape, dtype, shared, words[offset]))
+                continue
             size_bytes = math.prod(shape) * dtype.itemsize
             if min(shape, default=0) < 0:
                 raise InputError(f"these inputs make a tensor's size negative: {shape}")
             if _LARGEST_COPIED_BYTES < size_bytes >= words[block + Block.CAPACITY] // _MOST_WASTE:
-                (allocation := Allocation(self._release)).swap(words, block)
-                self.lent.append((block, spares))
-                results.append(_Loan(allocation, size_bytes, spares).array(shape, dtype))
+                results.append(np.ndarray(shape, dtype, self._lend(block, size_bytes, spares)))
             else:
-                self._views.append(_Memory(words[block + Block.ADDRESS], size_bytes).array(shape, dtype))
+                memory = np.asarray(_Memory(words[block + Block.ADDRESS], size_bytes))
+                self._views.append(np.ndarray(shape, dtype, memory))
                 results.append(self._views[-1].copy())
         if words[Frame.HELD_BYTES] > _LARGEST_KEPT_BYTES:
             self.release_all()
         elif not self.lent:
             words[Frame.IS_NEW] = 0
         return results
+
+    def _lend(self, block: int, size_bytes: int, spares: deque[Allocation]) -> Array:
+        (allocation := Allocation(self._release)).swap(self.words, block)
+        self.lent.append((block, spares))
+        return np.asarray(_Loan(allocation, size_bytes, spares))
 
     def take_spares(self) -> None:
         while self.lent:

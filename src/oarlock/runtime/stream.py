@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from oarlock.errors import InputError
-from oarlock.ir import BOOL, Array
+from oarlock.ir import BOOL, Array, Symbol, sizes
 from oarlock.ir.signature import PLAIN
 from oarlock.runtime.caches import Cache
 from oarlock.runtime.calls import Callee, Feeds, Variants, execute, median_timings
@@ -17,7 +17,8 @@ from oarlock.runtime.ports import Port
 from oarlock.runtime.state import Turns
 from oarlock.runtime.timing import Timing
 
-#: The input by which Optimum's merged decoders tell their first step from the later ones.
+#: The input by which Optimum's merged decoders tell their first step from the later ones. In those, an
+#: empty output means that its state stays as it is.
 _SWITCH = Port("use_cache_branch", (1,), BOOL)
 _PASTS = "past_key_values", "past"
 
@@ -35,13 +36,13 @@ class Stream(Callee):
         super().__init__(
             variants, [ports[i] for i in self._fed], [variants.outputs[i] for i in self._returned]
         )
-        edges = [(ports[state], variants.outputs[result]) for state, result in pairs.items()]
-        self._batch_axes = {state: _batch_axis(*edge) for state, edge in zip(pairs, edges)}
+        growing = {i: _growing_axes(variants, i, result) for i, result in pairs.items()}
+        self._batch_axes = {i: _batch_axis(ports[i], axes) for i, axes in growing.items()}
         self._later = variants
-        if self._switch is not None or any(_growing_axes(*edge) for edge in edges):
-            kept = tuple((x.name, y.name) for x, y in edges)
+        if self._switch is not None or any(growing.values()):
+            kept = tuple((ports[i].name, variants.outputs[result].name) for i, result in pairs.items())
             self._later = variants.keeping(kept, None if self._switch is None else _SWITCH.name)
-        self._held: dict[int, Any] = {}  # by the inputs' positions
+        self._arrays: list[Any] = []  # for all inputs: None but for the state that is there already
         self._has_past = False
         self.reset()
 
@@ -49,17 +50,16 @@ class Stream(Callee):
         """The outputs that are not state. A run that fails does not advance the stream."""
         given = self._accepted(self._in_order(feeds))
         with self._turns.lock():
-            outputs = self._step(given, None)
-            # On the host: an input on a GPU would tell the next run to leave its outputs there.
-            held: dict[int, Any] = {
-                state: y if type(y := outputs[result]) is Cache else np.asarray(y)
-                for state, result in self._pairs.items()
-            }
-            if self._has_past and self._switch is not None:  # there, an empty output means no change
-                held |= {
-                    i: x for i, x in self._held.items() if type(held[i]) is not Cache and not held[i].size
-                }
-            self._held, self._has_past = held, True
+            arrays = self._with_state(given)
+            outputs: list[Any] = execute(self._current(), arrays, None)
+            skips_empty = self._has_past and self._switch is not None
+            for state, result in self._pairs.items():
+                if (y := outputs[result]) is not arrays[state] and not (skips_empty and 0 in y.shape):
+                    # On the host: an input on a GPU would tell the next run to leave its outputs there.
+                    arrays[state] = y if type(y) is Cache else np.asarray(y)
+            for i in self._fed:
+                arrays[i] = None
+            self._arrays, self._has_past = arrays, True
         return [outputs[i] for i in self._returned]
 
     def __call__(self, *arrays: Any) -> Any:
@@ -71,27 +71,27 @@ class Stream(Callee):
         """As `Model.profile`, for the next step, which is not taken."""
         given = self._accepted(self._in_order(feeds))
         with self._turns.lock():
-            return median_timings(lambda timings: self._step(given, timings), runs)
+            return median_timings(partial(execute, self._current(), self._with_state(given)), runs)
 
     @property
     def state(self) -> dict[str, Array]:
         """Copies of what the next run starts from, by the inputs' names. Zeros that await it are left out."""
         with self._turns.lock():
-            return {self._variants.inputs[i].name: np.array(x) for i, x in self._held.items()}
+            return {self._variants.inputs[i].name: np.array(x) for i, x in self._held().items()}
 
     def reset(self, state: Mapping[str, Any] | None = None) -> None:
         """Starts again, from copies of the arrays in `state`, and otherwise from zeros and empty caches."""
         ports, own = self._variants.inputs, self._variants.state
         positions = {ports[i].name: i for i in self._pairs}
-        held: dict[int, Any] = dict(enumerate(map(np.array, own), len(ports) - len(own)))
+        arrays: list[Any] = [*[None] * (len(ports) - len(own)), *map(np.array, own)]
         for name, given in (state or {}).items():
             if name not in positions:
                 raise InputError(
                     f"there is no state {name!r}", hint=f"the stream keeps {', '.join(positions)}"
                 )
-            held[positions[name]] = np.array(ports[positions[name]].accept(given), order="C")
+            arrays[positions[name]] = np.array(ports[positions[name]].accept(given), order="C")
         with self._turns.lock():
-            self._held, self._has_past = held, bool(state)
+            self._arrays, self._has_past = arrays, bool(state)
 
     def reorder(self, rows: Sequence[int] | Array, axis: int | None = None) -> None:
         """Row i of the batch goes on from what was row rows[i]. Rows may be repeated or dropped.
@@ -102,14 +102,16 @@ class Stream(Callee):
         if order.ndim != 1 or order.dtype.kind not in "iu":
             raise InputError(f"rows must be a list of integers, not {order.dtype.name}{list(order.shape)}")
         with self._turns.lock():
-            axes = {i: self._batch_axes[i] or 0 if axis is None else axis for i in self._held}
-            for i, x in self._held.items():
+            held = self._held()
+            axes = {i: self._batch_axes[i] or 0 if axis is None else axis for i in held}
+            for i, x in held.items():
                 is_axis = 0 <= axes[i] < len(x.shape)
                 if not is_axis or ((order < 0) | (order >= x.shape[axes[i]])).any():
                     name, hint = self._variants.inputs[i].name, "name the batch's axis if it is another"
                     problem = f"state {name!r} of shape {list(x.shape)} has no rows {order.tolist()}"
                     raise InputError(f"{problem} on axis {axes[i]}", hint)
-            self._held = {i: _reordered(x, order, axes[i]) for i, x in self._held.items()}
+            for i, x in held.items():
+                self._arrays[i] = _reordered(x, order, axes[i])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (self._variants, self._given), (self.state, self._has_past)
@@ -118,15 +120,22 @@ class Stream(Callee):
         self.reset(saved[0])
         self._has_past = saved[1]
 
-    def _step(self, given: Sequence[Any], timings: list[Timing] | None) -> list[Any]:
-        inputs = self._held | dict(zip(self._fed, given))
-        if len(self._held) < len(self._pairs):
-            inputs |= {i: self._zeros(i, given) for i in self._pairs if i not in self._held}
-        is_first = self._switch is not None and not self._has_past
+    def _current(self) -> Variants:
+        return self._later if self._has_past or self._switch is None else self._variants
+
+    def _held(self) -> dict[int, Any]:
+        return {i: self._arrays[i] for i in self._pairs if self._arrays[i] is not None}
+
+    def _with_state(self, given: Sequence[Any]) -> list[Any]:
+        arrays = self._arrays.copy()
+        for i, x in zip(self._fed, given):
+            arrays[i] = x
+        for i in self._pairs:
+            if arrays[i] is None:
+                arrays[i] = self._zeros(i, given)
         if self._switch is not None:
-            inputs[self._switch] = np.array([self._has_past])
-        arrays = [inputs[i] for i in range(len(inputs))]
-        return execute(self._variants if is_first else self._later, arrays, timings)
+            arrays[self._switch] = np.array([self._has_past])
+        return arrays
 
     def _zeros(self, state: int, given: Sequence[Any]) -> Array:
         """The batch is that of a namesake axis, or else the first input's. Other open axes are empty."""
@@ -176,15 +185,23 @@ def _may_fit(output: Port, port: Port) -> bool:
     return fits or output.form != PLAIN or port.form != PLAIN or 0 in output.shape
 
 
-def _growing_axes(port: Port, output: Port) -> list[int]:
-    """Those on which the output's size is a formula of the input's."""
-    axes = enumerate(zip(port.shape, map(str, output.shape)))
-    return [axis for axis, (name, size) in axes if name != size and name in re.split(r"[-+*/(), ]", size)]
+def _growing_axes(variants: Variants, state: int, result: int) -> list[int]:
+    """Those on which the output's size follows from the input's, and is more than 0 even if that is 0."""
+    if not variants.general:
+        return []
+    program = variants.general.compiled.program
+    return [
+        axis
+        for axis, (before, after) in enumerate(
+            zip(program.inputs[state].shape, program.outputs[result].shape)
+        )
+        if isinstance(before, Symbol) and before in sizes.symbols_of([after])
+        if sizes.estimate(sizes.substitute(after, {before: 0}), 2) > 0
+    ]
 
 
-def _batch_axis(port: Port, output: Port) -> int | None:
-    open_axes = (axis for axis, size in enumerate(port.shape) if isinstance(size, str))
-    return next((axis for axis in open_axes if axis not in _growing_axes(port, output)), None)
+def _batch_axis(port: Port, growing: Sequence[int]) -> int | None:
+    return next((i for i, size in enumerate(port.shape) if isinstance(size, str) and i not in growing), None)
 
 
 def _reordered(x: Any, order: Array, axis: int) -> Any:
