@@ -96,6 +96,9 @@ def local_path(path: str | os.PathLike[str]) -> Path:
         from oarlock.driver.hub import download
 
         return download(path.removeprefix(_HUB))
+    if isinstance(path, str) and path.startswith(("http://", "https://")):
+        hint = "download it first, or for the Hugging Face Hub write hf://owner/repo[/file]"
+        raise ModelFileError(f"{path} is a web address", hint)
     if not isinstance(path, str | os.PathLike):
         raise ModelFileError(f"a model is given by a string, a Path or bytes, not a {type(path).__name__}")
     return Path(path)

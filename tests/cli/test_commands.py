@@ -116,6 +116,12 @@ def test_a_picture_is_fitted_when_that_is_asked(folder, capsys):
 
 MADE_UP = {  # a graph, the inputs that are given, and the shapes of all
     "like a given input": (SUM_AND_DIFFERENCE, ["b=5"], {"a": [5], "b": [5]}),
+    "a decoder's first step": (
+        """g (float[b, n] x, float[b, p] past, float[b, m] mask) => (float[b, m] y) {
+            present = Concat <axis = 1> (past, x)  y = Mul(present, mask) }""",
+        [],
+        {"x": [1, 224], "past": [1, 0], "mask": [1, 224]},
+    ),
     "as the ops demand": (
         "g (float[n, m] x) => (float[300] y) <int64[1] s = {300}> { y = Reshape(x, s) }",
         [],
@@ -157,6 +163,9 @@ def test_json_has_no_bare_nan(folder, capsys):
 
 MISTAKES = {  # the arguments, the exit status, and part of the message
     "no such model": ("run missing", 1, "missing does not exist"),
+    "a web address": ("run https://example.invalid/model.onnx", 1, "is a web address"),
+    "the model last": ("run dot.png upscaler", 2, "the model comes first"),
+    "a shape with commas": ("run upscaler 1,3,8,8", 1, "write 1x3x8x8"),
     "no such input file": ("run model.onnx a.npy c.npy", 1, "c.npy cannot be read"),
     "no such input name": ("run model.onnx c=a.npy", 1, "no input 'c'"),
     "an input left out": ("run model.onnx a.npy", 1, "'b' is missing"),

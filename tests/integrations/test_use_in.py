@@ -1,19 +1,22 @@
 """The real OCR packages read a rendered page on Oarlock, and get the same text as on ONNX Runtime."""
 
+import base64
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 from unittest.mock import Mock
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
 import oarlock
 from benchmarks import text, zoo
 from tests.cli.support import save_model
-from tests.environments import REPOSITORY, environment, pip_install
+from tests.environments import REPOSITORY, environment, pip_install, run
 from tests.runtime.models import in_new_process
 
 V4 = {"Det": "v4-det", "Cls": "cls", "Rec": "v4-rec"}
@@ -171,7 +174,7 @@ def test_onnxruntime_is_replaced(is_installed, tmp_path):
 def paddleocr_python(tmp_path_factory):
     """An environment with PaddleOCR and Oarlock, and with neither Paddle nor ONNX Runtime."""
     python = environment(tmp_path_factory.mktemp("paddleocr"))
-    pip_install(python, "paddleocr==3.8.0", "paddlex==3.8.0", REPOSITORY)
+    pip_install(python, "paddleocr==3.8.0", "paddlex[serving]==3.8.0", REPOSITORY)
     return python
 
 
@@ -236,3 +239,41 @@ def test_paddles_pipelines(package, paddleocr_python, page, tmp_path, monkeypatc
     theirs = read(package, "onnxruntime", picture, settings["onnx"], paddleocr_python)
     assert ours == [theirs, theirs]
     assert letters(theirs) == letters(lines)
+
+
+def served(command, picture):
+    """The lines that `paddlex --serve`, unchanged, reads in a picture that is sent to it."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    with subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--port", str(port)], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            log = ""
+            while "Uvicorn running" not in log:
+                log += (line := server.stderr.readline())
+                assert line, log
+            body = json.dumps({"file": base64.b64encode(picture.read_bytes()).decode(), "fileType": 1})
+            request = Request(
+                f"http://127.0.0.1:{port}/ocr", body.encode(), {"Content-Type": "application/json"}
+            )
+            with build_opener(ProxyHandler({})).open(request) as reply:
+                return json.load(reply)["result"]["ocrResults"][0]["prunedResult"]["rec_texts"]
+        finally:
+            server.terminate()
+
+
+@pytest.mark.slow
+def test_paddlex_serves_from_a_cache_that_one_run_has_warmed(paddleocr_python, page, tmp_path, monkeypatch):
+    """The manual's recipe for an image."""
+    picture, lines = page
+    pipeline, cache = tmp_path / "OCR.yaml", tmp_path / "cache"
+    pipeline.write_text(json.dumps(paddlex_settings("paddlex", "paddle", tmp_path)))
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(cache))
+    monkeypatch.setenv("PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK", "True")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    command = paddleocr_python.with_name("oarlock"), "exec", "paddlex", "--pipeline", pipeline
+    run(*command, "--input", picture)
+    warmed = set(cache.rglob("*"))
+    assert letters(served([*command, "--serve"], picture)) == letters(lines)
+    assert not [path for path in set(cache.rglob("*")) - warmed if ".seal" not in path.name]

@@ -17,6 +17,7 @@ app = typer.Typer(
     help="Compile Paddle and ONNX models to machine code, run them, and look inside.",
     epilog="Exit status: 0 success, 1 a model or file was refused, 2 bad usage, 3 check found a difference.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -56,9 +56,10 @@ def check(
 ) -> None:
     """Compare a model with the reference, and trace any difference."""
     pictures = p.normalisation(mean, std, bgr)
+    path = str(local_path(path))
     model = p.open_model(path, threads, precision, target)
     feeds = p.sample_inputs(model, inputs, pictures, fit)
-    files = frontends.locate(local_path(path))
+    files = frontends.locate(path)
     compiled = partial(compile, threads=threads, precision=precision, target=target)
     with status("Running the reference interpreter"):
         graph = read_graph(files, feeds, model.overridable)

@@ -27,8 +27,8 @@ def execute(
     words: Annotated[
         list[str],
         typer.Argument(
-            metavar="PROGRAM [ARGUMENT]...",
-            help="A Python script, an installed command such as paddlex or, after -m, a module.",
+            metavar="PROGRAM",
+            help="A script, an installed command such as paddlex or, after -m, a module; then its arguments.",
         ),
     ],
     use_in: Annotated[

@@ -41,15 +41,16 @@ def inspect(
     precision: p.Precision = "fp32",
     as_json: p.AsJson = False,
 ) -> None:
-    """Show a model's inputs, ops and rewrites, or its code at any stage."""
+    """Show a model's inputs, ops and rewrites, or its code."""
     for name, given, choices in (("--stage", stage, STAGES), ("--rule", rule, passes.RULES)):
         if given is not None and given not in choices:
             raise typer.BadParameter(f"{given!r} is not one of {', '.join(choices)}", param_hint=name)
     if step is not None and stage not in STAGES[-3:]:
         raise typer.BadParameter(f"it needs --stage {' or '.join(STAGES[-3:])}", param_hint="--step")
+    path = str(local_path(path))
     feeds = read_inputs(inputs, p.open_model(path, None, precision, "cpu"), Normalisation()) if inputs else {}
     with status("Reading and optimising the model"):
-        graph = read_graph(frontends.locate(local_path(path)), feeds)
+        graph = read_graph(frontends.locate(path), feeds)
         log: list[passes.Event] = []
         if stage:
             report = {"stage": stage, "code": _code(graph, stage, step, Options(precision=precision))}

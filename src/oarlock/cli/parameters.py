@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from oarlock.api import load
+from oarlock.api import load, local_path
 from oarlock.cli.arrays import fitted_shapes, made_up, read_inputs
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import complain, status
@@ -42,10 +42,16 @@ Fit = Annotated[
 ]
 Bgr = Annotated[bool, typer.Option("--bgr", help="The model's pictures have blue first, as in OpenCV.")]
 
+_INPUT_SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg")
+_MOST_NAMES = 3
+
 
 def open_model(path: str, threads: int | None, precision: str, target: str) -> Model:
+    if path.lower().endswith(_INPUT_SUFFIXES):
+        raise typer.BadParameter(f"{path} is an input: the model comes first", param_hint="MODEL")
+    found = local_path(path)  # a download has a progress bar of its own
     with status("Reading and optimising the model") as line:
-        return load(path, threads, precision, target, progress=line.count_kernels)
+        return load(found, threads, precision, target, progress=line.count_kernels)
 
 
 def normalisation(mean: str, std: str, bgr: bool) -> Normalisation:
@@ -61,20 +67,25 @@ def sample_inputs(
     """The inputs that `words` give, and made-up ones for the rest, in the model's order."""
     feeds = read_inputs(words or [], model, pictures, fit)
     given = [port for port in model.inputs if port.name in feeds]
-    known = {size: n for port in given for size, n in zip(port.shape, feeds[port.name].shape)}
+    known = {port.shape[0]: 1 for port in model.inputs if port.shape}  # a batch
+    known |= {size: n for port in given for size, n in zip(port.shape, feeds[port.name].shape)}
     missing = {port.name: port for port in model.inputs if port.name not in feeds}
     shapes = {name: _usual_shape(port, known) for name, port in missing.items()}
     shapes |= fitted_shapes(model, {name: x.shape for name, x in feeds.items()} | shapes, missing)
-    for name, port in missing.items():
-        feeds[name] = made_up(shapes[name], port.dtype)
-        complain(f"Input {name!r} is made up, with shape {list(shapes[name])}.")
+    feeds |= {name: made_up(shapes[name], port.dtype) for name, port in missing.items()}
+    for shape in dict.fromkeys(shapes.values()):
+        first, *others = (name for name in shapes if shapes[name] == shape)
+        likewise = ", ".join(map(repr, others)) if len(others) <= _MOST_NAMES else f"{len(others)} more"
+        complain(
+            f"Input {first!r} is made up, with shape {list(shape)}." + f" Likewise {likewise}." * bool(others)
+        )
     return as_declared(model, {port.name: feeds[port.name] for port in model.inputs} | feeds)
 
 
 def _usual_shape(port: Port, known: Mapping[int | str, int]) -> tuple[int, ...]:
-    """A free size is as in the inputs that are given, or else 1 on the first axis and 224 on the others."""
-    sizes = enumerate(port.shape)
-    return tuple(n if isinstance(n, int) else known.get(n, 224 if axis else 1) for axis, n in sizes)
+    """A free size is as in the inputs that are given, or else 224. A decoder's past starts empty."""
+    usual = 0 if port.name.startswith("past") else 224
+    return tuple(n if isinstance(n, int) else known.get(n, usual) for n in port.shape)
 
 
 def as_declared(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:

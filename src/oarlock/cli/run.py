@@ -13,6 +13,7 @@ from oarlock.cli import parameters as p
 from oarlock.cli.arrays import read_inputs, tensors_of, write_outputs
 from oarlock.cli.pictures import Normalisation
 from oarlock.cli.terminal import print_json, print_table, say
+from oarlock.errors import InputError
 from oarlock.ir import Array
 
 
@@ -35,9 +36,11 @@ def run(
     """Run a model once, describe its outputs, and save them."""
     pictures = p.normalisation(mean, std, bgr)
     model = p.open_model(path, threads, precision, target)
-    outputs = tensors_of(
-        model, model.run(p.as_declared(model, read_inputs(inputs or [], model, pictures, fit)))
-    )
+    feeds = read_inputs(inputs or [], model, pictures, fit)
+    if missing := [port for port in model.inputs if port.name not in feeds and not port.form.is_optional]:
+        hint = f"give {missing[0]} as {missing[0].name}=FILE, as numbers, or as a shape to fill with noise"
+        raise InputError("; ".join(f"input {port.name!r} is missing" for port in missing), hint)
+    outputs = tensors_of(model, model.run(p.as_declared(model, feeds)))
     write_outputs(output or [], outputs, bgr)
     summaries = [_summary(name, array) for name, array in outputs.items()]
     if as_json:

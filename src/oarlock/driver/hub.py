@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from glob import escape
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import unquote
 
 from oarlock.errors import ModelFileError
@@ -26,13 +26,10 @@ def download(name: str) -> Path:
     repository = _Repository(name, match["repository"], match["revision"] and unquote(match["revision"]))
     inside = PurePosixPath(match["inside"] or "")
     root = repository.fetch_model(inside)
-    if not inside.suffix and not files.holds_model(root / inside):
-        root = repository.fetch_model(inside / files.ONNX_FOLDER)
     model = files.locate(root / inside)
     if missing := [path for path in _named_by(model) if not path.exists()]:
         # With the program again, in case the branch has moved meanwhile.
-        paths = (path.relative_to(root).as_posix() for path in (model.program, *missing))
-        root = repository.fetch([*map(escape, paths)])
+        root = repository.fetch([str(_escaped(path.relative_to(root))) for path in (model.program, *missing)])
     return root / inside
 
 
@@ -58,30 +55,41 @@ class _Repository:
             raise ModelFileError(f"hf://{self._name} cannot be downloaded: {error}") from error
 
     def fetch_model(self, place: PurePosixPath) -> Path:
-        """A folder's main model comes alone, because the variants beside it can take gigabytes."""
-        pattern = PurePosixPath(escape(str(place)))
-        if not place.suffix:
-            root = self.fetch([str(pattern / files.MAIN_ONNX)])
-            if (root / place / files.MAIN_ONNX).is_file():
-                return root
-        if place.name == files.ONNX_FOLDER and len(exports := self._exports_in(place)) > 1:
-            hint = f"name one, as in hf://{self._repository}/{exports[0]}"
-            names = ", ".join(path.name for path in exports)
-            raise ModelFileError(f"hf://{self._name} holds several models: {names}", hint)
-        return self.fetch(_patterns(pattern), [str(pattern / "*/*")])
+        """Asks for ever more, until there is a model. The variants beside a main one can take gigabytes."""
+        pattern, folders = _escaped(place), (place, place / files.ONNX_FOLDER)
+        if place.suffix.lower() in (*_PADDLE_SUFFIXES, ".onnx"):
+            return self.fetch(_patterns(pattern))
+        root = self.fetch([*_patterns(pattern), str(pattern / files.MAIN_ONNX)], [str(pattern / "*/*")])
+        if not files.holds_model(root / place):
+            # With what has come already, since the client warns if nothing matches.
+            there = [path.relative_to(root) for path in (root / place).glob("*.json")]
+            root = self.fetch([str(_escaped(path)) for path in (folders[1] / files.MAIN_ONNX, *there)])
+        for folder in folders:
+            if not any(files.holds_model(root / other) for other in folders):
+                self._require_one_export(folder)
+                root = self.fetch(
+                    [f"{_escaped(folder) / '*'}{_in_any_case('.onnx')}"], [str(_escaped(folder) / "*/*")]
+                )
+        return root
 
-    def _exports_in(self, folder: PurePosixPath) -> list[PurePosixPath]:
-        with suppress(Exception):  # offline, what the cache holds will tell
-            paths = map(
-                PurePosixPath, self._client.list_repo_files(self._repository, revision=self._revision)
-            )
-            return sorted(path for path in paths if path.parent == folder and path.suffix.lower() == ".onnx")
-        return []
+    def _require_one_export(self, folder: PurePosixPath) -> None:
+        try:
+            names = self._client.list_repo_files(self._repository, revision=self._revision)
+        except Exception:  # offline, the cache will tell
+            return
+        paths = sorted(map(PurePosixPath, names))
+        if len(exports := [p for p in paths if p.parent == folder and p.suffix.lower() == ".onnx"]) > 1:
+            message = f"hf://{self._name} holds several models: {', '.join(path.name for path in exports)}"
+            raise ModelFileError(message, hint=f"name one, as in hf://{self._repository}/{exports[0]}")
+
+
+def _escaped(path: PurePath) -> PurePosixPath:
+    return PurePosixPath(escape(path.as_posix()))
 
 
 def _patterns(path: PurePosixPath) -> list[str]:
-    """For the program that `path` names, as a file, a prefix or a folder, and for Paddle's parameters."""
-    suffix, suffixes = path.suffix.lower(), (*_PADDLE_SUFFIXES, ".onnx")
+    """For the program that `path` names as a file or a prefix, or Paddle's in it, and for parameters."""
+    suffix = path.suffix.lower()
     if suffix == ".onnx":
         return [str(path)]
     if suffix in _PADDLE_SUFFIXES:
@@ -89,8 +97,8 @@ def _patterns(path: PurePosixPath) -> list[str]:
         return [*namesakes, *(str(path.with_name(plain)) for plain in files.PARAMETER_NAMES)]
     folders = [path, path.parent] if path.name in _PLAIN_NAMES else [path]
     plain = [str(folder / name) for folder in folders for name in _PLAIN_NAMES]
-    suffixed = [f"{stem}{_in_any_case(other)}" for stem in (path, path / "*") for other in suffixes]
-    return [str(path), *plain, *suffixed]
+    suffixed = [f"{stem}{_in_any_case(other)}" for stem in (path, path / "*") for other in _PADDLE_SUFFIXES]
+    return [str(path), *plain, *suffixed, f"{path}{_in_any_case('.onnx')}"]
 
 
 def _in_any_case(suffix: str) -> str:
