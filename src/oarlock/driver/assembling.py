@@ -40,7 +40,7 @@ class Assembler:
         self._routines: dict[str, str] = {}  # by symbol
         self._keys: dict[str, str] = {}  # of each text in the disk cache
         self._objects: dict[str, Array] = {}
-        self._missed = 0
+        self._missed, self._threads = 0, min(limits.usable_cores(), _MOST_THREADS)
         self._waiting: SimpleQueue[_Work | None] = SimpleQueue()
         self._generated: SimpleQueue[_Work] = SimpleQueue()
         self._helpers: list[threading.Thread] = []
@@ -69,7 +69,7 @@ class Assembler:
             return
         self._missed += 1
         self._waiting.put((text, llvm.Job(text, self._isa)))
-        if len(self._helpers) + 1 < min(limits.usable_cores(), _MOST_THREADS):
+        if len(self._helpers) + 1 < self._threads:
             with suppress(RuntimeError):  # the system has no more threads to give
                 (helper := threading.Thread(target=self._assist, daemon=True)).start()
                 self._helpers.append(helper)

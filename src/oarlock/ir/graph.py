@@ -63,7 +63,12 @@ class Graph:
         guards = tuple(guards)
         roots = [value.node for value in (*self.inputs, *self.outputs)]
         roots += needs(symbol for guard in guards for symbol in guard.symbols)
-        self.nodes = in_order(roots, lambda node: [*(x.node for x in node.inputs), *needs(node.op.symbols)])
+
+        def needed_by(node: Node) -> list[Node]:
+            makers = [x.node for x in node.inputs]
+            return [*makers, *needs(node.op.symbols)] if node.op.symbols else makers
+
+        self.nodes = in_order(roots, needed_by)
         self.guards = tuple(
             dict.fromkeys([*guards, *(guard for node in self.nodes for guard in node.guards)])
         )
@@ -106,8 +111,8 @@ class Graph:
         new: dict[Value, Value] = {}
         binders: dict[Symbol, Node] = {}
         for old in self.nodes:
-            op, operands = old.op.substitute(sizes), tuple(new[value] for value in old.inputs)
-            node = old if op is old.op and operands == old.inputs else Node(op, operands, old.where)
+            op, operands = old.op.substitute(sizes), tuple([new[value] for value in old.inputs])
+            node = old if op is old.op and operands == old.inputs else Node(op, operands, old.where, like=old)
             results = None
             if visit:
                 token = is_rewriting.set(True)
@@ -118,8 +123,9 @@ class Graph:
                     is_rewriting.reset(token)
             results = results or node.outputs
             new.update(zip(old.outputs, results, strict=True))
-            binder = results[0].node if results[0].op.binds == op.binds else node
-            binders.update(dict.fromkeys(op.binds, binder))
+            if op.binds:
+                binder = results[0].node if results[0].op.binds == op.binds else node
+                binders.update(dict.fromkeys(op.binds, binder))
         guards = [guard.substitute(sizes).check() for guard in self.guards] if sizes else self.guards
         return Graph(
             [new[value] for value in self.inputs],

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -14,17 +13,19 @@ location: ContextVar[str] = ContextVar("location", default="")
 pending_guards: ContextVar[list[Guard]] = ContextVar("pending_guards")
 
 
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    """Name the place in the user's model that the nodes made and the errors raised inside come from."""
-    token = location.set(where)
-    try:
-        yield
-    except OarlockError as error:
-        error.where = error.where or where
-        raise
-    finally:
-        location.reset(token)
+class located:
+    """Names the place in the user's model that the nodes made and the errors raised inside come from."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+
+    def __enter__(self) -> None:
+        self._token = location.set(self._where)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        location.reset(self._token)
+        if isinstance(error, OarlockError):
+            error.where = error.where or self._where
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Guard:
 
     @property
     def is_proved(self) -> bool:
-        return self.left == self.right if self.equal else is_nonnegative(self.left - self.right)
+        return _is_proved(self.left, self.right, self.equal)
 
     def substitute(self, sizes: Mapping[Symbol, Size]) -> Guard:
         return replace(self, left=substitute(self.left, sizes), right=substitute(self.right, sizes))
@@ -77,6 +78,9 @@ def require_at_least(a: Size, b: Size, message: str) -> None:
 
 
 def _demand(a: Size, b: Size, equal: bool, message: str) -> None:
-    guard = Guard(a, b, equal, message, location.get())
-    if not guard.is_proved:
-        pending_guards.get().append(guard.check())
+    if not _is_proved(a, b, equal):
+        pending_guards.get().append(Guard(a, b, equal, message, location.get()).check())
+
+
+def _is_proved(a: Size, b: Size, equal: bool) -> bool:
+    return a == b if equal else is_nonnegative(a - b)

@@ -60,7 +60,7 @@ class Op:
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)}
+        return {attribute.name: getattr(self, attribute.name) for attribute in _fields(type(self))}
 
     @property
     def binds(self) -> tuple[Symbol, ...]:
@@ -82,7 +82,7 @@ class Op:
         return frozenset(_symbols_in(tuple(self.attributes.values()))).difference(self.binds)
 
     def substitute(self, sizes: Mapping[Symbol, Size]) -> Self:
-        relevant = {symbol: sizes[symbol] for symbol in self.symbols if symbol in sizes}
+        relevant = sizes and {symbol: sizes[symbol] for symbol in self.symbols if symbol in sizes}
         if not relevant:
             return self
         return self.replace(
@@ -96,6 +96,9 @@ class Op:
         """Apply an op that has one result. `Node(op, operands).outputs` serves any number."""
         (result,) = Node(self, operands).outputs
         return result
+
+
+_fields = cache(fields)
 
 
 @cache
@@ -122,20 +125,24 @@ def _substituted(attribute: Any, sizes: Mapping[Symbol, Size]) -> Any:
 
 
 class Node:
-    """One application of an op."""
+    """One application of an op. A copy that is `like` its original in op and types skips the shape rule."""
 
-    def __init__(self, op: Op, inputs: Sequence[Value], where: str | None = None) -> None:
+    def __init__(self, op: Op, inputs: Sequence[Value], where: str | None = None, like: Node | None = None) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.where = location.get() if where is None else where
-        self.serial = next_serial()
+        self.serial = next(_serials)
         self.guards: list[Guard] = []
-        self.outputs = tuple(Value(self, type_) for type_ in self._infer())
+        operands = [value.type for value in self.inputs]
+        if like and like.op is op and operands == [value.type for value in like.inputs]:
+            self.guards, types = like.guards, tuple([value.type for value in like.outputs])
+        else:
+            types = self._infer(operands)
+        self.outputs: tuple[Value, ...] = tuple([Value(self, type_) for type_ in types])
         for symbol in op.binds:
             symbol.binder = symbol.binder or self
 
-    def _infer(self) -> tuple[TensorType, ...]:
-        operands = [value.type for value in self.inputs]
+    def _infer(self, operands: list[TensorType]) -> tuple[TensorType, ...]:
         tokens = pending_guards.set(self.guards), location.set(self.where)
         try:
             types = self.op.infer(*operands)
@@ -155,8 +162,8 @@ class Node:
 
     def with_operands(self, new: Mapping[Value, Value]) -> Node:
         """The same op on what `new` has in place of its operands: this very node if that is nothing."""
-        operands = tuple(new.get(value, value) for value in self.inputs)
-        return self if operands == self.inputs else Node(self.op, operands, self.where)
+        operands = tuple([new.get(value, value) for value in self.inputs])
+        return self if operands == self.inputs else Node(self.op, operands, self.where, like=self)
 
     def __repr__(self) -> str:
         return f"<{self.op.name} -> {', '.join(str(value.type) for value in self.outputs)}>"
@@ -182,24 +189,11 @@ class Value:
     __array_ufunc__ = None  # makes `array * value` call `value.__rmul__`
 
     def __init__(self, node: Node, type_: TensorType) -> None:
-        self.node = node
-        self.type = type_
-
-    @property
-    def op(self) -> Op:
-        return self.node.op
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def rank(self) -> int:
-        return self.type.rank
+        self.node, self.type = node, type_
+        self.op: Op = node.op
+        self.dtype: DType = type_.dtype
+        self.shape: Shape = type_.shape
+        self.rank = len(type_.shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -250,6 +244,7 @@ class Constant(Op, eq=False):
     """An array that nothing may write to."""
 
     arithmetic = False
+    symbols = frozenset()
     array: Array
 
     def infer(self) -> TensorType:

@@ -45,14 +45,22 @@ class Expr:
         self.terms = terms
 
     def __add__(self, other: Size) -> Size:
+        return self._plus(other, 1)
+
+    def _plus(self, other: Size, sign: int) -> Size:
+        if type(other) is int and not other:
+            return self
         if not _is_size(other):
-            return NotImplemented
-        return total((self, other)) if other else self
+            return NotImplemented  # type: ignore[no-any-return]
+        terms = self.terms.copy()
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + sign * coefficient
+        return from_terms(terms)
 
     def __mul__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return NotImplemented
         if not isinstance(other, Expr):
+            if not _is_size(other):
+                return NotImplemented
             factor = operator.index(other)
             return self if factor == 1 else from_terms({m: c * factor for m, c in self.terms.items()})
         product: Terms = {}
@@ -70,7 +78,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return self._plus(other, -1)
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -106,10 +114,16 @@ class Expr:
         low: float = 0
         high: float = 0
         for monomial, coefficient in self.terms.items():
-            ends: list[float] = [coefficient]
+            least: float = coefficient
+            most: float = coefficient
             for atom in monomial:
-                ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in atom.interval]
-            low, high = low + min(ends), high + max(ends)
+                a, b = atom.interval
+                if a >= 0:  # as nearly all are
+                    least, most = least * (a if least > 0 else b), most * (b if most > 0 else a)
+                else:
+                    ends = least * a, least * b, most * a, most * b
+                    least, most = min(ends), max(ends)
+            low, high = low + least, high + most
         return low, high
 
     def __repr__(self) -> str:
@@ -136,6 +150,7 @@ class Atom(Expr):
         # a table of the whole process would keep their symbols alive, and so their binders' graphs.
         self.interned: dict[tuple[type[Binary], Size, Size], Binary] = {}
         self.proofs: dict[tuple[Expr, int], bool] = {}
+        self.quotients: dict[tuple[Size, Size], Size] = {}
         self.estimates: dict[int, int] = {}
 
     @property
@@ -255,28 +270,29 @@ class Sum(Binary):
 
 
 _serial = operator.attrgetter("serial")
+_SIZES = int, Expr, Integral
 
 
 def _is_size(operand: object) -> bool:
-    return isinstance(operand, (int, Expr, Integral))
+    return isinstance(operand, _SIZES)
 
 
 def terms_of(size: Size) -> Terms:
     return size.terms if isinstance(size, Expr) else {(): operator.index(size)}
 
 
-def atoms_of(*sizes: Size) -> Iterator[Atom]:
+def atoms_of(*sizes: Size) -> list[Atom]:
     """The factors of their terms, but not the atoms inside those."""
-    return (atom for size in sizes for monomial in terms_of(size) for atom in monomial)
+    return [atom for size in sizes if isinstance(size, Expr) for monomial in size.terms for atom in monomial]
 
 
 def inner_first(size: Size, is_done: Callable[[Binary], bool]) -> Iterator[Binary]:
     """The atoms within `size` that are not done, each after those within it. The caller must do each."""
-    stack: list[tuple[Binary | None, Iterator[Atom]]] = [(None, atoms_of(size))]
+    stack: list[tuple[Binary | None, Iterator[Atom]]] = [(None, iter(atoms_of(size)))]
     while stack:
         for atom in stack[-1][1]:
             if isinstance(atom, Binary) and not is_done(atom):
-                stack.append((atom, atoms_of(atom.left, atom.right)))
+                stack.append((atom, iter(atoms_of(atom.left, atom.right))))
                 break
         else:
             if outer := stack.pop()[0]:
@@ -288,7 +304,7 @@ def forget(symbols: Iterable[Symbol]) -> None:
     atoms: list[Atom] = [*symbols]
     for atom in atoms:
         atoms += atom.interned.values()
-        atom.interned, atom.proofs = {}, {}
+        atom.interned, atom.proofs, atom.quotients = {}, {}, {}
         if isinstance(atom, Symbol):
             atom.slopes, atom.substituted = {}, None
 
@@ -400,6 +416,17 @@ def truncating_div(a: Size, b: Size) -> Size:
 
 def floor_div(a: Size, b: Size) -> Size:
     """a // b. Division by zero gives zero, as it does in kernels."""
+    if not (isinstance(a, Expr) or isinstance(b, Expr)):
+        return a // b if b else 0
+    if b == 1:
+        return a
+    known = _newest(a, b).quotients
+    if (quotient := known.get((a, b))) is None:
+        quotient = known[a, b] = _quotient(a, b)
+    return quotient
+
+
+def _quotient(a: Size, b: Size) -> Size:
     if isinstance(b, Expr):
         quotient, rest = _long_division(a, b)
         if rest == 0 or is_within(rest, b):
@@ -407,9 +434,7 @@ def floor_div(a: Size, b: Size) -> Size:
         return quotient + FloorDiv.of(rest, b)
     if b <= 0:
         return floor_div(-a, -b) if b else 0
-    if not isinstance(a, Expr):
-        return a // b
-    quotient = from_terms({monomial: c // b for monomial, c in a.terms.items()})
+    quotient = from_terms({monomial: c // b for monomial, c in terms_of(a).items()})
     return quotient + _divide_remainder(a - quotient * b, b)
 
 
@@ -495,9 +520,9 @@ def is_nonnegative(size: Size, depth: int = _PROOF_DEPTH) -> bool:
     if low >= 0 or high < 0 or not depth or not isinstance(size, Expr):
         return low >= 0
     atom = _newest(size)
-    if (size, depth) not in atom.proofs:
-        atom.proofs[size, depth] = _is_nonnegative_for_all(atom, size, depth)
-    return atom.proofs[size, depth]
+    if (proof := atom.proofs.get((size, depth))) is None:
+        proof = atom.proofs[size, depth] = _is_nonnegative_for_all(atom, size, depth)
+    return proof
 
 
 def _is_nonnegative_for_all(atom: Atom, size: Expr, depth: int) -> bool:

@@ -41,11 +41,12 @@ def _operators(name: str) -> tuple[Callable[[Val, Operand], Val], Callable[[Val,
 class Val:
     """`lanes` elements of one dtype: an SSA value, or a constant that is the same in every lane."""
 
-    __slots__ = ("addend", "base", "constant", "depth", "dtype", "lanes", "name")
+    __slots__ = ("addend", "base", "constant", "depth", "dtype", "lanes", "name", "typed")
     __array_ufunc__ = None  # NumPy scalars defer to our reflected operators
 
     def __init__(self, name: str, depth: int, dtype: DType, lanes: int = 1) -> None:
         self.name, self.depth, self.dtype, self.lanes = name, depth, dtype, lanes
+        self.typed = f"{spell(dtype, lanes)} {name}"  # as an operand
         self.constant: Any = None
         self.base: Val | None = None  # if set, this integer is base + addend
         self.addend = 0
@@ -53,11 +54,6 @@ class Val:
     @property
     def spelling(self) -> str:
         return spell(self.dtype, self.lanes)
-
-    @property
-    def typed(self) -> str:
-        """The value as an operand: its type, then its name."""
-        return f"{spell(self.dtype, self.lanes)} {self.name}"
 
     def renamed(self, name: str, depth: int) -> Val:
         return Val(name, depth, self.dtype, self.lanes)
@@ -115,6 +111,8 @@ _depth = operator.attrgetter("depth")
 
 def const(value: Scalar, dtype: DTypeLike, lanes: int = 1) -> Val:
     """`value` in every lane."""
+    if type(value) is int and dtype is i64:  # as most are
+        return _constant("", value, i64, lanes)
     return _constant(repr(value), value, np.dtype(dtype), lanes)  # repr tells -0.0 from 0.0
 
 
@@ -129,7 +127,7 @@ def _constant(_: str, value: Scalar, dtype: DType, lanes: int) -> Val:
 
 def pure(instruction: str, dtype: DType, lanes: int, *operands: Val) -> Val:
     """The result of an instruction that cannot trap. Scalar integer work leaves loops."""
-    depth = max(map(_depth, operands), default=0) if lanes == 1 and dtype.kind != "f" else None
+    depth = max([0, *map(_depth, operands)]) if lanes == 1 and dtype.kind != "f" else None
     return Val(*current().pure(instruction, depth), dtype, lanes)
 
 
@@ -202,13 +200,19 @@ def as_val(x: Operand, dtype: DTypeLike | None = None, lanes: int | None = None)
 
 def unify(*operands: Operand) -> list[Val]:
     """The operands in their common dtype and lanes. Python scalars take the others' dtype."""
-    if len(operands) == 2 and isinstance(a := operands[0], Val):  # nearly all calls end here
-        if type(b := operands[1]) is int and a.dtype is i64:
-            return [a, _constant("", b, i64, a.lanes)]
-        if isinstance(b, Val) and a.dtype is b.dtype and a.lanes == b.lanes:
-            return [a, b]
+    if len(operands) == 2:  # nearly all calls end here
+        a, b = operands
+        if type(a) is int and type(b) is Val and b.dtype is i64:
+            return [_constant("", a, i64, b.lanes), b]
+        if type(a) is Val:
+            if type(b) is int and a.dtype is i64:
+                return [a, _constant("", b, i64, a.lanes)]
+            if type(b) is Val and a.dtype is b.dtype and a.lanes == b.lanes:
+                return [a, b]
     vals = [x for x in operands if isinstance(x, Val)] or [as_val(x) for x in operands]
     dtype, lanes = vals[0].dtype, vals[0].lanes
+    if len(vals) == len(operands) and all([x.dtype is dtype and x.lanes == lanes for x in vals]):
+        return vals
     for x in vals[1:]:
         lanes = max(lanes, x.lanes)
         if x.dtype is not dtype:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TypeVar
 
@@ -22,6 +22,26 @@ def _threads() -> int:
     return min(limits.usable_cores(), _MOST_THREADS)
 
 
+@contextmanager
+def meanwhile(task: Callable[[], object]) -> Iterator[None]:
+    """Has another core, if there is one, do a task during the body. It may fail, or not be done at all."""
+
+    def attempt() -> None:
+        with suppress(Exception):
+            task()
+
+    helper = None
+    if _threads() > 1:
+        with suppress(RuntimeError):  # the system has no more threads to give
+            (started := threading.Thread(target=attempt, daemon=True)).start()
+            helper = started
+    try:
+        yield
+    finally:
+        if helper:
+            helper.join()
+
+
 def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """The result for each item. A call that fails is made again in this thread, to raise its error here.
 
@@ -37,15 +57,9 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             for i in pending:
                 results[i] = function(items[i])
 
-    helpers = []
-    for _ in range(min(len(items), _threads()) - 1):
-        with suppress(RuntimeError):  # the system has no more threads to give
-            (helper := threading.Thread(target=work, daemon=True)).start()
-            helpers.append(helper)
-    try:
+    with ExitStack() as helpers:
+        for _ in range(min(len(items), _threads()) - 1):
+            helpers.enter_context(meanwhile(work))
+        helpers.callback(list, pending)  # after Ctrl-C the helpers take no more
         work()
-    finally:
-        list(pending)  # after Ctrl-C the helpers take no more
-        for helper in helpers:
-            helper.join()
     return [results[i] if i in results else function(item) for i, item in enumerate(items)]

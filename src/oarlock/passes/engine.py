@@ -58,10 +58,12 @@ class Trace:
 def rewrite(graph: Graph, rules: Iterable[Rule], trace: Trace | None = None) -> Graph:
     """The graph, and its regions, after `rules` have fired wherever they can. Earlier rules go first."""
     index, trace = RuleIndex(rules), trace or Trace()
+    undecided: dict[Node, list[Rule]] = {}
     for _ in range(_MOST_SWEEPS):
         before = trace.firings
-        sweep = Sweep(graph, index, trace)
+        sweep = Sweep(graph, index, trace, undecided)
         graph = graph.rebuild(sweep.visit, sweep.sizes)
+        undecided = {node: undecided[node] for node in graph.nodes if node in undecided}
         if trace.firings == before and not sweep.has_merged:
             return graph
     warnings.warn(f"{trace.latest} keeps firing on {graph.name!r}: does another rule undo it?", stacklevel=2)
@@ -72,14 +74,18 @@ class Sweep:
     """One walk from inputs to outputs. What a rule builds is rewritten at once, so a chain folds in one walk.
 
     The count of each new value's readers is exact throughout: it includes those still to be visited.
+
+    A node never changes. So a rule that had nothing to say of it, and asked nothing about the graph around
+    it, is not tried on it again. `undecided` holds the other rules for each node, from sweep to sweep.
     """
 
     node: Node
-    original: Node | None
+    _original: Node | None
+    _has_asked: bool
     _visited: Node
 
-    def __init__(self, graph: Graph, rules: RuleIndex, trace: Trace) -> None:
-        self.graph, self.rules, self.trace = graph, rules, trace
+    def __init__(self, graph: Graph, rules: RuleIndex, trace: Trace, undecided: dict[Node, list[Rule]]) -> None:
+        self.graph, self.rules, self.trace, self._undecided = graph, rules, trace, undecided
         self.sizes: dict[Symbol, Size] = {}
         self.has_merged = False
         self._demand = Counter([*(x for node in graph.nodes for x in node.inputs), *graph.outputs])
@@ -95,10 +101,17 @@ class Sweep:
             return None
         return Decline("a change in rounding is not known to be harmless here")
 
+    @property
+    def original(self) -> Node | None:
+        self._has_asked = True
+        return self._original
+
     def readers(self, value: Value) -> int:
+        self._has_asked = True
         return self._readers[value]
 
     def analysis(self, analyse: Callable[[Graph], T]) -> T:
+        self._has_asked = True
         if analyse not in self._analyses:
             self._analyses[analyse] = analyse(self.graph)
         result: T = self._analyses[analyse]
@@ -106,7 +119,7 @@ class Sweep:
 
     def visit(self, old: Node, node: Node) -> Sequence[Value]:
         self._visited = old
-        if inner := regions(node.op):
+        if node.op.opaque and (inner := regions(node.op)):
             rewritten = {name: rewrite(region, self.rules.all, self.trace) for name, region in inner.items()}
             node = Node(node.op.replace(**rewritten), node.inputs)
         for before, value in zip(old.outputs, node.outputs, strict=True):
@@ -132,10 +145,12 @@ class Sweep:
         return results
 
     def _fire(self, node: Node, original: Node | None) -> Sequence[Value] | None:
-        if self.trace.firings == self.trace.limit or isinstance(node.op, Input | Constant):
+        if self.trace.firings == self.trace.limit or isinstance(node.op, (Input, Constant)):
             return None
-        self.node, self.original = node, original
-        for rule in self.rules.candidates(node):
+        self.node, self._original = node, original
+        rules, undecided = self._undecided.get(node), []
+        for rule in self.rules.candidates(node) if rules is None else rules:
+            self._has_asked = False
             try:
                 outcome = _checked(rule.apply(self), node)
             except (GraphError, BrokenGraph) as fault:
@@ -146,6 +161,9 @@ class Sweep:
                 self.trace.record(rule, node)
                 self._inexact_firings += not rule.exact
                 return outcome
+            if outcome or self._has_asked:
+                undecided.append(rule)
+        self._undecided[node] = undecided
         return None
 
     def _adopt(self, node: Node, results: Sequence[Value], depth: int) -> Sequence[Value]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -31,6 +32,8 @@ _LARGE_FACTOR = 16.0
 _WILD_FACTOR = 2.0**20
 _LARGE_ADDEND = 256.0  # a pixel's range: more is there to cancel an offset, or to push digits out
 _DEEP, _EARLY = 72, 4  # an early layer has this many after it, and so many times as many as before it
+
+_looks_learned: WeakKeyDictionary[Op, bool] = WeakKeyDictionary()  # each sweep asks again
 
 
 class Origin(IntEnum):
@@ -241,8 +244,13 @@ def _is_learned(layer: Node) -> bool:
     """Weights of one sign, or of a few binary digits, are made by hand, and their sums are often exact."""
     if any(map(_is_quantized, layer.inputs)):
         return True
-    samples = map(_sample, _weights(layer))
-    return any((w < 0).any() and (w > 0).any() and np.modf(w * 256)[0].any() for w in samples)
+    for weights in _weights(layer):
+        if weights.op not in _looks_learned:
+            w = _sample(weights)
+            _looks_learned[weights.op] = bool((w < 0).any() and (w > 0).any() and np.modf(w * 256)[0].any())
+        if _looks_learned[weights.op]:
+            return True
+    return False
 
 
 def _is_quantized(w: Value) -> bool:

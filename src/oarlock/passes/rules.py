@@ -28,10 +28,12 @@ class Context(Protocol):
     """Where a rule is being tried. A rule that has a parameter `context` receives it."""
 
     node: Node
-    #: The node of the graph being swept that `node` is a copy of; None if a rule has just built `node`.
-    original: Node | None
     #: A rule that replaces a node which binds sizes adds their values here.
     sizes: dict[Symbol, Size]
+
+    @property
+    def original(self) -> Node | None:
+        """The node of the graph being swept that `node` is a copy of; None if a rule has just built `node`."""
 
     def objection_to_regrouping(self, *values: Value) -> Decline | None:
         """An objection unless a change in the rounding of each of `values` is known to be harmless."""

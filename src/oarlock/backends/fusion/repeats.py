@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import fields, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from oarlock.backends.fusion.accesses import is_immediate
 from oarlock.backends.fusion.sites import Site
-from oarlock.ir import Constant, Expr, Symbol, Value, sizes
+from oarlock.ir import Constant, Expr, Size, Symbol, Value, sizes
+from oarlock.ir.sizes import Atom
 from oarlock.program import Buffer, Launch
 
 _DEEPEST_RENAMED = 2  # atoms within one another; renaming a deep size costs more than writing a kernel
@@ -33,12 +34,12 @@ class Repeats:
         outline = _Outline(sites)
         key, buffers, symbols = outline.key, list(outline.buffers), outline.symbols
         if not (earlier := self._written.get(key)):
-            stand_ins = {symbol: self._stand_in(i, symbol) for i, symbol in enumerate(symbols)}
+            stand_ins: dict[Atom, Size] = {symbol: self._stand_in(i, symbol) for i, symbol in enumerate(symbols)}
             general = _renamed(key, stand_ins, {}) if symbols else key
             if not (earlier := self._written.get(general)):
                 self._written[key] = self._written[general] = _Written(buffers, symbols, list(write()))
                 return self._written[key].launches
-        names = {old: new for old, new in zip(earlier.symbols, symbols, strict=True) if old is not new}
+        names: dict[Atom, Size] = {old: new for old, new in zip(earlier.symbols, symbols, strict=True) if old is not new}
         places, where = dict(zip(earlier.buffers, buffers, strict=True)), sites[0].work("").where
         launches = (_renamed(launch, names, places) for launch in earlier.launches)
         return [replace(launch, work=replace(launch.work, where=where)) for launch in launches]
@@ -48,10 +49,13 @@ class Repeats:
         return self._stand_ins.setdefault((position, low, limit), Symbol(symbol.name, low, limit))
 
 
-def _renamed(thing: Any, names: Mapping[Symbol, Symbol], places: dict[Buffer, Buffer]) -> Any:
-    """With other symbols and buffers. A buffer that is not among `places` is a temporary, and gets a copy."""
+def _renamed(thing: Any, names: dict[Atom, Size], places: dict[Buffer, Buffer]) -> Any:
+    """With other symbols and buffers. A buffer that is not among `places` is a temporary, and gets a copy.
+
+    Both gain what is worked out.
+    """
     if isinstance(thing, Expr):
-        return sizes.substitute(thing, names) if names else thing
+        return thing if names.keys().isdisjoint(thing.symbols) else sizes.evaluate(thing, names)
     if type(thing) is tuple:
         return tuple([_renamed(part, names, places) for part in thing])
     if isinstance(thing, Buffer):

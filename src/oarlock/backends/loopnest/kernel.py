@@ -14,6 +14,7 @@ from oarlock.ir.sizes import (
     Expr,
     FloorDiv,
     Min,
+    Monomial,
     Sum,
     Symbol,
     coefficients,
@@ -36,6 +37,7 @@ class BaseKernel(Generic[TargetT]):
         self._sizes: dict[Size, Val] = {}
         self._pointers: dict[Buffer, Ptr] = {}
         self._is_natural: dict[FloorDiv, bool] = {}
+        self._polynomials: dict[tuple[Size, frozenset[Symbol]], list[tuple[Monomial, Size]]] = {}
         self._context = ExitStack()
 
     def __enter__(self) -> Self:
@@ -80,16 +82,18 @@ class BaseKernel(Generic[TargetT]):
         """
         if not isinstance(size, Expr):
             return int(size)
-        constant = size.terms.get((), 0)
+        if isinstance(size, Atom):
+            return self.size(size) if size.symbols.isdisjoint(bound) else self._atom(size, bound)
+        key = size, size.symbols.intersection(bound)
+        if (polynomial := self._polynomials.get(key)) is None:
+            polynomial = self._polynomials[key] = _polynomial(*key)
         terms: list[Index] = []
-        for varying, coefficient in coefficients(
-            size, lambda atom: not atom.symbols.isdisjoint(bound)
-        ).items():
-            term = self.size(coefficient if varying else coefficient - constant)
+        for varying, coefficient in polynomial:
+            term = self.size(coefficient)
             for atom in varying:
                 term = term * self._atom(atom, bound)
             terms.append(term)
-        return sum(sorted(terms, key=_outermost_first), constant)
+        return sum(sorted(terms, key=_outermost_first), size.terms.get((), 0))
 
     def _atom(self, atom: Atom, bound: Mapping[Symbol, Index]) -> Index:
         if isinstance(atom, Symbol):
@@ -113,6 +117,12 @@ class BaseKernel(Generic[TargetT]):
     def launch(self, tasks: Size, work: Work) -> Launch:
         """The finished kernel, to be run on `tasks` pieces of work."""
         return Launch(self.module.text(), tuple(self.arguments), tasks, self.scratch_bytes, work)
+
+
+def _polynomial(size: Expr, bound: frozenset[Symbol]) -> list[tuple[Monomial, Size]]:
+    """Its terms in the atoms that vary, but for its constant."""
+    terms = coefficients(size, lambda atom: not atom.symbols.isdisjoint(bound))
+    return [(varying, c if varying else c - size.terms.get((), 0)) for varying, c in terms.items()]
 
 
 def _outermost_first(term: Index) -> tuple[int, int]:
