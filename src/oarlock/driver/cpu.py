@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from llvmlite.binding import get_host_cpu_features
@@ -11,6 +12,7 @@ from oarlock.backends.cpu.isa import host_isas
 from oarlock.driver import disk_cache
 from oarlock.driver.once import once
 from oarlock.importing import importing
+from oarlock.machine.parallel import meanwhile
 from oarlock.program import Compiled
 from oarlock.runtime.cpu import CpuVariant
 from oarlock.runtime.evaluator import Evaluator
@@ -34,6 +36,11 @@ def evaluator() -> Evaluator:
         return _evaluators[0]
 
     return once(Evaluator, make)
+
+
+def evaluator_meanwhile() -> AbstractContextManager[None]:
+    """Compiles the evaluator on another core, which has nothing to do while a graph is read and rewritten."""
+    return nullcontext() if _evaluators else meanwhile(evaluator)
 
 
 def _object_code() -> bytes:

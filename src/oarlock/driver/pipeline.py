@@ -15,6 +15,7 @@ from functools import partial
 from oarlock.backends.cpu.isa import Isa, host_isa
 from oarlock.driver import disk_cache, weight_files
 from oarlock.driver.assembling import Assembler, Progress
+from oarlock.driver.cpu import evaluator_meanwhile
 from oarlock.driver.once import once
 from oarlock.driver.options import Options
 from oarlock.driver.sources import GraphSource, Source, weight_bytes
@@ -94,7 +95,7 @@ def _archived(
         if len(files := list(filter(None, map(weight_files.load, names)))) == len(names):
             return contents, files
     try:
-        with tensor_data.mapped():
+        with tensor_data.mapped(), evaluator_meanwhile():
             contents, files = _packed(make, source, bool(key))
     except MemoryError:
         raise Unsupported("compiling this model needs more memory than the process may have") from None

@@ -18,7 +18,7 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import IO, NamedTuple, Self
 
@@ -27,14 +27,17 @@ import numpy as np
 from oarlock.driver import disk_cache
 from oarlock.frontends import tensor_data
 from oarlock.ir import Array
+from oarlock.machine.parallel import meanwhile
 from oarlock.program import aligned
 from oarlock.runtime.memory import HUGE_PAGE_BYTES
 
 _SMALLEST_BYTES = 4096  # smaller arrays stay with the program
 _SAMPLES = 256
 _LEAST_PREPARED_BYTES = 32 << 20
+_LEAST_SHARED_BYTES = 1 << 20  # for another core to work out the checksum
 _MADV_POPULATE_READ = 22
 _RELEASE_BYTES = 8 * HUGE_PAGE_BYTES
+_LEAD_BYTES = 2 * _RELEASE_BYTES
 _LENGTH_BYTES = 8
 
 #: By name and inode. A file is mapped once in a process, for as long as any of its arrays is in use.
@@ -123,13 +126,18 @@ class _Draft:
 
     @contextmanager
     def preparing(self, size_bytes: int) -> Iterator[None]:
-        """Has another core find the file's pages meanwhile, which takes longer than filling them."""
+        """Has another core find the file's pages meanwhile, which takes longer than filling them.
+
+        Past the expected size it keeps a little ahead of the writing, for packed weights may be larger.
+        """
         self._grow(size_bytes)
         memory, is_over = self.memory, threading.Event()
         advise = ctypes.CDLL(None).madvise  # unlike `mmap.madvise`, it releases the GIL
 
         def prepare() -> None:
-            for start in range(0, size_bytes - _RELEASE_BYTES, _RELEASE_BYTES):
+            for start in range(0, len(memory) - _RELEASE_BYTES, _RELEASE_BYTES):
+                while start > max(size_bytes, self.size_bytes + _LEAD_BYTES) and not is_over.wait(0.005):
+                    pass
                 span = ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(_RELEASE_BYTES)
                 if (
                     is_over.is_set()
@@ -138,12 +146,11 @@ class _Draft:
                 ):
                     break
 
-        (helper := threading.Thread(target=prepare, daemon=True)).start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            helper.join()
+        with meanwhile(prepare):
+            try:
+                yield
+            finally:
+                is_over.set()
 
     def _grow(self, size_bytes: int) -> None:
         if (end := aligned(size_bytes, HUGE_PAGE_BYTES)) > len(self.memory):
@@ -167,15 +174,29 @@ class _Draft:
         return f"{family}-{disk_cache.key(index.decode())[:16]}{_ending(end, self.checksum)}"
 
     def _write(self, contents: bytes | memoryview) -> None:
+        """The checksum covers what was written, even if that fails half way."""
+        start, checksums = self.size_bytes, dict[int, int]()
+
+        def checksum(size_bytes: int) -> int:
+            if size_bytes not in checksums:
+                checksums[size_bytes] = zlib.crc32(contents[:size_bytes], self.checksum)
+            return checksums[size_bytes]
+
+        is_much = len(contents) >= _LEAST_SHARED_BYTES
+        try:
+            with meanwhile(partial(checksum, len(contents))) if is_much else nullcontext():
+                self._write_pages(memoryview(contents))
+        finally:
+            self.checksum = checksum(self.size_bytes - start)
+
+    def _write_pages(self, rest: memoryview) -> None:
         """The page cache takes a huge page only for a write that fills one."""
-        rest = memoryview(contents)
         while rest:
             room = HUGE_PAGE_BYTES - self.size_bytes % HUGE_PAGE_BYTES
             if len(rest) < room == HUGE_PAGE_BYTES:
                 self.file.write(bytes(room))
                 self.file.seek(self.size_bytes)
             written = self.file.write(rest[:room])
-            self.checksum = zlib.crc32(rest[:written], self.checksum)
             self.size_bytes, rest = self.size_bytes + written, rest[written:]
             if self.size_bytes % _RELEASE_BYTES == 0:
                 tensor_data.release_pages()

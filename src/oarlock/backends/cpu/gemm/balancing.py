@@ -54,7 +54,7 @@ class Balance:
 def used_terms(b: Array) -> Array:
     """[..., 1, columns]: how many terms each column of balanced weights uses, small ones in part."""
     magnitudes = np.abs(b)
-    used: Array = magnitudes.clip(0, _SMALL, out=magnitudes).sum(-2, keepdims=True) / _SMALL
+    used: Array = np.minimum(magnitudes, _SMALL, out=magnitudes).sum(-2, keepdims=True) / _SMALL
     return used
 
 

@@ -63,8 +63,13 @@ def best_tile(
 
 def pack(tile: Tile, b: Value, bias: Value | None = None) -> list[Value]:
     """b[..., depth, columns] as panels [..., panels, :], and then whatever else the tile needs."""
-    operands = map(precomputed, tile.pack_weights(precomputed(b), bias))
-    return [x.op.moved_to(stored(x.op.array))() if isinstance(x.op, Constant) else x for x in operands]
+    return [*map(final, tile.pack_weights(precomputed(b), bias))]
+
+
+def final(operand: Value) -> Value:
+    """A kernel's operand, which if it follows from constants goes to where the program will keep it."""
+    x = precomputed(operand)
+    return x.op.moved_to(stored(x.op.array))() if isinstance(x.op, Constant) else x
 
 
 def precomputed(x: Value) -> Value:

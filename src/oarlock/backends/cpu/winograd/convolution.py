@@ -12,7 +12,7 @@ from oarlock import lang
 from oarlock.backends.cpu.dense import Dense
 from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.gemm.tile import Lookahead, Sums, Tile
-from oarlock.backends.cpu.gemm.weights import best_tile, pack
+from oarlock.backends.cpu.gemm.weights import best_tile, final, precomputed
 from oarlock.backends.cpu.indices import Bindings, counter, digits, split_index
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.kernel import Kernel
@@ -62,7 +62,8 @@ class WinogradConv(Dense):
         bias: Value,
         gains: Value,
     ) -> Value:
-        packed = *pack(tile, patches.transformed(filters)), *pack(tile, filters)
+        panels = precomputed(tile.pack(filters))
+        packed = map(final, (patches.transformed(panels), panels))
         return cls(result, patches.geometry.flops, patches, tile)(x, bias, gains, *packed)
 
     @property

@@ -12,16 +12,19 @@ import numpy as np
 
 from oarlock import lang, ops
 from oarlock.backends.cpu.gemm.tile import Lookahead
+from oarlock.backends.cpu.gemm.weights import precomputed
 from oarlock.backends.cpu.indices import Bindings, counter, digits, is_inside, whole_vectors
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.cpu.winograd import cook_toom
 from oarlock.backends.fusion.sites import Site
 from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import site_store, writer
-from oarlock.ir import BOOL, F32, I64, Array, Shape, Size, Symbol, Value, sizes
+from oarlock.ir import BOOL, F32, I64, Array, Constant, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.lang import Index, Ptr, Val, loop, register, select_pointer, when
 from oarlock.program import Buffer
+
+_PIECE = 512  # columns
 
 
 @dataclass(frozen=True)
@@ -67,14 +70,27 @@ class Patches:
         return sizes.product(self.grid)
 
     def transformed(self, filters: Value) -> Value:
-        """filters[branches, taps, depth, columns] as [branches, points, depth, columns]."""
-        g, matrix = self.geometry, functools.reduce(np.kron, [t.filter for t in self.transforms])
-        taps = ops.reshape(filters, [g.branches, math.prod(g.taps), g.depth * g.columns])
-        return ops.reshape(ops.constant(matrix, F32) @ taps, [g.branches, len(matrix), g.depth, g.columns])
+        """filters[branches, taps, ...] as [branches, points, ...]."""
+        matrix = functools.reduce(np.kron, [t.filter for t in self.transforms]).astype(F32)
+        taps = precomputed(ops.flatten(filters, 2, -1))
+        if isinstance(taps.op, Constant):
+            points = ops.constant(_product(matrix, taps.op.array))
+        else:
+            points = ops.constant(matrix) @ taps
+        return ops.reshape(points, ops.replaced(filters.shape, 1, len(matrix)))
 
     def __str__(self) -> str:
         outputs, taps = ("x".join(map(str, numbers)) for numbers in (self.outputs, self.geometry.taps))
         return f"F({outputs}, {taps})"
+
+
+def _product(matrix: Array, b: Array) -> Array:
+    """matrix @ b[branches, :, :], in pieces too small to wake BLAS's threads, which would spin for 0.1 s."""
+    result = np.empty((len(b), len(matrix), b.shape[-1]), F32)
+    pieces, out = (x.reshape(*x.shape[:2], -1, math.gcd(b.shape[-1], _PIECE)).swapaxes(1, 2) for x in (b, result))
+    with np.errstate(all="ignore"):
+        np.matmul(matrix, pieces, out=out)
+    return result
 
 
 class PatchEmitter:
