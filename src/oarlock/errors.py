@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+#: What the interpreter and the evaluator both say.
+UNEVEN_TRIPS = "a loop's trips emit values of different shapes, which cannot be stacked"
+
 
 class OarlockError(Exception):
     """Says where it happened, what is wrong, and what to do next."""

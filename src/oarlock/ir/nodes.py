@@ -98,7 +98,7 @@ class Op:
         return result
 
 
-_fields = cache(fields)
+_fields: Callable[[type], tuple[Field[Any], ...]] = cache(fields)
 
 
 @cache
@@ -127,11 +127,15 @@ def _substituted(attribute: Any, sizes: Mapping[Symbol, Size]) -> Any:
 class Node:
     """One application of an op. A copy that is `like` its original in op and types skips the shape rule."""
 
-    def __init__(self, op: Op, inputs: Sequence[Value], where: str | None = None, like: Node | None = None) -> None:
+    def __init__(
+        self, op: Op, inputs: Sequence[Value], where: str | None = None, like: Node | None = None
+    ) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.where = location.get() if where is None else where
         self.serial = next(_serials)
+        #: Whether it is a convolution or a product, or is worked out from one.
+        self.follows_layer: bool = op.dense or any(x.node.follows_layer for x in self.inputs)
         self.guards: list[Guard] = []
         operands = [value.type for value in self.inputs]
         if like and like.op is op and operands == [value.type for value in like.inputs]:

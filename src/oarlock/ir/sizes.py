@@ -255,6 +255,14 @@ class FloorDiv(Binary):
 class Min(Binary):
     function = "minimum"
 
+    @cached_property
+    def sources(self) -> frozenset[Size]:
+        """What `broadcast_from` gives, or nothing if that is itself. It may be of hundreds of lengths."""
+        match self.left:
+            case Max(left=a, right=b) if self.right == a * b:
+                return broadcast_from(a) | broadcast_from(b)
+        return frozenset()
+
 
 class Max(Binary):
     function = "maximum"
@@ -394,6 +402,11 @@ def _further_cut(k: Size, rest: Size) -> Size | None:
 
 def maximum(a: Size, b: Size) -> Size:
     return b if is_nonnegative(b - a) else a if is_nonnegative(a - b) else Max.of(a, b)
+
+
+def broadcast_from(size: Size) -> frozenset[Size]:
+    """The lengths that broadcast to `size`: a and b do to min(max(a, b), a * b)."""
+    return (isinstance(size, Min) and size.sources) or frozenset([size])
 
 
 def clamp(size: Size, low: Size, high: Size) -> Size:

@@ -211,7 +211,7 @@ def unify(*operands: Operand) -> list[Val]:
                 return [a, b]
     vals = [x for x in operands if isinstance(x, Val)] or [as_val(x) for x in operands]
     dtype, lanes = vals[0].dtype, vals[0].lanes
-    if len(vals) == len(operands) and all([x.dtype is dtype and x.lanes == lanes for x in vals]):
+    if len(vals) == len(operands) and all(x.dtype is dtype and x.lanes == lanes for x in vals):
         return vals
     for x in vals[1:]:
         lanes = max(lanes, x.lanes)

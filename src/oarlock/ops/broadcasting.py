@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from oarlock.importing import importing
 from oarlock.ir import (
     Array,
-    Node,
     Shape,
     Size,
     Symbol,
@@ -21,14 +20,10 @@ from oarlock.ir import (
     require_equal,
     sizes,
 )
-from oarlock.ir.graph import in_order, is_rewriting
+from oarlock.ir.graph import is_rewriting
 from oarlock.ops.axes import as_shape, numbers, replaced
 from oarlock.ops.reshaping import Broadcast, IndexMap, broadcast_to, full
 from oarlock.ops.sources import iota
-
-_LONG = 1 << 16  # a length at which no input is among the least
-_SOURCES = "_sources"
-_AFTER_LAYER = "_after_layer"  # the attribute in which a value remembers what `_follows_layer` gave for it
 
 
 class Expand(IndexMap):
@@ -101,16 +96,6 @@ def broadcast_size(*lengths: Size) -> Size:
     return result
 
 
-def _sources(size: Size) -> frozenset[Size]:
-    """The lengths of which `size` is the `broadcast_size`. It remembers them, since it may be of hundreds."""
-    match size:
-        case sizes.Min(left=sizes.Max(left=a, right=b), right=product) if product == a * b:
-            if _SOURCES not in vars(size):
-                vars(size)[_SOURCES] = _sources(a) | _sources(b)
-            return frozenset(vars(size)[_SOURCES])
-    return frozenset([size])
-
-
 def _expanded(x: Value, shape: Sequence[Size]) -> Value:
     return x if tuple(shape) == x.shape else Expand(tuple(shape))(x)
 
@@ -125,7 +110,9 @@ def _may_repeat(size: Size, other: Size) -> bool:
     is_within = size.symbols <= sizes.symbols_of([other])
     if is_within and isinstance(size, sizes.Atom) and _at_one(other, size) == 1:
         return False
-    return not _sources(other) <= _sources(size) and _up_to_two(size) != _up_to_two(other)
+    return not sizes.broadcast_from(other) <= sizes.broadcast_from(size) and _up_to_two(size) != _up_to_two(
+        other
+    )
 
 
 def _at_one(size: Size, atom: sizes.Atom) -> Size:
@@ -152,17 +139,7 @@ def _is_taken_as_equal(x: Value, axis: int, other: Size) -> bool:
     renamed = {symbol: namesakes[symbol.name] for symbol in own if symbol.name in namesakes}
     is_alike = len(renamed) == len(own) and sizes.substitute(size, renamed) == other
     is_unrelated = len(own) == 1 and own.isdisjoint(others) and (others or isinstance(size, Symbol))
-    if not is_alike and (is_unrelated or not _follows_layer(x)):
+    if not is_alike and (is_unrelated or not x.node.follows_layer):
         return False
-    return min(sizes.estimate(n, _LONG) for n in (size, other)) >= 2  # unlike a slice of one row, say
-
-
-def _follows_layer(x: Value) -> bool:
-    def unseen(node: Node) -> list[Node]:
-        return [y.node for y in node.inputs if _AFTER_LAYER not in vars(y) and not node.op.dense]
-
-    for node in in_order([x.node], unseen):
-        follows = node.op.dense or any(vars(y)[_AFTER_LAYER] for y in node.inputs)
-        for y in node.outputs:
-            vars(y)[_AFTER_LAYER] = follows
-    return bool(vars(x)[_AFTER_LAYER])
+    # Both are long for long inputs, unlike a slice of one row.
+    return min(sizes.estimate(n, sizes.LARGEST_SIZE) for n in (size, other)) >= 2

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from oarlock.errors import InputError, Unsupported
+from oarlock.errors import UNEVEN_TRIPS, InputError, Unsupported
 from oarlock.ir import (
     BOOL,
     I64,
@@ -102,7 +102,7 @@ class While(Control):
 
 def _stacked(history: list[Array], type_: TensorType) -> Array:
     if len({array.shape for array in history}) > 1:
-        raise InputError("a loop's iterations emit values of different shapes, which cannot be stacked")
+        raise InputError(UNEVEN_TRIPS)
     if history:
         return np.stack(history)
     return np.empty([0, *(size if isinstance(size, int) else 0 for size in type_.shape[1:])], type_.dtype)

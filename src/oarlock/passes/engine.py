@@ -84,7 +84,9 @@ class Sweep:
     _has_asked: bool
     _visited: Node
 
-    def __init__(self, graph: Graph, rules: RuleIndex, trace: Trace, undecided: dict[Node, list[Rule]]) -> None:
+    def __init__(
+        self, graph: Graph, rules: RuleIndex, trace: Trace, undecided: dict[Node, list[Rule]]
+    ) -> None:
         self.graph, self.rules, self.trace, self._undecided = graph, rules, trace, undecided
         self.sizes: dict[Symbol, Size] = {}
         self.has_merged = False

@@ -33,7 +33,7 @@ class Context(Protocol):
 
     @property
     def original(self) -> Node | None:
-        """The node of the graph being swept that `node` is a copy of; None if a rule has just built `node`."""
+        """The node of the graph being swept that `node` is a copy of; None if a rule has just built it."""
 
     def objection_to_regrouping(self, *values: Value) -> Decline | None:
         """An objection unless a change in the rounding of each of `values` is known to be harmless."""

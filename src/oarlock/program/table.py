@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from oarlock.errors import UNEVEN_TRIPS
 from oarlock.ir import Array, DType, Guard, Shape, Size, Symbol, sizes, unravel
 from oarlock.program import (
     Branch,
@@ -37,7 +38,6 @@ Place: TypeAlias = tuple[int, int]
 Check: TypeAlias = tuple[Guard, ...] | str | None
 
 _MANY_CACHES = 4
-_UNEVEN = "a loop's trips emit values of different shapes, which cannot be stacked"
 
 
 class Output(NamedTuple):
@@ -376,7 +376,7 @@ class _Writer:
                 length = code[size]
                 with code.unless_at_most(code[1], code[trip]):
                     code.emit(Opcode.MOVE, code[symbol], length)
-                self._check(code[symbol], length, True, _UNEVEN)
+                self._check(code[symbol], length, True, UNEVEN_TRIPS)
         with code.remembered():
             size_bytes = code[emitted.buffer.size_bytes]
         start, end = (code[count * emitted.buffer.size_bytes] for count in (trip, trip + 1))

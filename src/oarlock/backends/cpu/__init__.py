@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def compile_graph(graph: Graph, isa: Isa, precision: str = "fp32") -> Program:
-    """The kernels that compute `graph`, as LLVM text."""
+    """The kernels that compute `graph`, as LLVM text. The manual's way in to `interface.compile_graph`."""
     with importing:  # a start from the cache needs no kernel writer
         from oarlock.backends import interface
         from oarlock.backends.cpu.backend import CpuBackend

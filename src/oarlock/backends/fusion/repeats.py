@@ -34,12 +34,16 @@ class Repeats:
         outline = _Outline(sites)
         key, buffers, symbols = outline.key, list(outline.buffers), outline.symbols
         if not (earlier := self._written.get(key)):
-            stand_ins: dict[Atom, Size] = {symbol: self._stand_in(i, symbol) for i, symbol in enumerate(symbols)}
+            stand_ins: dict[Atom, Size] = {
+                symbol: self._stand_in(i, symbol) for i, symbol in enumerate(symbols)
+            }
             general = _renamed(key, stand_ins, {}) if symbols else key
             if not (earlier := self._written.get(general)):
                 self._written[key] = self._written[general] = _Written(buffers, symbols, list(write()))
                 return self._written[key].launches
-        names: dict[Atom, Size] = {old: new for old, new in zip(earlier.symbols, symbols, strict=True) if old is not new}
+        names: dict[Atom, Size] = {
+            old: new for old, new in zip(earlier.symbols, symbols, strict=True) if old is not new
+        }
         places, where = dict(zip(earlier.buffers, buffers, strict=True)), sites[0].work("").where
         launches = (_renamed(launch, names, places) for launch in earlier.launches)
         return [replace(launch, work=replace(launch.work, where=where)) for launch in launches]

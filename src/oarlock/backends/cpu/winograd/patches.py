@@ -87,7 +87,9 @@ class Patches:
 def _product(matrix: Array, b: Array) -> Array:
     """matrix @ b[branches, :, :], in pieces too small to wake BLAS's threads, which would spin for 0.1 s."""
     result = np.empty((len(b), len(matrix), b.shape[-1]), F32)
-    pieces, out = (x.reshape(*x.shape[:2], -1, math.gcd(b.shape[-1], _PIECE)).swapaxes(1, 2) for x in (b, result))
+    pieces, out = (
+        x.reshape(*x.shape[:2], -1, math.gcd(b.shape[-1], _PIECE)).swapaxes(1, 2) for x in (b, result)
+    )
     with np.errstate(all="ignore"):
         np.matmul(matrix, pieces, out=out)
     return result
