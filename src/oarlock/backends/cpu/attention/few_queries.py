@@ -32,6 +32,7 @@ class FewQueries:
         self.heads, self.queries, self.lanes = heads, heads.queries, isa.lanes(F32)
         groups = [group if isinstance(group := heads.group(x), int) else 1 for x in (heads.k, heads.v)]
         self.together = max(n for n in range(1, _MOST_HEADS + 1) if math.gcd(*groups) % n == 0)
+        self.fetched = -(-self.lanes // self.together)  # values, as one head scores a vector of keys
         self.vectors = isa.registers // 8  # of each head's sums
         steps = sizes.ceil_div(heads.keys, self.lanes)
         self.chunks = Blocks(
@@ -59,27 +60,32 @@ class FewQueries:
             with lang.when(task == k.begin), loop(count) as key:
                 _prefetch(heads.row(k, heads.k, at, first + key), heads.depth)
             with loop(0, count, lanes) as key, loop(self.together) as i:
-                with loop(i, lanes, self.together) as j:
-                    _prefetch(heads.row(k, heads.v, at, first + key + j), heads.width)
-                vector = self._scores(k, {**at, heads.head: head + i}, first + key, count - key)
+                ahead = heads.row(k, heads.v, at, first + key + i * self.fetched)
+                vector = self._scores(k, {**at, heads.head: head + i}, first + key, count - key, ahead)
                 scores.store(i * _CHUNK + key, vector)
             with loop(self.together) as i:
                 self._weigh(scores + i * _CHUNK, count, partial + i * next_head + self.largest_at)
             self._sum(k, at, first, scores, count, partial, next_head)
         return sizes.product(shape)
 
-    def _scores(self, k: Kernel, at: Bindings, key: Index, count: Index) -> Val:
+    def _scores(self, k: Kernel, at: Bindings, key: Index, count: Index, ahead: Ptr) -> Val:
         """Of a vector of keys. Lanes from `count` on read the last key again, and count for nothing."""
         heads, lanes, query = self.heads, self.lanes, at[self.heads.query]
         q, first = heads.row(k, heads.q, at, query), heads.row(k, heads.k, at, key)
-        stride, products = k.size(heads.k.strides[-2]), register(0.0, F32, lanes)
+        stride, next_value = (k.size(x.strides[-2]) for x in (heads.k, heads.v))
+        products = register(0.0, F32, lanes)
 
         def multiply(rows: list[Ptr]) -> None:
             dots = [register(0.0, F32, lanes) for _ in rows]
 
             def add(start: Index, counts: list[int]) -> None:
                 factors = [q.load(start + j * lanes, lanes, n) for j, n in enumerate(counts)]
-                for dot, row in zip(dots, rows, strict=True):
+                columns = range(0, min(sum(counts), heads.width), _LINE)
+                lines = [ahead + start + i * next_value + j for i in range(self.fetched) for j in columns]
+                for i, (dot, row) in enumerate(zip(dots, rows, strict=True)):
+                    # In bursts they would stall the arithmetic, and a step would take an eighth longer.
+                    for line in lines[i * len(lines) // lanes : (i + 1) * len(lines) // lanes]:
+                        line.prefetch()
                     for j, (factor, n) in enumerate(zip(factors, counts, strict=True)):
                         dot.set(fma(factor, row.load(start + j * lanes, lanes, n), dot.get()))
 
