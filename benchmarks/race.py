@@ -17,7 +17,7 @@ from benchmarks.engines import Settings
 from benchmarks.floor import least_gflop
 from benchmarks.results import FP32_LIMIT, QUANTIZED_MARGIN, Entry, Row
 from benchmarks.rows import ROWS
-from oarlock.cli.diagnosis import worst_error
+from oarlock.ir.distances import worst_error
 
 JUDGES = ("onnxruntime", "torch", "paddle")  # the first that can run a row says what its outputs are
 TURN_SECONDS = 0.15

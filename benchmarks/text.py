@@ -1,9 +1,10 @@
 """Rendered text for the OCR models: on noise a detector says all but nothing, and any comparison passes."""
 
+import string
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 WORDS = (
     "river boat rudder anchor harbour compass current sailor morning island bridge lantern weather channel "
@@ -57,3 +58,15 @@ def decode(scores: np.ndarray, alphabet: Sequence[str]) -> list[str]:
     return [
         "".join(symbols[k] for k in best[np.diff(best, prepend=0) != 0]).strip() for best in scores.argmax(-1)
     ]
+
+
+def hard_lines(batch: int = 6, width: int = 320, seed: int = 0) -> np.ndarray:
+    """Blurred, noisy lines of random letters, which no knowledge of words helps to read."""
+    rng, font, pictures = np.random.default_rng(seed), ImageFont.load_default(32), []
+    for _ in range(batch):
+        picture = Image.new("RGB", (width, 48), "white")
+        letters = "".join(rng.choice(list(string.ascii_letters + string.digits), width // 24))
+        ImageDraw.Draw(picture).text((6, 24), letters, fill="black", font=font, anchor="lm")
+        levels = np.asarray(picture.filter(ImageFilter.GaussianBlur(1.2))) + rng.normal(0, 12, (48, width, 1))
+        pictures.append(Image.fromarray(levels.clip(0, 255).astype(np.uint8)))
+    return to_tensor(pictures)

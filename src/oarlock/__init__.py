@@ -12,9 +12,11 @@ from oarlock.importing import importing as _importing
 if TYPE_CHECKING:
     from oarlock import inference, onnxruntime, testing
     from oarlock.api import compile, load
+    from oarlock.driver.recipes import Recipe
     from oarlock.frontends.builder import NetBuilder
     from oarlock.integrations import use_in
     from oarlock.passes.gradients import vjp
+    from oarlock.quantizer import quantize
     from oarlock.runtime.model import Model
     from oarlock.runtime.stream import Stream
 
@@ -22,11 +24,13 @@ __all__ = [
     "Model",
     "NetBuilder",
     "OarlockError",
+    "Recipe",
     "Stream",
     "compile",
     "inference",
     "load",
     "onnxruntime",
+    "quantize",
     "testing",
     "use_in",
     "vjp",
@@ -35,9 +39,11 @@ __all__ = [
 _HOMES = {
     "Model": "runtime.model",
     "NetBuilder": "frontends.builder",
+    "Recipe": "driver.recipes",
     "Stream": "runtime.stream",
     "compile": "api",
     "load": "api",
+    "quantize": "quantizer",
     "use_in": "integrations",
     "vjp": "passes.gradients",
 }

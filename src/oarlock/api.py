@@ -9,7 +9,8 @@ from typing import Any
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver.assembling import Progress
-from oarlock.driver.options import Options
+from oarlock.driver.options import Options, Precision, as_precision
+from oarlock.driver.recipes import Recipe
 from oarlock.driver.sources import BytesSource, FileSource, GraphSource, Source
 from oarlock.driver.targets import TARGETS
 from oarlock.driver.variants import Variants
@@ -25,7 +26,7 @@ _HUB = "hf://"
 def load(
     path: str | os.PathLike[str] | Bytes,
     threads: int | None = None,
-    precision: str = "fp32",
+    precision: Precision = "fp32",
     target: str = "cpu",
     *,
     parameters: str | os.PathLike[str] | Bytes | Mapping[str, Bytes] | None = None,
@@ -35,12 +36,13 @@ def load(
     """Compiles a Paddle or ONNX model: its folder, one of its files, "hf://owner/repo[@revision][/file]", or
     the bytes of its program.
 
-    `threads` defaults to every core that the process may use. `parameters` names Paddle's parameter file
+    `threads` defaults to every core that the process may use. `precision` is "fp32", "bf16", "int8", or a
+    recipe from `quantize` or its path. `parameters` names Paddle's parameter file
     if it is not the program's namesake. With bytes it holds that file's, or those of each file of ONNX's
     external data by its location. Nothing of a model that is given as bytes is written to disk, unless
     `cache_bytes` allows it. `progress` hears (kernels compiled, kernels to compile).
     """
-    options = Options(threads, precision, target)
+    options = Options(threads, as_precision(precision), target)
     source: Source
     if isinstance(path, Bytes):
         source = BytesSource(ModelBytes.of(path, parameters), is_secret=not cache_bytes)
@@ -51,13 +53,15 @@ def load(
     if source.is_secret and not TARGETS[target].assembles_ahead:
         message = f"target={target!r} keeps kernels on disk, and they can hold some of a model's numbers"
         raise Unsupported(message, hint="allow that with cache_bytes=True")
+    if isinstance(options.precision, Recipe) and options.precision.model != source.sha256:
+        raise OarlockError("the recipe was made for another model", "make one for this with oarlock quantize")
     return Model(Variants(source, options, progress))
 
 
 def compile(
     graph: Graph,
     threads: int | None = None,
-    precision: str = "fp32",
+    precision: Precision = "fp32",
     target: str = "cpu",
     *,
     isa: Isa | None = None,
@@ -71,7 +75,11 @@ def compile(
     if not isinstance(graph, Graph):
         hint = "pass what NetBuilder.build returns, or use `load` for a file"
         raise OarlockError(f"compile takes a graph, not a {type(graph).__name__}", hint)
-    options = Options(threads, precision, target, isa, None if passes is None else tuple(passes))
+    options = Options(
+        threads, as_precision(precision), target, isa, None if passes is None else tuple(passes)
+    )
+    if isinstance(options.precision, Recipe):
+        raise OarlockError("a recipe is for the model file that it was made from", "pass both to `load`")
     return Model(Variants(GraphSource(graph), options, progress))
 
 
@@ -81,7 +89,9 @@ def require_options(options: Mapping[str, Any]) -> None:
     for name in options:
         if name not in (known := (*choices, "cache_bytes", "progress")):
             raise OarlockError(f"there is no option {name!r}", closest(name, known))
-    Options(**{name: options[name] for name in choices if name in options})
+    given = {name: options[name] for name in choices if name in options}
+    given["precision"] = as_precision(given.get("precision", "fp32"))
+    Options(**given)
 
 
 def source_of(model: Model) -> FileSource | BytesSource | None:

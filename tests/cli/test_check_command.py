@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import zoo
 from oarlock import passes
-from oarlock.cli.diagnosis import relative_error
+from oarlock.ir.distances import relative_error
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.passes import P, rule
 from tests.cli.support import UPSCALER, oarlock, save_model

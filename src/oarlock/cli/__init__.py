@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import oarlock
-from oarlock.cli import check, execute, inspect, profile, run
+from oarlock.cli import check, execute, inspect, profile, quantize, run
 from oarlock.cli.terminal import complain, print_json, say
 from oarlock.errors import OarlockError
 
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run.run, run.bench, profile.profile, inspect.inspect, check.check):
+for command in (run.run, run.bench, profile.profile, inspect.inspect, check.check, quantize.quantize):
     app.command()(command)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 

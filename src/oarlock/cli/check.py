@@ -12,13 +12,14 @@ from oarlock import frontends
 from oarlock.api import compile, local_path
 from oarlock.cli import parameters as p
 from oarlock.cli.arrays import tensors_of
-from oarlock.cli.diagnosis import diagnose, errors_between
+from oarlock.cli.diagnosis import diagnose
 from oarlock.cli.graphs import draws_numbers, read_graph, with_fixed_draws
 from oarlock.cli.peers import peer_for
 from oarlock.cli.sensitivity import before_choices
 from oarlock.cli.terminal import print_json, print_table, say, status
 from oarlock.cli.verdicts import Judge, Verdict
 from oarlock.ir import interpret, is_float
+from oarlock.ir.distances import errors_between
 from oarlock.ir.signature import as_tensors
 
 REFERENCE = "float64 reference"

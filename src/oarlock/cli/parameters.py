@@ -31,7 +31,9 @@ Inputs = Annotated[
     ),
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="The default is every usable core.")]
-Precision = Annotated[Literal["fp32", "bf16"], typer.Option(help="bf16 is faster and less exact.")]
+Precision = Annotated[
+    str, typer.Option(metavar="fp32|bf16|int8|RECIPE", help="All but fp32 are faster and less exact.")
+]
 TargetName = Literal["cpu", "cuda"]
 Target = Annotated[TargetName, typer.Option(help="Where the model runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]

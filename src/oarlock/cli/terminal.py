@@ -55,8 +55,13 @@ class Status:
         self._task = display.add_task(doing, total=None)
 
     def count_kernels(self, done: int, total: int) -> None:
-        doing = f"Compiling kernel {done} of {total}"
-        self._display.update(self._task, description=doing, completed=done, total=total)
+        self._count("Compiling kernel", done, total)
+
+    def count_trials(self, done: int, total: int) -> None:
+        self._count("Trial", done, total)
+
+    def _count(self, what: str, done: int, total: int) -> None:
+        self._display.update(self._task, description=f"{what} {done} of {total}", completed=done, total=total)
 
 
 @contextmanager

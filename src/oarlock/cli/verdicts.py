@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.cli.diagnosis import errors_between
 from oarlock.cli.graphs import nodes_within
 from oarlock.cli.sensitivity import with_noise
 from oarlock.errors import OarlockError
 from oarlock.ir import BF16, F16, Array, Graph, interpret
+from oarlock.ir.distances import errors_between
 
 _NOISY_RUNS = 6  # each breaks a tie the other way about every other time
 _MARGIN = 4  # between the largest error that noise has made, and the largest that it is taken to explain

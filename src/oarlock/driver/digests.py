@@ -20,6 +20,11 @@ def of_files(paths: Iterable[Path]) -> str:
     return disk_cache.key(*(part for path in paths for part in (path.name, _of_file(path))))
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _of_file(path: Path) -> str:
     status = path.stat()
     stamp = disk_cache.stamp(status)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TypeAlias
 
 from oarlock.backends.cpu.isa import Isa
+from oarlock.driver.recipes import Recipe, layer_name
 from oarlock.driver.targets import TARGETS
 from oarlock.errors import OarlockError
 
 PRECISIONS = ("fp32", "bf16", "int8")
+Precision: TypeAlias = str | os.PathLike[str] | Recipe
 
 
 @dataclass(frozen=True)
 class Options:
     threads: int | None = None  # None: every usable core
-    precision: str = "fp32"
+    precision: str | Recipe = "fp32"
     target: str = "cpu"
     isa: Isa | None = None  # None: the widest that the machine runs, or the one that OARLOCK_ISA names
     passes: tuple[str, ...] | None = None  # the only rules that may fire; None: all
@@ -24,9 +28,25 @@ class Options:
     def __post_init__(self) -> None:
         if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
             raise OarlockError(f"threads must be a positive integer or None, not {self.threads!r}")
-        for name, choices in (("precision", PRECISIONS), ("target", tuple(TARGETS))):
-            if (value := getattr(self, name)) not in choices:
-                raise OarlockError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-        if self.precision not in TARGETS[self.target].precisions:
+        if self.target not in tuple(TARGETS):
+            raise OarlockError(f"target must be one of {', '.join(TARGETS)}, not {self.target!r}")
+        if self.precision != "fp32" and not TARGETS[self.target].has_precisions:
             hint = "on a GPU, leave it out: the model's own float16 and bfloat16 tensors still work"
-            raise OarlockError(f"precision={self.precision!r} is for the CPU only", hint)
+            raise OarlockError("a precision other than fp32 is for the CPU only", hint)
+
+    def precision_at(self, where: str) -> str:
+        """That of the layer at this place in the model's file."""
+        if isinstance(self.precision, str):
+            return self.precision
+        return self.precision.layers.get(layer_name(where), "fp32")
+
+
+def as_precision(given: Precision) -> str | Recipe:
+    """A path is that of a recipe."""
+    if isinstance(given, Recipe) or (isinstance(given, str) and given in PRECISIONS):
+        return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not given.isalnum()):
+        return Recipe.read(given)
+    raise OarlockError(
+        f"precision must be one of {', '.join(PRECISIONS)}, a recipe or its path, not {given!r}"
+    )

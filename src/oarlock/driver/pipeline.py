@@ -41,7 +41,7 @@ def lower(
 
     target = TARGETS[options.target]
     kept = foreseeable(graph, options.kept) if target.keeps_in_place else ()
-    return compile_graph(target.backend(isa_of(options), options.precision), graph, 0, on_launch, kept)
+    return compile_graph(target.backend(isa_of(options), options.precision_at), graph, 0, on_launch, kept)
 
 
 def isa_of(options: Options) -> Isa:

@@ -43,6 +43,15 @@ class FileSource:
     def family(self) -> str:
         return _family(self.digest)
 
+    @property
+    def sha256(self) -> tuple[str, ...]:
+        """Of each file, sorted. Unlike `digest`, these are the same in every release and under any name."""
+
+        def make() -> bytes:
+            return " ".join(sorted(map(digests.sha256, self.files.paths))).encode()
+
+        return tuple(disk_cache.cached(disk_cache.key("sha256", self.digest), make).decode().split())
+
     def keep(self) -> None:
         """Makes sure that it can be read later, whatever becomes of the files."""
         if self._snapshot is None:
@@ -95,9 +104,16 @@ class BytesSource:
         self.weight_bytes = sum(len(part.contents) for part in files.parts)
 
     @cached_property
+    def _hashes(self) -> dict[str, str]:
+        return {part.name: hashlib.sha256(part.contents).hexdigest() for part in self.files.parts}
+
+    @property
     def digest(self) -> str:
-        parts = self.files.parts
-        return disk_cache.key(*(x.name + hashlib.sha256(x.contents).hexdigest() for x in parts))
+        return disk_cache.key(*chain(*self._hashes.items()))
+
+    @property
+    def sha256(self) -> tuple[str, ...]:
+        return tuple(sorted(self._hashes.values()))
 
     @property
     def family(self) -> str:

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TargetInfo:
-    #: Its back end, given the host's instruction set and a precision.
-    backend: Callable[[Isa, str], Backend[Any]]
-    precisions: tuple[str, ...]
+    #: Its back end, given the host's instruction set and the precision of the layer at each place in a file.
+    backend: Callable[[Isa, Callable[[str], str]], Backend[Any]]
+    has_precisions: bool
     #: Whether its kernels are assembled and cached with the model. If not, that waits for a run's shapes.
     assembles_ahead: bool
     #: Makes a compiled program ready to run, on at most so many threads.
@@ -34,14 +34,14 @@ class TargetInfo:
     keeps_in_place: bool = False
 
 
-def _cpu(isa: Isa, precision: str) -> Backend[Any]:
+def _cpu(isa: Isa, precision: Callable[[str], str]) -> Backend[Any]:
     with importing:
         from oarlock.backends.cpu.backend import CpuBackend
 
     return CpuBackend(isa, precision)
 
 
-def _cuda(isa: Isa, precision: str) -> Backend[Any]:
+def _cuda(isa: Isa, precision: Callable[[str], str]) -> Backend[Any]:
     with importing:
         from oarlock.backends.cuda.backend import CudaBackend
 
@@ -81,8 +81,8 @@ def gpu_if_usable(device_id: int, log: Logger) -> str:
 
 
 TARGETS = {
-    "cpu": TargetInfo(
-        _cpu, ("fp32", "bf16", "int8"), assembles_ahead=True, prepare=on_cpu, keeps_in_place=True
+    "cpu": TargetInfo(_cpu, has_precisions=True, assembles_ahead=True, prepare=on_cpu, keeps_in_place=True),
+    "cuda": TargetInfo(
+        _cuda, has_precisions=False, assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu
     ),
-    "cuda": TargetInfo(_cuda, ("fp32",), assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu),
 }

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar, get_type_hints
 
 from oarlock.ir import Graph, Node, Op, Size, Symbol, Value
+from oarlock.ir.guards import located
 from oarlock.ops import Elementwise
 from oarlock.passes.patterns import Match, Pattern
 
@@ -59,12 +61,18 @@ class Rule:
         root, refusal = context.node.outputs[0], None
         for pattern in self.patterns:
             for match in pattern.matches(root, ({"context": context}, ())):
-                outcome = self._objection(match, context) or self.build(*map(match[0].get, self.parameters))
+                outcome = self._objection(match, context) or self._built(match)
                 if isinstance(outcome, Decline):
                     refusal = refusal or outcome
                 elif outcome is not None:
                     return outcome
         return refusal
+
+    def _built(self, match: Match) -> Outcome:
+        """A layer keeps its place in the model's file, by which profiles and recipes name it."""
+        layer = next((node for node in match[1] if node.op.dense), None)
+        with located(layer.where) if layer else nullcontext():
+            return self.build(*map(match[0].get, self.parameters))
 
     def _objection(self, match: Match, context: Context) -> Decline | None:
         if not self.exact and (objection := context.objection_to_regrouping(context.node.outputs[0])):

@@ -18,4 +18,4 @@ def compile_graph(graph: Graph, isa: Isa, precision: str = "fp32") -> Program:
         from oarlock.backends import interface
         from oarlock.backends.cpu.backend import CpuBackend
 
-    return interface.compile_graph(CpuBackend(isa, precision), graph)
+    return interface.compile_graph(CpuBackend(isa, lambda where: precision), graph)

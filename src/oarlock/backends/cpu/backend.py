@@ -42,14 +42,14 @@ KERNELS: dict[type[Op], Callable[[Site, Isa], Iterable[Step]]] = {
 @dataclass(frozen=True)
 class CpuBackend:
     isa: Isa
-    precision: str = "fp32"
+    precision: algorithms.Precisions
     _repeats: Repeats = field(default_factory=Repeats, init=False, compare=False)
 
     anchors = Anchors((dense.Dense,), dense.needs_unit_stride)
 
     def choose_kernels(self, graph: Graph) -> Graph:
-        graph = with_attention(graph, needs_cache=self.precision == "bf16" and self.isa.has_bf16_dot)
-        return algorithms.choose_kernels(graph, self.isa, lambda where: self.precision)
+        graph = with_attention(graph, needs_cache=self.precision("") == "bf16" and self.isa.has_bf16_dot)
+        return algorithms.choose_kernels(graph, self.isa, self.precision)
 
     def join(self, plan: Schedule) -> Iterable[Site | Chain]:
         # A chain shares out rows, so one core would read all the weights for a decoder's single row.

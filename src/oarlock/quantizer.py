@@ -1,0 +1,213 @@
+"""`quantize`: picks each layer's precision, so that a model is fastest within an error on some samples.
+
+Each layer's error and saving are measured alone. Their squares add up nearly, so for any price of error each
+layer has a best precision. Bisection finds the lowest price at which the whole model is accurate enough.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import os
+import statistics
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from oarlock import api, passes
+from oarlock.driver.assembling import Progress
+from oarlock.driver.options import Options
+from oarlock.driver.recipes import LAYER_PRECISIONS, Recipe, layer_name
+from oarlock.driver.sources import BytesSource, FileSource, GraphSource
+from oarlock.driver.variants import Variants
+from oarlock.errors import InputError, NeedsValues, OarlockError
+from oarlock.frontends.in_memory import Bytes
+from oarlock.ir import Array, Graph, Node
+from oarlock.ir.distances import worst_error
+from oarlock.ir.signature import as_tensors, ranks_given
+from oarlock.passes.switches import float_layers, with_switches
+from oarlock.runtime.calls import Feeds
+from oarlock.runtime.model import Model
+
+_FP32, _INT16, _INT8 = range(len(LAYER_PRECISIONS))
+_LEAST_SAVING = 0.1  # of a layer's time
+_LEAST_TIMED_SECONDS, _LEAST_TIMED_RUNS = 0.5, 3
+_OTHER_STEPS = 16  # beside one for each layer
+
+
+def quantize(
+    path: str | os.PathLike[str] | Bytes,
+    samples: Iterable[Feeds],
+    max_error: float = 0.05,
+    threads: int | None = None,
+    *,
+    parameters: str | os.PathLike[str] | Bytes | Mapping[str, Bytes] | None = None,
+    progress: Progress | None = None,
+) -> Recipe:
+    """The recipe that makes a model fastest while its outputs stay within `max_error` of those in fp32.
+
+    The model is given as to `load`, and each sample as to `run`. A sample's error is the relative L2 distance
+    of its worst output, and the model's is the root mean square of those.
+    `progress` hears (trials done, trials).
+    """
+    if not (isinstance(max_error, Real) and 0 <= max_error < math.inf):
+        raise OarlockError(f"max_error must be a number of at least 0, not {max_error!r}")
+    if isinstance(samples, Mapping | np.ndarray):
+        raise InputError("samples must be a list of what `run` takes", "for one sample, pass [feeds]")
+
+    def loaded(precision: str | Recipe) -> Model:
+        return api.load(path, threads, precision, parameters=parameters)
+
+    exact = loaded("fp32")
+    if not (feeds := [_named(exact, sample) for sample in samples]):
+        raise InputError("there are no samples", "give a few inputs like those that the model will get")
+    source = api.source_of(exact)
+    assert source
+    trials = _Trials(source, feeds, threads, progress)
+    choices = trials.choices()
+    position = bisect.bisect_left(choices, True, key=lambda choice: trials.error(choice) <= max_error)
+    for choice in choices[min(position, len(choices) - 1) :]:  # fused kernels round a little differently
+        layers = {name: LAYER_PRECISIONS[setting] for name, setting in zip(trials.names, choice)}
+        recipe = Recipe(source.sha256, layers, float(max_error), 0.0, 1.0)
+        if not choice.any():
+            break
+        quick, exact = loaded(recipe), loaded("fp32")  # with any state as it starts
+        if (error := _error(map(quick.run, feeds), map(exact.run, feeds))) <= max_error:
+            recipe = replace(
+                recipe, error=float(f"{error:.3g}"), speedup=round(_speedup(quick, exact, feeds), 2)
+            )
+            break
+    if progress:
+        progress(trials.steps, trials.steps)
+    return recipe
+
+
+def _named(model: Model, sample: Feeds) -> dict[str, Any]:
+    model.run(sample)  # which refuses what does not fit
+    given = sample if isinstance(sample, Mapping) else dict(zip((port.name for port in model.inputs), sample))
+    return {port.name: model._variants.accept(port, given.get(port.name)) for port in model.inputs}
+
+
+def _error(actual: Iterable[Sequence[Array]], expected: Iterable[Sequence[Array]]) -> float:
+    return math.sqrt(statistics.fmean(worst_error(a, b) ** 2 for a, b in zip(actual, expected, strict=True)))
+
+
+def _speedup(quick: Model, exact: Model, feeds: Sequence[Feeds]) -> float:
+    def seconds(model: Model) -> float:
+        start = time.perf_counter()
+        for sample in feeds:
+            model.run(sample)
+        return time.perf_counter() - start
+
+    ratios, end = list[float](), time.perf_counter() + _LEAST_TIMED_SECONDS
+    while len(ratios) < _LEAST_TIMED_RUNS or time.perf_counter() < end:
+        ratios.append(seconds(exact) / seconds(quick))
+    return statistics.median(ratios)
+
+
+class _Trials:
+    """The model with a switch on each layer. A choice is an array of their settings."""
+
+    def __init__(
+        self,
+        source: FileSource | BytesSource,
+        feeds: Sequence[Mapping[str, Any]],
+        threads: int | None,
+        progress: Progress | None,
+    ) -> None:
+        graph = passes.optimize(passes.widen_float16(_read(source, feeds)))
+        self.names = list(dict.fromkeys(layer_name(node.where) for node in float_layers(graph)))
+        self.steps, self._done, self._progress = len(self.names) + _OTHER_STEPS, 0, progress
+        self._settings = list(itertools.product(range(len(self.names)), range(len(LAYER_PRECISIONS))))
+
+        def places(node: Node) -> tuple[int, list[str]]:
+            position = self.names.index(layer_name(node.where))
+            return position, [str((position, setting)) for setting in range(len(LAYER_PRECISIONS))]
+
+        recipe = Recipe((), {str(pair): LAYER_PRECISIONS[pair[1]] for pair in self._settings}, 0, 0, 0)
+        switched = GraphSource(with_switches(graph, places, len(self.names)))
+        switched.is_secret = source.is_secret
+        self._model = Model(Variants(switched, Options(threads, recipe, passes=())))
+        names = graph.input_names[: len(graph.inputs) - len(graph.state)]
+        self._samples = [[*map(as_tensors(graph.signature, x).get, names), *graph.state] for x in feeds]
+        self._outputs = len(self._model.outputs) - len(graph.state)
+        self._truth = self._run(self._all(_FP32))
+        self._squares = np.zeros((len(self.names), len(LAYER_PRECISIONS)))
+
+    def choices(self) -> list[Array]:
+        """From the fastest to the most accurate, which is all in fp32."""
+        savings = self._savings()
+        useful = np.flatnonzero(savings.max(1, initial=0) > 0)
+        self.steps -= len(self.names) - len(useful)
+        for layer in useful:
+            alone = self._all(_FP32)
+            alone[layer] = _INT8 if savings[layer, _INT8] > 0 else _INT16
+            self._squares[layer, alone[layer]] = min(self._measured(alone), 1e9) ** 2
+        # Words err like bytes, by a factor that is much the same in all layers.
+        words, bytes_ = (
+            self._measured(self._all(each) * (savings[:, _INT8] > 0)) for each in (_INT16, _INT8)
+        )
+        factor = (words / bytes_) ** 2 if 0 < bytes_ < math.inf and words < bytes_ else 1
+        self._squares[:, _INT16] += self._squares[:, _INT8] * factor
+        with np.errstate(all="ignore"):
+            pairs = itertools.combinations(range(len(LAYER_PRECISIONS)), 2)
+            ties = np.array(
+                [
+                    (savings[:, a] - savings[:, b]) / (self._squares[:, a] - self._squares[:, b])
+                    for a, b in pairs
+                ]
+            )
+        prices = [0, *np.unique(ties[(ties > 0) & np.isfinite(ties)]) * 1.0001]
+        best = [(savings - price * self._squares).argmax(1).astype(np.int8) for price in prices]
+        return list({choice.tobytes(): choice for choice in [*best, self._all(_FP32)]}.values())
+
+    def error(self, choice: Array) -> float:
+        """A measure on a few samples can be lucky, so the sum of the layers' own errors counts too."""
+        return max(self._measured(choice), math.sqrt(self._squares[range(len(choice)), choice].sum()))
+
+    def _savings(self) -> Array:
+        """The seconds that each setting of each layer saves, or -inf where it gains nothing."""
+        seconds, is_rounded = np.zeros_like(self._squares), np.zeros(self._squares.shape, bool)
+        settings = {str(pair): pair for pair in self._settings}
+        for setting, sample in itertools.product(range(len(LAYER_PRECISIONS)), self._samples):
+            for timing in self._model.profile([*sample, self._all(setting)], _LEAST_TIMED_RUNS):
+                if pair := settings.get(timing.work.where):
+                    seconds[pair] += timing.seconds
+                    is_rounded[pair] |= "rounding" in timing.work.algorithm
+        savings = seconds[:, :1] - seconds
+        savings[:, 1:][~(is_rounded & (savings > _LEAST_SAVING * seconds[:, :1]))[:, 1:]] = -np.inf
+        return savings
+
+    def _all(self, setting: int) -> Array:
+        return np.full(len(self.names), setting, np.int8)
+
+    def _measured(self, choice: Array) -> float:
+        if self._progress:
+            self._progress(min(self._done, self.steps - 1), self.steps)
+        self._done += 1
+        return _error(self._run(choice), self._truth)
+
+    def _run(self, choice: Array) -> list[list[Array]]:
+        return [self._model.run([*sample, choice])[: self._outputs] for sample in self._samples]
+
+
+def _read(source: FileSource | BytesSource, feeds: Sequence[Mapping[str, Any]]) -> Graph:
+    """Where the graph's structure depends on an input, all samples must agree on that."""
+    values: dict[str, Array] = {}
+    while True:
+        try:
+            graph = source.read(values, {})
+            if (ranks := ranks_given(graph.signature, feeds[0])).keys() <= values.keys():
+                return graph
+            values |= ranks
+        except NeedsValues as need:
+            values |= ranks_given(need.signature, feeds[0])
+            for name in set(need.names) - values.keys():
+                values[name] = feeds[0][name]
+                if not all(np.array_equal(sample[name], values[name]) for sample in feeds):
+                    raise InputError(f"the samples must agree on {name}", where=need.where) from None
