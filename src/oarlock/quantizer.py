@@ -27,7 +27,7 @@ from oarlock.driver.sources import BytesSource, FileSource, GraphSource
 from oarlock.driver.variants import Variants
 from oarlock.errors import InputError, NeedsValues, OarlockError
 from oarlock.frontends.in_memory import Bytes
-from oarlock.ir import Array, Graph, Node
+from oarlock.ir import Array, Graph, Node, is_float
 from oarlock.ir.distances import worst_error
 from oarlock.ir.signature import as_tensors, ranks_given
 from oarlock.passes.switches import float_layers, with_switches
@@ -37,6 +37,9 @@ from oarlock.runtime.model import Model
 _FP32, _INT16, _INT8 = range(len(LAYER_PRECISIONS))
 _LEAST_SAVING = 0.1  # of a layer's time
 _LEAST_TIMED_SECONDS, _LEAST_TIMED_RUNS = 0.5, 3
+_MARGIN = 2  # errors differ tenfold among the samples of some models, and there are few samples
+_LEAST_SAMPLES, _LEAST_VARIED_ELEMENTS, _VARIATION = 32, 1024, 0.05
+_HOPELESS = 1e9
 _OTHER_STEPS = 16  # beside one for each layer
 
 
@@ -93,8 +96,13 @@ def _named(model: Model, sample: Feeds) -> dict[str, Any]:
     return {port.name: model._variants.accept(port, given.get(port.name)) for port in model.inputs}
 
 
-def _error(actual: Iterable[Sequence[Array]], expected: Iterable[Sequence[Array]]) -> float:
-    return math.sqrt(statistics.fmean(worst_error(a, b) ** 2 for a, b in zip(actual, expected, strict=True)))
+def _error(
+    actual: Iterable[Sequence[Array]], expected: Iterable[Sequence[Array]], margin: float = 0
+) -> float:
+    """The root of the samples' mean squared error, and of `margin` standard errors of that mean."""
+    squares = np.minimum([worst_error(a, b) for a, b in zip(actual, expected, strict=True)], _HOPELESS) ** 2
+    spread = squares.std(ddof=1) if len(squares) > 1 else squares[0]
+    return math.sqrt(squares.mean() + margin * spread / math.sqrt(len(squares)))
 
 
 def _speedup(quick: Model, exact: Model, feeds: Sequence[Feeds]) -> float:
@@ -136,7 +144,9 @@ class _Trials:
         names = graph.input_names[: len(graph.inputs) - len(graph.state)]
         self._samples = [[*map(as_tensors(graph.signature, x).get, names), *graph.state] for x in feeds]
         self._outputs = len(self._model.outputs) - len(graph.state)
-        self._truth = self._run(self._all(_FP32))
+        self._given = len(feeds)
+        self._samples += _variations(self._samples)
+        self._truth = self._run(self._all(_FP32), len(self._samples))
         self._squares = np.zeros((len(self.names), len(LAYER_PRECISIONS)))
 
     def choices(self) -> list[Array]:
@@ -147,12 +157,12 @@ class _Trials:
         for layer in useful:
             alone = self._all(_FP32)
             alone[layer] = _INT8 if savings[layer, _INT8] > 0 else _INT16
-            self._squares[layer, alone[layer]] = min(self._measured(alone), 1e9) ** 2
+            self._squares[layer, alone[layer]] = self._measured(alone) ** 2
         # Words err like bytes, by a factor that is much the same in all layers.
         words, bytes_ = (
             self._measured(self._all(each) * (savings[:, _INT8] > 0)) for each in (_INT16, _INT8)
         )
-        factor = (words / bytes_) ** 2 if 0 < bytes_ < math.inf and words < bytes_ else 1
+        factor = (words / bytes_) ** 2 if words < bytes_ else 1
         self._squares[:, _INT16] += self._squares[:, _INT8] * factor
         with np.errstate(all="ignore"):
             pairs = itertools.combinations(range(len(LAYER_PRECISIONS)), 2)
@@ -168,13 +178,16 @@ class _Trials:
 
     def error(self, choice: Array) -> float:
         """A measure on a few samples can be lucky, so the sum of the layers' own errors counts too."""
-        return max(self._measured(choice), math.sqrt(self._squares[range(len(choice)), choice].sum()))
+        return max(
+            self._measured(choice, len(self._samples)),
+            math.sqrt(self._squares[range(len(choice)), choice].sum()),
+        )
 
     def _savings(self) -> Array:
         """The seconds that each setting of each layer saves, or -inf where it gains nothing."""
         seconds, is_rounded = np.zeros_like(self._squares), np.zeros(self._squares.shape, bool)
         settings = {str(pair): pair for pair in self._settings}
-        for setting, sample in itertools.product(range(len(LAYER_PRECISIONS)), self._samples):
+        for setting, sample in itertools.product(range(len(LAYER_PRECISIONS)), self._samples[: self._given]):
             for timing in self._model.profile([*sample, self._all(setting)], _LEAST_TIMED_RUNS):
                 if pair := settings.get(timing.work.where):
                     seconds[pair] += timing.seconds
@@ -186,14 +199,36 @@ class _Trials:
     def _all(self, setting: int) -> Array:
         return np.full(len(self.names), setting, np.int8)
 
-    def _measured(self, choice: Array) -> float:
+    def _measured(self, choice: Array, count: int = 0) -> float:
+        """On the first `count` samples, or else on those that were given."""
         if self._progress:
             self._progress(min(self._done, self.steps - 1), self.steps)
         self._done += 1
-        return _error(self._run(choice), self._truth)
+        count = count or self._given
+        return _error(self._run(choice, count), self._truth[:count], _MARGIN)
 
-    def _run(self, choice: Array) -> list[list[Array]]:
-        return [self._model.run([*sample, choice])[: self._outputs] for sample in self._samples]
+    def _run(self, choice: Array, count: int) -> list[list[Array]]:
+        return [self._model.run([*sample, choice])[: self._outputs] for sample in self._samples[:count]]
+
+
+def _variations(samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
+    """More samples, with noise on their large float tensors.
+
+    Much of the error of a model that makes decisions comes from the rare input that lies close to one.
+    """
+    rng = np.random.default_rng(0)
+
+    def is_varied(x: Array) -> bool:
+        return is_float(x.dtype) and x.size >= _LEAST_VARIED_ELEMENTS
+
+    def varied(x: Array) -> Array:
+        return (x * rng.normal(1, _VARIATION, x.shape)).astype(x.dtype) if is_varied(x) else x
+
+    sources = itertools.cycle(sample for sample in samples if any(map(is_varied, sample)))
+    return [
+        list(map(varied, sample))
+        for sample in itertools.islice(sources, max(_LEAST_SAMPLES - len(samples), 0))
+    ]
 
 
 def _read(source: FileSource | BytesSource, feeds: Sequence[Mapping[str, Any]]) -> Graph:
