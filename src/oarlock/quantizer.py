@@ -142,7 +142,8 @@ class _Trials:
         switched.is_secret = source.is_secret
         self._model = Model(Variants(switched, Options(threads, recipe, passes=())))
         names = graph.input_names[: len(graph.inputs) - len(graph.state)]
-        self._samples = [[*map(as_tensors(graph.signature, x).get, names), *graph.state] for x in feeds]
+        tensors = (as_tensors(graph.signature, sample) for sample in feeds)
+        self._samples = [[*(each[name] for name in names), *graph.state] for each in tensors]
         self._outputs = len(self._model.outputs) - len(graph.state)
         self._given = len(feeds)
         self._samples += _variations(self._samples)
