@@ -271,7 +271,10 @@ def _load(config: Config) -> Model:
         and not locate(local_path(path)).parameters
     ):
         options["parameters"] = None  # Paddle writes no such file for a program that has none
-    return load(**options)
+    model = load(**options)
+    if source := source_of(model):
+        source.keep()  # any input may call for a variant with other sizes
+    return model
 
 
 class Result(np.ndarray[Any, Any]):

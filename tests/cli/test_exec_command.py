@@ -66,6 +66,15 @@ def test_a_program_runs_on_oarlock(way, tmp_path):
     assert line.startswith("Oarlock runs the models of")
 
 
+def test_a_programs_own_use_in_wins(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import oarlock\noarlock.use_in('onnxruntime', threads=2)\n"
+        "print(oarlock.onnxruntime.session.OVERRIDES)"
+    )
+    command = [sys.executable, "-m", "oarlock", "exec", "--threads", "1", tmp_path / "job.py"]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "{'threads': 2}\n"
+
+
 MISTAKES = {  # the words after `exec`, the exit status, and part of the message
     "no program": ("", 2, "Missing argument"),
     "no such script": ("absent.py", 1, "neither a script nor a command"),

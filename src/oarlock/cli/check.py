@@ -28,7 +28,7 @@ DIFFERENT = 3  # the exit status
 _CONCLUSIONS = {
     Verdict.AGREES: "Agrees to within {:.0e}.",
     Verdict.INCONCLUSIVE: "Inconclusive: no fault was found, but this input cannot show agreement to {:.0e}. "
-    "Try a real one.",
+    "Try another.",
     Verdict.DIFFERS: "DIFFERS by more than {:.0e}.",
 }
 

@@ -46,7 +46,10 @@ def use_in(package: str, **options: Any) -> None:
 
 
 def plug_in(package: str, options: dict[str, Any]) -> None:
-    import_module(f"{__name__}.{HOSTS[package].plug}").plug_in(options)
+    name = HOSTS[package].plug
+    with suppress(ImportError):  # first, because under `oarlock exec` importing it plugs in too
+        import_module(name)
+    import_module(f"{__name__}.{name}").plug_in(options)
 
 
 def announce(packages: Iterable[str]) -> None:

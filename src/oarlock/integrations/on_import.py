@@ -46,7 +46,7 @@ class _AfterImport:
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = [x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)), None)
         if spec and spec.loader:
             run = spec.loader.exec_module

@@ -20,6 +20,7 @@ from oarlock.onnxruntime import errors, session
 from oarlock.onnxruntime.values import TENSOR_TYPES
 
 _ERRORS = "onnxruntime.capi.onnxruntime_pybind11_state"
+_SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 
 
 def plug_in(options: dict[str, Any]) -> None:
@@ -40,9 +41,9 @@ def plug_in(options: dict[str, Any]) -> None:
     for title, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and not title.startswith("onnxruntime.capi"):
             _replace(module, replacements)
-    _replace(
-        sys.modules[_ERRORS], {name: replacements[name] for name in errors.__all__ if name in replacements}
-    )
+    # Sessions that exist already need the rest of these two modules as it is.
+    _replace(sys.modules[_ERRORS], {name: x for name, x in replacements.items() if name in errors.__all__})
+    _replace(import_module(_SESSIONS), {"InferenceSession": replacements["InferenceSession"]})
 
 
 def _replace(module: ModuleType, replacements: dict[str, tuple[Any, Any]]) -> None:
@@ -57,9 +58,7 @@ def _make_modules() -> None:
         "onnxruntime": {name: getattr(ours, name) for name in (*ours.__all__, "__version__")},
         "onnxruntime.capi": {},
         _ERRORS: {name: getattr(errors, name) for name in errors.__all__},
-        "onnxruntime.capi.onnxruntime_inference_collection": {
-            kind.__name__: kind for kind in (ours.InferenceSession, ours.IOBinding, ours.OrtValue)
-        },
+        _SESSIONS: {kind.__name__: kind for kind in (ours.InferenceSession, ours.IOBinding, ours.OrtValue)},
         "onnxruntime.transformers": {},
         "onnxruntime.transformers.io_binding_helper": {"TypeHelper": TypeHelper},
     }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from oarlock.onnxruntime.binding import IOBinding
+from oarlock.onnxruntime.description import ModelMetadata, NodeArg
 from oarlock.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
@@ -12,7 +13,6 @@ from oarlock.onnxruntime.options import (
 )
 from oarlock.onnxruntime.providers import get_all_providers, get_available_providers, get_device
 from oarlock.onnxruntime.session import InferenceSession
-from oarlock.onnxruntime.signature import ModelMetadata, NodeArg
 from oarlock.onnxruntime.values import OrtValue
 
 __all__ = [

@@ -19,9 +19,9 @@ from oarlock.frontends.in_memory import Bytes
 from oarlock.machine.limits import usable_cores
 from oarlock.onnxruntime import errors
 from oarlock.onnxruntime.binding import IOBinding
+from oarlock.onnxruntime.description import Description, ModelMetadata, NodeArg
 from oarlock.onnxruntime.options import RunOptions, SessionOptions, adopted
 from oarlock.onnxruntime.providers import CUDA, ProviderOptions, Providers, chosen
-from oarlock.onnxruntime.signature import ModelMetadata, NodeArg, Signature
 from oarlock.onnxruntime.values import OrtValue, unwrapped
 
 #: The keywords for `load` that `use_in` was given. They win over a session's own options.
@@ -70,7 +70,7 @@ class InferenceSession:
             assert source
             if source.files.format != "onnx":
                 raise errors.InvalidProtobuf("this is a Paddle model", hint="use oarlock.load")
-            self._signature = Signature(source, model, options._lengths)
+            self._description = Description(source, model, options._lengths)
         except OarlockError as error:
             raise errors.renamed(error) from None
         self.oarlock_model, self._provider_options = model, providers
@@ -160,16 +160,16 @@ class InferenceSession:
         iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._signature.inputs
+        return self._description.inputs
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._signature.outputs
+        return self._description.outputs
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._signature.initializers
+        return self._description.initializers
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._signature.metadata
+        return self._description.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options

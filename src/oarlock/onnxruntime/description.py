@@ -36,7 +36,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-class Signature:
+class Description:
     """`lengths` gives numbers to put in place of some names of axes."""
 
     def __init__(self, source: FileSource | BytesSource, model: Model, lengths: Mapping[str, int]) -> None:
@@ -76,7 +76,7 @@ def _declared(source: FileSource | BytesSource) -> Any:
     if source.is_secret:
         return json.loads(read())
     return json.loads(
-        disk_cache.cached(disk_cache.key("signature", source.digest, disk_cache.source_fingerprint()), read)
+        disk_cache.cached(disk_cache.key("description", source.digest, disk_cache.source_fingerprint()), read)
     )
 
 
