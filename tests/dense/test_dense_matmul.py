@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
+import oarlock
 from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
-from oarlock.ir import F32
+from oarlock.ir import BF16, F32, Graph, Symbol
 from tests.dense.harness import check, small_integers
 
 PRODUCTS = {  # the shapes of a and b
@@ -49,3 +51,18 @@ def test_a_single_row_takes_one_tile_as_wide_as_the_registers(isa, missing, rng)
     width = (isa.registers - 2) * isa.lanes(F32)
     a, b = small_integers(rng, (1, 33)), small_integers(rng, (33, width - missing))
     check(lambda x: ops.relu(x @ b), [a], isa=isa, algorithm=f"tile 1x{width}")
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "one weight in float32"])
+def test_a_decoder_keeps_weights_in_16_bits_if_that_changes_none(stored, isa, rng):
+    w = rng.standard_normal((260, 300)).astype(BF16 if stored == "bfloat16" else "float16").astype("float32")
+    w[259, 7] = 1 + 2**-20 if stored.startswith("one") else 2**-20  # a float16 subnormal
+    x, past = (ops.parameter(name, "float32", [Symbol(name), 260]) for name in ("x", "past"))
+    gains = rng.uniform(1, 2, 260).astype("float32")  # folded in, they would fill every bit
+    model = oarlock.compile(Graph([x, past], [x * gains @ ops.constant(w), ops.concat([past, x])]), isa=isa)
+    for rows in 1, 21:
+        arrays = [rng.standard_normal((rows, 260), np.float32), np.zeros((0, 260), np.float32)]
+        np.testing.assert_allclose(model(*arrays)[0], arrays[0] * gains @ w.astype(float), atol=1e-4)
+    is_narrow = any("16-bit weights" in timing.work.algorithm for timing in model.profile(arrays, runs=1))
+    assert is_narrow == (stored == "bfloat16" or (stored == "float16" and isa.has_f16c))

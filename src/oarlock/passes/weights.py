@@ -3,6 +3,7 @@
 from oarlock import ops
 from oarlock.ir import Constant, Value, sizes
 from oarlock.ops import Conv, Convolution, MatMul, Pad, Reshape
+from oarlock.passes.decoders import has_cache, likely_half
 from oarlock.passes.patterns import Const, P, Scalar
 from oarlock.passes.rounding import wild_factor
 from oarlock.passes.rules import Context, Decline, Outcome, rule
@@ -30,6 +31,12 @@ def _like_filter(c: Value, w: Value, groups: int) -> Value:
         return _vector(c)
     by_group = ops.transpose(ops.reshape(c, [groups, -1]), [1, 0])
     return by_group if groups == 1 else ops.repeat(by_group, [1, sizes.as_int(w.shape[-1] // groups)])
+
+
+def _widens(w: Const, context: Context) -> Decline | None:
+    if context.analysis(has_cache) and likely_half(w) is not None:
+        return Decline("a decoder's weights would no longer fit in 16 bits")
+    return None
 
 
 def absorbs_factor(x: Value) -> bool:
@@ -81,15 +88,19 @@ def fold_pad_into_conv(conv: Conv, pad: Pad, x: Value, fill: Scalar, w: Value, b
 
 
 @rule(MATMUL * P.s, exact=False)
-def fold_factor_after_matmul(matmul: MatMul, x: Value, w: Const, y: Value, s: Const) -> Outcome:
+def fold_factor_after_matmul(
+    matmul: MatMul, x: Value, w: Const, y: Value, s: Const, context: Context
+) -> Outcome:
     """(x @ w) * s = x @ (w * s), for one s per column."""
-    return _off_channels(s, y) or wild_factor(s) or matmul(x, w * _vector(s))
+    return _off_channels(s, y) or wild_factor(s) or _widens(w, context) or matmul(x, w * _vector(s))
 
 
 @rule(P.matmul(P.x * P.s, P.w), exact=False)
-def fold_factor_before_matmul(matmul: MatMul, x: Value, s: Const, w: Const) -> Outcome:
+def fold_factor_before_matmul(matmul: MatMul, x: Value, s: Const, w: Const, context: Context) -> Outcome:
     """(x * s) @ w = x @ (s * w), for one s per row of w."""
-    return _off_channels(s, x) or wild_factor(s) or matmul(x, w * ops.reshape(s, [-1, 1]))
+    return (
+        _off_channels(s, x) or wild_factor(s) or _widens(w, context) or matmul(x, w * ops.reshape(s, [-1, 1]))
+    )
 
 
 @rule(P.matmul(SHIFTED, P.w) + P.b, exact=False)

@@ -17,7 +17,7 @@ from oarlock.backends.cpu.gemm.operands import Conversions
 from oarlock.backends.cpu.gemm.paired_tile import DEEPEST, PairedTile
 from oarlock.backends.cpu.gemm.rounded_rows import RoundingTile
 from oarlock.backends.cpu.gemm.tile import BlockedTile, Tile
-from oarlock.backends.cpu.gemm.weights import may_pair, may_round, precomputed
+from oarlock.backends.cpu.gemm.weights import best_tile, may_pair, may_round, precomputed
 from oarlock.backends.cpu.integer_layers import integer_layer
 from oarlock.backends.cpu.isa import Isa
 from oarlock.backends.cpu.narrow_layers import Columns, matmul_by_blocks, rounding_tile
@@ -27,7 +27,9 @@ from oarlock.backends.cpu.winograd.patches import Patches
 from oarlock.backends.geometry import Geometry, without_dilated_strides
 from oarlock.ir import BF16, F32, Constant, Graph, Node, Op, Size, TensorType, Value, compute_dtype, is_float
 from oarlock.machine import costs
+from oarlock.machine.core import CACHE_LINE_BYTES
 from oarlock.passes.codes import QuantizedWeights
+from oarlock.passes.decoders import has_cache, in_halves
 from oarlock.passes.patterns import array_of
 from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_layers
 
@@ -48,6 +50,7 @@ Precisions: TypeAlias = Callable[[str], str]
 def choose_kernels(graph: Graph, isa: Isa, precision: Precisions) -> Graph:
     """Replaces every contraction by the anchor op of a dense kernel."""
     conversions, rounding, early = Conversions(), Rounding(graph), early_layers(graph)
+    is_step = has_cache(graph)
     regroupable = {node for node in graph.nodes if rounding.tolerance(node.outputs[0]) != Tolerance.EXACT}
 
     def visit(old: Node, node: Node) -> Sequence[Value] | None:
@@ -59,7 +62,7 @@ def choose_kernels(graph: Graph, isa: Isa, precision: Precisions) -> Graph:
         allowed = "bf16" if dtype == BF16 else precision(old.where) if dtype == F32 else "fp32"
         allowed = "fp32" if allowed == "bf16" and not isa.has_bf16_dot else allowed
         is_early = old in early and allowed == "fp32"
-        chooser = _Chooser(isa, allowed, old in regroupable and not is_early, is_early, conversions)
+        chooser = _Chooser(isa, allowed, old in regroupable and not is_early, is_early, is_step, conversions)
         operands = (ops.cast(x, compute_dtype(dtype)) for x in node.inputs)
         return [ops.cast(chooser.choose(node.op, *operands), dtype)]
 
@@ -116,6 +119,7 @@ class _Chooser:
     precision: str  # the least to which operands may be rounded, where that is quicker
     may_regroup: bool  # as Winograd's algorithm and pairs do
     sums_in_blocks: bool
+    is_step: bool  # of a decoder, which mostly has one row
     conversions: Conversions
 
     def choose(self, op: Op, *given: Value) -> Value:
@@ -144,6 +148,14 @@ class _Chooser:
         return self._matmul(op, result, a, b)
 
     def _matmul(self, op: Op, result: TensorType, a: Value, b: Value) -> Value:
+        halves = in_halves(b) if self.is_step and self.precision == "fp32" else None
+        if halves and (self.isa.has_f16c or halves.dtype == BF16):
+            dot, sides = (
+                Dot.of_floats(F32).on_halves(halves.dtype),
+                (PackedMatMul.rows_of(result, b), *b.shape),
+            )
+            tile = best_tile(self.isa, dot, *sides, run=1, most_bytes=CACHE_LINE_BYTES)  # one prefetch a step
+            return PackedMatMul.apply(tile, result, a, halves)
         x, w = self._factors(b.shape[-2], a, b)
         tile = PackedMatMul.tile_for(self.isa, Dot.of_floats(w.dtype), result, w, self._may_pair(w))
         shape = PackedMatMul.rows_of(result, b), *b.shape[-2:]

@@ -18,8 +18,10 @@ class Dot:
     b: DType
     total: DType
     terms: int
-    #: Those of a weight in memory. If they are fewer than `b` has, it is an integer to widen in registers.
+    #: Those of a weight in memory. If they are fewer than `b` has, it is widened in registers.
     weight_bits: int
+    #: Its type, if that is a float of 16 bits. Otherwise a narrow weight is an integer.
+    half: DType | None = None
 
     @classmethod
     def of_floats(cls, dtype: DType) -> Dot:
@@ -40,6 +42,9 @@ class Dot:
 
     def on_weights_of(self, bits: int) -> Dot:
         return replace(self, weight_bits=bits)
+
+    def on_halves(self, dtype: DType) -> Dot:
+        return replace(self, weight_bits=16, half=dtype)
 
     @property
     def widens(self) -> bool:

@@ -187,7 +187,7 @@ class Tile:
             whole = SIGNED[dot.b.itemsize] if dot.b.itemsize > 1 else u8
             pairs = [cast(at.load(j * count, count), whole) for j in range(self.vectors // 2)]
             return [cast(half, dot.b) for pair in pairs for half in (pair & 15, pair >> 4)]
-        at = at.view(i8 if dot.widens else dot.b)
+        at = at.view(dot.half if dot.half is not None else i8 if dot.widens else dot.b)
         return [cast(at.load(j * count, count), dot.b) for j in range(self.vectors)]
 
     def step(self, sums: Sums, a: Sequence[Ptr], step: Index, weights: Sequence[Val]) -> None:
