@@ -7,7 +7,7 @@ ranks that the file leaves open.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -82,9 +82,7 @@ class Variants:
         self._valued: dict[str, str] = {}
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)
         self._refusals: Bounded[Any, tuple[str, str, str]] = Bounded(_MOST_REFUSALS)
-        self._overriding: Bounded[tuple[str, ...], Variants] = Bounded(_MOST_VARIANTS)
-        self._opening: Bounded[tuple[Axis, ...], Variants] = Bounded(_MOST_VARIANTS)
-        self._keeping: Bounded[Any, Variants] = Bounded(_MOST_VARIANTS)
+        self._relatives: Bounded[Any, Variants] = Bounded(_MOST_VARIANTS)
         self.general: Variant | None = None
         try:
             compiled = pipeline.build(source, options, self._fixed, self._overridden, progress)
@@ -132,39 +130,41 @@ class Variants:
 
     def overriding(self, names: tuple[str, ...]) -> Variants:
         def make() -> Variants:
-            if variants := self._overriding.get(names):  # another thread has just finished them
-                return variants
             axes = {port.name: (None,) * len(port.shape) for port in self.overridable if port.name in names}
             variants = Variants(self.source, self._options, None, axes)
             _log.warning("%s: the constants %s are overridden", _WAITED, ", ".join(names))
-            return self._overriding.remember(names, variants)
+            return variants
 
-        return self._overriding.get(names) or once((self, "overriding", names), make)
+        return self._relative(("overriding", names), make)
 
     def opening(self, axes: tuple[Axis, ...]) -> Variants:
         """Those of a Paddle model in which these axes are free, whatever its file declares."""
 
         def make() -> Variants:
-            if variants := self._opening.get(axes):  # another thread has just finished them
-                return variants
             lengths = {
                 x.name: tuple(OPEN if (x.name, axis) in axes else None for axis in range(len(x.shape)))
                 for x in self.inputs
             }
             variants = Variants(self.source, self._options, None, lengths)
             _log.warning("%s: the file fixes the axes %s at other lengths", _WAITED, list(axes))
-            return self._opening.remember(axes, variants)
+            return variants
 
-        return self._opening.get(axes) or once((self, "opening", axes), make)
+        return self._relative(("opening", axes), make)
 
     def keeping(self, kept: tuple[tuple[str, str], ...], switch: str | None) -> Variants:
         def make() -> Variants:
             options, fixed = replace(self._options, kept=kept), {switch: np.array([True])} if switch else {}
-            return self._keeping.get(kept) or self._keeping.remember(
-                kept, Variants(self.source, options, None, self._overridden, fixed)
-            )
+            return Variants(self.source, options, None, self._overridden, fixed)
 
-        return self._keeping.get(kept) or once((self, "keeping", kept), make)
+        return self._relative(("keeping", kept), make)
+
+    def _relative(self, key: Any, make: Callable[[], Variants]) -> Variants:
+        """The variants of the same source with other inputs, which are made once."""
+
+        def remembered() -> Variants:  # another thread may have just finished them
+            return self._relatives.get(key) or self._relatives.remember(key, make())
+
+        return self._relatives.get(key) or once((self, key), remembered)
 
     def _prepare(self, compiled: Compiled) -> Variant:
         def prepare(compiled: Compiled) -> Variant:
