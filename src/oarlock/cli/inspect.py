@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import takewhile
 from typing import Annotated, Any
 
 import typer
@@ -74,7 +75,9 @@ def _code(graph: Graph, stage: str, chosen: int | None, options: Options) -> str
     if stage == "read":
         return str(graph)
     if stage in passes.STAGES:
-        return next(str(after) for name, after in passes.stages(graph) if name == stage)
+        later = STAGES[STAGES.index(stage) + 1 :]  # a stage that has nothing to do is skipped
+        done = takewhile(lambda pair: pair[0] not in later, passes.stages(graph))
+        return str([graph, *dict(done).values()][-1])
     steps = list(enumerate(pipeline.lower(passes.optimize(passes.widen_float16(graph)), options).all_steps()))
     if chosen is not None:
         if chosen >= len(steps):

@@ -37,7 +37,7 @@ def read_literal(word: str, port: Port) -> Array:
     if free := [axis for axis, n in enumerate(port.shape) if not isinstance(n, int)]:
         shape[free[-1]] = len(numbers) // max(math.prod(shape), 1)
     if len(numbers) != math.prod(shape):
-        hint = f"if they are a shape, write {word.replace(',', 'x')}" * (len(numbers) == len(shape))
+        hint = f"if they are a shape, write {word.replace(',', 'x')}" if len(numbers) == len(shape) else ""
         raise InputError(f"{len(numbers)} numbers do not fill the input {port}", hint)
     return _typed(numbers.reshape(shape), port)
 

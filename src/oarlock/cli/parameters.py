@@ -77,10 +77,9 @@ def sample_inputs(
     feeds |= {name: made_up(shapes[name], port.dtype) for name, port in missing.items()}
     for shape in dict.fromkeys(shapes.values()):
         first, *others = (name for name in shapes if shapes[name] == shape)
-        likewise = ", ".join(map(repr, others)) if len(others) <= _MOST_NAMES else f"{len(others)} more"
-        complain(
-            f"Input {first!r} is made up, with shape {list(shape)}." + f" Likewise {likewise}." * bool(others)
-        )
+        listed = ", ".join(map(repr, others)) if len(others) <= _MOST_NAMES else f"{len(others)} more"
+        likewise = f" Likewise {listed}." if others else ""
+        complain(f"Input {first!r} is made up, with shape {list(shape)}.{likewise}")
     return as_declared(model, {port.name: feeds[port.name] for port in model.inputs} | feeds)
 
 

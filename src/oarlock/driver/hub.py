@@ -39,12 +39,8 @@ class _Repository:
             import huggingface_hub
         except ImportError:
             raise ModelFileError("hf:// needs huggingface_hub", hint="pip install 'oarlock[hub]'") from None
-        self._client, self._name, self._repository, self._revision = (
-            huggingface_hub,
-            name,
-            repository,
-            revision,
-        )
+        self._client, self._name = huggingface_hub, name
+        self._repository, self._revision = repository, revision
 
     def fetch(self, wanted: Sequence[str], unwanted: Sequence[str] = ()) -> Path:
         """The folder of the whole snapshot."""
@@ -67,9 +63,8 @@ class _Repository:
         for folder in folders:
             if not any(files.holds_model(root / other) for other in folders):
                 self._require_one_export(folder)
-                root = self.fetch(
-                    [f"{_escaped(folder) / '*'}{_in_any_case('.onnx')}"], [str(_escaped(folder) / "*/*")]
-                )
+                anything = _escaped(folder) / "*"
+                root = self.fetch([f"{anything}{_in_any_case('.onnx')}"], [str(anything / "*")])
         return root
 
     def _require_one_export(self, folder: PurePosixPath) -> None:
