@@ -11,7 +11,7 @@ from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, w
 from oarlock.program import ALIGNMENT_BYTES
 from oarlock.program.records import Block, Frame, Status
 
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
 
 
@@ -33,17 +33,17 @@ def _allocate(block: Ptr, size_bytes: Val, is_hot: Val) -> None:
         with when(lang.call("posix_memalign", i32, block + Block.ADDRESS, ALIGNMENT_BYTES, size_bytes) == 0):
             block[Block.CAPACITY] = size_bytes
         lang.ret()
-    fills_pages = (is_hot != 0) & (size_bytes >= _HUGE_PAGE_BYTES // 8)
-    capacity = rounded_up(size_bytes, lang.where(fills_pages, _HUGE_PAGE_BYTES, mmap.PAGESIZE))
+    fills_pages = (is_hot != 0) & (size_bytes >= HUGE_PAGE_BYTES // 8)
+    capacity = rounded_up(size_bytes, lang.where(fills_pages, HUGE_PAGE_BYTES, mmap.PAGESIZE))
     access, kind = (
         lang.const(n, i32) for n in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
     )
-    mapped = lang.call("mmap", i64, 0, capacity + _HUGE_PAGE_BYTES, access, kind, lang.const(-1, i32), 0)
+    mapped = lang.call("mmap", i64, 0, capacity + HUGE_PAGE_BYTES, access, kind, lang.const(-1, i32), 0)
     with when(mapped != -1):
-        start = rounded_up(mapped, _HUGE_PAGE_BYTES)
+        start = rounded_up(mapped, HUGE_PAGE_BYTES)
         with when(start > mapped):
             lang.call("munmap", i32, mapped, start - mapped)
-        lang.call("munmap", i32, start + capacity, mapped + _HUGE_PAGE_BYTES - start)
+        lang.call("munmap", i32, start + capacity, mapped + HUGE_PAGE_BYTES - start)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             lang.call("madvise", i32, start, capacity, lang.const(mmap.MADV_HUGEPAGE, i32))
         block[Block.ADDRESS], block[Block.CAPACITY] = start, capacity

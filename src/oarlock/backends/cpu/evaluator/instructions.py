@@ -18,6 +18,7 @@ _LARGEST = 2**63 - 1
 _HUGE_BYTES = 1 << 56  # more than any machine has, and safe to add up
 _PAGE_BYTES = 4096  # prefetchers stop at a page's end, so one thread's scratch disturbs no other's
 _TRIP_CYCLES = 200
+_LEAST_TOUCHED_BYTES = 32 << 20  # in a virtual machine, each fresh megabyte may take a millisecond
 
 
 def define(module: lang.Module) -> None:
@@ -179,9 +180,22 @@ class _Instruction:
 
     def run(self) -> None:
         segment = self.record(0)
-        blocks.reserve(self.frame, self.frame + segment[Segment.ARENA], segment[Segment.ARENA_BYTES])
+        arena, size_bytes = self.frame + segment[Segment.ARENA], segment[Segment.ARENA_BYTES]
+        is_new = size_bytes > arena[Block.CAPACITY]
+        blocks.reserve(self.frame, arena, size_bytes)
+        with when(is_new & (size_bytes >= _LEAST_TOUCHED_BYTES)):
+            self._touch(arena[Block.ADDRESS], size_bytes)
         with when(self.frame[Frame.STATUS] == 0):
             lang.call("run_segment", None, self.frame, segment, self.role)
+
+    def _touch(self, address: Val, size_bytes: Val) -> None:
+        """Asks for a large arena's huge pages one by one.
+
+        Else one task that writes all over it, as a transposition's does, holds up Ctrl-C for them all.
+        """
+        with loop(0, size_bytes, blocks.HUGE_PAGE_BYTES) as at, when(read(self.frame, Frame.STATUS) == 0):
+            lang.pointer_at(address + at, lang.u8)[0] = 0
+            scheduler.spend(self.frame, self.role, blocks.HUGE_PAGE_BYTES)
 
     def reserve(self) -> None:
         blocks.reserve(self.frame, self.record(0), self[1], self[2])
