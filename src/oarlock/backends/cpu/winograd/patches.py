@@ -22,9 +22,10 @@ from oarlock.backends.loopnest.stores import site_store, writer
 from oarlock.ir import BOOL, F32, I64, Array, Constant, Shape, Size, Symbol, Value, sizes
 from oarlock.ir.caching import cached_property
 from oarlock.lang import Index, Ptr, Val, loop, register, select_pointer, when
+from oarlock.machine.parallel import in_parallel
 from oarlock.program import Buffer
 
-_PIECE = 512  # columns
+_PIECE, _RUN = 512, 64  # columns of the filters, and the pieces that a thread takes at once
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,12 @@ def _product(matrix: Array, b: Array) -> Array:
     pieces, out = (
         x.reshape(*x.shape[:2], -1, math.gcd(b.shape[-1], _PIECE)).swapaxes(1, 2) for x in (b, result)
     )
-    with np.errstate(all="ignore"):
-        np.matmul(matrix, pieces, out=out)
+
+    def multiply(first: int) -> None:
+        with np.errstate(all="ignore"):
+            np.matmul(matrix, pieces[:, first : first + _RUN], out=out[:, first : first + _RUN])
+
+    in_parallel(multiply, range(0, pieces.shape[1], _RUN))
     return result
 
 
