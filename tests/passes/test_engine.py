@@ -170,3 +170,16 @@ def test_work_grows_with_the_graph_and_no_faster():
         return len(seen)
 
     assert visits(60) <= 4.1 * visits(15)
+
+
+@pytest.mark.parametrize(("asks", "tries"), [(False, 1), (True, 2)])
+def test_a_later_sweep_tries_a_silent_rule_again_only_if_it_asked_about_the_graph(asks, tries):
+    tried = []
+
+    @rule(P.sin(P.x))
+    def say_nothing(x: Value, context):
+        tried.append(asks and context.readers(x))
+
+    x = vector()
+    passes.rewrite(Graph([x], [ops.exp(ops.sin(x)) * 2]), [say_nothing, scale_inside_exp])
+    assert len(tried) == tries
