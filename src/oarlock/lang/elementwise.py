@@ -137,5 +137,6 @@ FUNCTIONS: dict[str, Callable[..., Val]] = {
     **{name: _on_common_type(function) for name, function in _ARITHMETIC.items()},
     "where": where,  # it moves bits, so it keeps 16-bit floats as they are
     "quantize": integers.quantize,
+    "whole_steps": integers.whole_steps,
     "dequantize": integers.dequantize,
 }

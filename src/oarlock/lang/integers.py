@@ -7,13 +7,13 @@ import operator
 
 import numpy as np
 
-from oarlock.lang.arithmetic import where
+from oarlock.lang.arithmetic import maximum, where
 from oarlock.lang.calls import intrinsic
 from oarlock.lang.casts import bitcast, cast
 from oarlock.lang.emitter import target
 from oarlock.lang.memory import table
-from oarlock.lang.types import f32, i8, i16, i32, u8
-from oarlock.lang.values import Val
+from oarlock.lang.types import DType, f32, i8, i16, i32, u8
+from oarlock.lang.values import Val, const, overloaded
 from oarlock.lang.vectors import concat, shuffle, take_lanes, vector
 
 SHIFTER = 1.5 * 2**23  # adding it rounds a float32, and leaves the integer in the low bits
@@ -21,12 +21,54 @@ SHIFTER = 1.5 * 2**23  # adding it rounds a float32, and leaves the integer in t
 
 def quantize(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
     """rint(x / scale) + zero_point, held to [low, high], in the zero point's dtype. NaN becomes `low`."""
-    x, zero = x if scale.constant == 1 else x / scale, cast(zero_point, i32)
-    least, most = (cast(cast(end, i32) - zero, f32) for end in (low, high))
-    x = where(x > least, x, least)
-    x = where(x < most, x, most)
+    zero, lanes = cast(zero_point, i32), _register_bytes() // 4
+    if target().arch == "x86" and x.lanes in (2 * lanes, 4 * lanes) and low.dtype.itemsize == zero.lanes == 1:
+        return _packed(x if scale.constant == 1 else x / scale, zero, low, high)
     even = (zero.constant or 0) & -2  # which a tie does not notice
-    return cast(bitcast(x + (SHIFTER + even), i32) + (zero - even), zero_point.dtype)
+    shifted = _clipped(x, scale, zero, low, high) + (SHIFTER + even)
+    return cast(bitcast(shifted, i32) + (zero - even), zero_point.dtype)
+
+
+def whole_steps(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
+    """`quantize` less the zero point, as a float."""
+    return _clipped(x, scale, cast(zero_point, i32), low, high) + SHIFTER - SHIFTER
+
+
+def _clipped(x: Val, scale: Val, zero: Val, low: Val, high: Val) -> Val:
+    least, most = (cast(cast(end, i32) - zero, f32) for end in (low, high))
+    x = x if scale.constant == 1 else x / scale
+    x = where(x > least, x, least)
+    return where(x < most, x, most)
+
+
+def _packed(x: Val, zero: Val, low: Val, high: Val) -> Val:
+    """Two or four registers, by x86's saturating packs. They interleave, so a shuffle ends it."""
+    lanes, most = _register_bytes() // 4, cast(cast(high, i32) - zero, f32)
+    x = where(x > most, most, x)  # NaN stays, and converts to the least integer
+    parts = [take_lanes(x, first, lanes) for first in range(0, x.lanes, lanes)]
+    if lanes == 16:
+        rounding = const(0, i32, lanes), "i16 -1", const(4, i32)  # in the current mode
+        whole = [intrinsic("llvm.x86.avx512.mask.cvtps2dq.512", (i32, lanes), p, *rounding) for p in parts]
+    else:
+        name = "avx.cvt.ps2dq.256" if lanes == 8 else "sse2.cvtps2dq"
+        whole = [intrinsic(f"llvm.x86.{name}", (i32, lanes), p) for p in parts]
+
+    def pack(name: str, dtype: DType, a: Val, b: Val) -> Val:
+        full = {4: f"sse2.{name}.128", 8: f"avx2.{name}", 16: f"avx512.{name}.512"}[lanes]
+        return intrinsic(f"llvm.x86.{full}", (dtype, 2 * a.lanes), a, b)
+
+    words = [pack("packssdw", i16, a, b) for a, b in zip(whole[::2], whole[1::2])]
+    if zero.constant != 0:
+        words = [overloaded("sadd.sat", w, w.like(cast(zero, i16))) for w in words]
+    fours = bitcast(pack("packuswb" if low.dtype == u8 else "packsswb", low.dtype, words[0], words[-1]), i32)
+    ordered = shuffle(fours, None, [i % (lanes // 4) * 4 + i // (lanes // 4) for i in range(lanes)])
+    codes = take_lanes(bitcast(ordered, low.dtype), 0, x.lanes)
+    return codes if low.constant == np.iinfo(low.dtype).min else maximum(codes, low)
+
+
+def _register_bytes() -> int:
+    isa = target()
+    return 16 if isa.arch != "x86" else 64 if isa.has_masks else 32 if isa.has_fma else 16
 
 
 def dequantize(codes: Val, scale: Val, zero_point: Val) -> Val:
@@ -38,7 +80,7 @@ def map_bytes(entries: bytes, x: Val) -> Val:
     x, isa = cast(x, u8), target()
     if x.lanes == 1 or isa.arch == "ptx":
         return table(np.frombuffer(entries, u8)).gather(x)
-    most = 16 if isa.arch == "arm" else 64 if isa.has_masks else 32 if isa.has_fma else 16
+    most = _register_bytes()
     width = most if isa.has_byte_permutes else min(most, max(16, 1 << (x.lanes - 1).bit_length()))
     look_up = _by_arm_tables if isa.arch == "arm" else _by_permutes if isa.has_byte_permutes else _by_shuffles
     starts = range(0, x.lanes, width)

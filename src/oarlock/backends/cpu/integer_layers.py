@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from oarlock import ops
 from oarlock.backends.cpu.conv import rewrites
 from oarlock.backends.cpu.conv.depthwise import DepthwiseConv
+from oarlock.backends.cpu.conv.depthwise_bytes import ByteDepthwiseConv
 from oarlock.backends.cpu.conv.direct import DirectConv
 from oarlock.backends.cpu.gemm.dots import Dot
 from oarlock.backends.cpu.gemm.matmul import PackedMatMul
@@ -27,10 +28,9 @@ def integer_layer(isa: Isa, conversions: Conversions, op: ops.IntegerLayer, *ope
     is_rare = isinstance(layer, ops.ConvTranspose) and (zero is None or has_dilated_strides(layer, w))
     if is_rare or 0 in (x.type.count, w.type.count):
         return op.lower(x, x_zero, w, w_zero)
-    if isinstance(layer, ops.Convolution) and w.shape[-2] == 1 < layer.groups:
-        w, excess = precomputed(ops.cast(w, i16) - ops.cast(w_zero, i16)), None
-    else:
-        w, excess = _signed(w, w_zero)
+    signed, excess = _signed(w, w_zero)
+    if excess and isinstance(layer, ops.Convolution) and w.shape[-2] == 1 < layer.groups:
+        signed, excess = precomputed(ops.cast(w, i16) - ops.cast(w_zero, i16)), None
 
     def product(w: Value) -> Value:
         if isinstance(layer, ops.MatMul):
@@ -50,13 +50,13 @@ def integer_layer(isa: Isa, conversions: Conversions, op: ops.IntegerLayer, *ope
         return y - ops.cast(x_zero, I32) * precomputed(summed) if zero is None else y
 
     if excess is None:
-        return product(w)
+        return product(signed)
     groups = 1 if isinstance(layer, ops.MatMul) else layer.groups
     ones = [w.shape[-2], 1] if isinstance(layer, ops.MatMul) else [*w.shape[:-1], groups]
     row_sums = product(precomputed(ops.full(ones, 1, i8)))
     if groups > 1:
         row_sums = ops.repeat(row_sums, [*[1] * (x.rank - 1), sizes.as_int(w.shape[-1]) // groups])
-    return product(w) - row_sums * excess
+    return product(signed) - row_sums * excess
 
 
 def _signed(w: Value, zero_point: Value) -> tuple[Value, Value | None]:
@@ -91,6 +91,10 @@ class _Chooser:
             return rewritten
         g, x = rewrites.with_one_output_a_group(g, x)
         if DepthwiseConv.suits(self.isa, I32, g):
+            if isinstance(op, ops.Conv) and ByteDepthwiseConv.pays(self.isa, g, w):
+                return ByteDepthwiseConv.on_bytes(
+                    Dot.of_bytes(self.isa), g, result, x, w, bias, self.zero_point
+                )
             return DepthwiseConv.apply(g, result, x, w, bias, self.zero_point)
         dot = Dot.of_bytes(self.isa) if w.dtype == i8 else Dot.of_words(self.isa)
         x, zero_point = self._converted(x, dot)
@@ -102,8 +106,7 @@ class _Chooser:
 
     def _converted(self, x: Value, dot: Dot) -> tuple[Value, int]:
         """x as the dot takes it, and its zero point then."""
-        shift = {(u8, i8): -128, (i8, u8): 128}.get((x.dtype, dot.a), 0)
-        return self.conversions.of(x, dot.a), self.zero_point + shift
+        return self.conversions.of(x, dot.a), self.zero_point + dot.shift_of(x.dtype)
 
 
 def _result(op: Op, *operands: Value) -> TensorType:

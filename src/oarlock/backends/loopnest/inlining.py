@@ -112,9 +112,20 @@ def _apply(node: Node, operands: list[Formula]) -> Formula:
             return Apply(dtype, tuple(operands), function="where")
         case ops.MapBytes(entries):
             return Mapped(dtype, tuple(operands), function=node.op.name, entries=entries)
+        case ops.Dequantize() if _undoes(*operands):
+            steps = Apply(dtype, operands[0].operands, function="whole_steps")
+            return Apply(dtype, (steps, operands[1]), function="multiply")
         case ops.Quantize(low, high):
             operands += [Literal(dtype, number=low), Literal(dtype, number=high)]
     return Apply(compute_dtype(dtype), tuple(operands), function=node.op.name)
+
+
+def _undoes(codes: Formula, scale: Formula, zero_point: Formula) -> bool:
+    """Whether the codes are made on the spot with the same zero point, and so need never be integers."""
+    if not (isinstance(codes, Apply) and codes.function == "quantize"):
+        return False
+    own = codes.operands[2]
+    return isinstance(own, Literal) and isinstance(zero_point, Literal) and own.number == zero_point.number
 
 
 def _choose(margins: Shape, inside: Formula, outside: Formula) -> Formula:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +30,23 @@ from oarlock.backends.geometry import Geometry
 from oarlock.backends.loopnest.stores import writer
 from oarlock.ir import I32, DType, Size, TensorType, Value, ravel, sizes
 from oarlock.lang import Index, Ptr, Register, Val, fma, loop, otherwise, register, select_pointer, when
-from oarlock.program import Buffer
-
-#: Whether the pixel this many columns into a run is inside the image.
-Presence: TypeAlias = Callable[[int], Val | bool]
+from oarlock.program import Buffer, View
 
 _MOST_UNROLLED = 32  # terms of one line of the filter
 _RUN = 8  # pixels: enough independent sums to keep two FMA units busy
+
+
+class Window(NamedTuple):
+    """What a run of pixels reads."""
+
+    #: A line of the filter -> the first channel of its first pixel, and whether the line is inside the image.
+    line: Callable[[Index], tuple[Ptr, Val | bool]]
+    first_column: Index
+    width: Index
+    stride: Index
+    filters: Ptr
+    #: A phase may lack the first tap. Its weight is then a zero, which must not meet a NaN.
+    has_first: Val | bool
 
 
 class DepthwiseConv(Dense):
@@ -57,7 +68,7 @@ class DepthwiseConv(Dense):
         filters = precomputed(
             ops.cast(ops.reshape(filters, [phases, terms, g.groups * g.columns]), result.dtype)
         )
-        return cls(result, g.flops, g, zero_point)(x, filters, bias)
+        return cls(result, g.flops, g, zero_point)(x, filters, precomputed(bias))
 
     @staticmethod
     def suits(isa: Isa, dtype: DType, g: Geometry) -> bool:
@@ -103,28 +114,25 @@ class DepthwiseConv(Dense):
         for axis, (_, own), tap in zip(outer, located, line_taps):
             if axis.kernel % axis.phases:
                 bounds.append((tap - axis.first_tap(own), axis.taps))
-        pixels_at = x.address([image, *coordinates, column, channel])
-        own_phase = ravel([*(p for _, p in located), phase], g.phases)
-        terms = last.taps * g.depth
-        filter_at = w.address([own_phase, line * terms, channel])
-        reach = (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
+        pixels_at = x.address([image, *coordinates, column, 0])
+        filters_at = w.address([ravel([*(p for _, p in located), phase], g.phases), 0, 0])
 
-        def accumulate(sums: Sequence[Register[Val]], at: Bindings, is_present: Presence) -> None:
-            with loop(k.size(line.limit), is_hot=True) as t, when(is_inside(k, bounds, {**at, line: t})):
-                pixels = (k.pointer(x.buffer) + k.index(pixels_at, {**at, line: t})).pinned()
-                taps = k.pointer(w.buffer) + k.index(filter_at, {**at, line: t})
-                weights = [taps.load(i * k.size(w.strides[1]), lanes, count) for i in range(terms)]
-                has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
-                self._slide(sums, weights, pixels, k.size(x.strides[-2]), is_present, has_first, count)
+        def line_at(at: Bindings, t: Index) -> tuple[Ptr, Val | bool]:
+            here = {**at, line: t}
+            return k.pointer(x.buffer) + k.index(pixels_at, here), is_inside(k, bounds, here)
 
-        def total(at: Bindings) -> list[Val]:
-            start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), at), lanes, count)
+        def window_at(at: Bindings) -> Window:
+            has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
+            sides = k.index(column, at), k.size(last.inputs), k.size(x.strides[-2])
+            window = Window(
+                partial(line_at, at), *sides, k.pointer(w.buffer) + k.index(filters_at, at), has_first
+            )
+            return self._prepared(k, x, window)
+
+        def total(window: Window, c: Index) -> list[Val]:
+            start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), {channel: c}), lanes, count)
             sums = [register(start) for _ in range(_RUN)]
-            first, width = k.index(column, at), k.size(last.inputs)
-            with when((first >= 0) & (first + reach < width)):
-                accumulate(sums, at, lambda offset: True)
-            with otherwise():
-                accumulate(sums, at, lambda offset: is_below(first + offset, width))
+            self._accumulate(sums, window, c, count)
             return [each.get() for each in sums]
 
         def finish(at: Bindings, i: Index, vector: Val, count: int) -> None:
@@ -135,15 +143,15 @@ class DepthwiseConv(Dense):
                 write(here, vector, count)
 
         with loop(begin, end) as run, loop(last.phases) as p:
-            at = {**place, position: run * _RUN, phase: p}
+            window = window_at(at := {**place, position: run * _RUN, phase: p})
             if vectors_at_once(site) == 1:
                 with whole_vectors(channels, lanes) as c:
-                    for i, vector in enumerate(total(at := {**at, channel: c})):
-                        finish(at, i, vector, count)
+                    for i, vector in enumerate(total(window, c)):
+                        finish({**at, channel: c}, i, vector, count)
                 return
             spilled = k.pointer(Buffer(self.result.dtype, _RUN * channels + 4 * lanes, private=True))
             with whole_vectors(channels, lanes) as c:
-                for i, vector in enumerate(total({**at, channel: c})):
+                for i, vector in enumerate(total(window, c)):
                     spilled.store(i * channels + c, vector, count)
             wide = lanes * vectors_at_once(site)
             with loop(_RUN) as n:
@@ -153,33 +161,59 @@ class DepthwiseConv(Dense):
                     vector = spilled.load((n + 1) * channels - rest, max(lanes, 1 << (rest - 1).bit_length()))
                     finish({**at, channel: channels - rest}, n, vector, rest)
 
+    @property
+    def _reach(self) -> int:
+        """From the first column that a run reads to its last."""
+        last = self.geometry.axes[-1]
+        return (_RUN - 1) * last.stride + (last.taps - 1) * last.dilation
+
+    def _is_clear_of_the_sides(self, window: Window) -> Val | bool:
+        return (window.first_column >= 0) & (window.first_column + self._reach < window.width)
+
+    def _prepared(self, k: Kernel, x: View, window: Window) -> Window:
+        """What a run needs before its first vector of channels."""
+        return window
+
+    def _uses(self, sums: Sequence[Register[Val]]) -> list[tuple[int, list[tuple[Register[Val], int]]]]:
+        """Each column that a run reads, with the sums that it goes into and by which taps."""
+        last, uses = self.geometry.axes[-1], defaultdict(list)
+        for i, tap in np.ndindex(_RUN, last.taps):
+            uses[i * last.stride + tap * last.dilation].append((sums[i], tap))
+        return [(column, uses[column]) for column in sorted(uses)]
+
+    def _accumulate(self, sums: Sequence[Register[Val]], window: Window, c: Index, count: int) -> None:
+        """Adds to a run's sums for `count` channels from `c` on."""
+        with when(self._is_clear_of_the_sides(window)):
+            self._slide(sums, window, c, count, lambda column: True)
+        with otherwise():
+            self._slide(
+                sums, window, c, count, lambda column: is_below(window.first_column + column, window.width)
+            )
+
     def _slide(
         self,
         sums: Sequence[Register[Val]],
-        weights: Sequence[Val],
-        pixels: Ptr,
-        stride: Index,
-        is_present: Presence,
-        has_first: Val | bool,
+        window: Window,
+        c: Index,
         count: int,
+        is_present: Callable[[int], Val | bool],
     ) -> None:
-        """Adds one line of the filter to the sums of a run. Each pixel is loaded once.
-
-        A phase may lack the first tap. Its weight is then a zero, which must not meet a NaN.
-        """
-        last, depth, lanes = self.geometry.axes[-1], self.geometry.depth, weights[0].lanes
-        uses = defaultdict(list)
-        for i, tap in np.ndindex(_RUN, last.taps):
-            uses[i * last.stride + tap * last.dilation].append((sums[i], tap))
-        padding = lang.table(np.full(lanes, self.zero_point, pixels.dtype))
+        """Line by line, each of which loads each of its pixels once."""
+        g, lanes = self.geometry, sums[0].get().lanes
+        terms, channels = g.taps[-1] * g.depth, g.groups * g.columns
         multiply_add = lang.multiply_add_shorts if self.result.dtype == I32 else fma
-        for column in sorted(uses):
-            seen = select_pointer(is_present(column), pixels + column * stride, padding).load(0, lanes, count)
-            if self.result.dtype == I32:
-                seen = lang.cast(seen, I32) - self.zero_point
-            for member in range(depth):  # each input of a group, in the lanes of all its outputs
-                picks = [lane - lane % depth + member for lane in range(lanes)]
-                factor = lang.shuffle(seen, None, picks) if depth > 1 else seen
-                for total, tap in uses[column]:
-                    added = multiply_add(factor, weights[tap * depth + member], total.get())
-                    total.set(lang.where(tap > 0 or has_first, added, total.get()))
+        with loop(math.prod(g.taps[:-1]), is_hot=True) as t, when((line := window.line(t))[1]):
+            pixels, taps = (line[0] + c).pinned(), window.filters + (t * terms * channels + c)
+            weights = [taps.load(i * channels, lanes, count) for i in range(terms)]
+            padding = lang.table(np.full(lanes, self.zero_point, line[0].dtype))
+            for column, uses in self._uses(sums):
+                place = select_pointer(is_present(column), pixels + column * window.stride, padding)
+                seen = place.load(0, lanes, count)
+                if self.result.dtype == I32:
+                    seen = lang.cast(seen, I32) - self.zero_point
+                for member in range(g.depth):  # each input of a group, in the lanes of all its outputs
+                    picks = [lane - lane % g.depth + member for lane in range(lanes)]
+                    factor = lang.shuffle(seen, None, picks) if g.depth > 1 else seen
+                    for total, tap in uses:
+                        added = multiply_add(factor, weights[tap * g.depth + member], total.get())
+                        total.set(lang.where(tap > 0 or window.has_first, added, total.get()))

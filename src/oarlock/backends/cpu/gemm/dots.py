@@ -54,6 +54,10 @@ class Dot:
     def latency(self) -> int:
         return 6 if self.a == BF16 else 4
 
+    def shift_of(self, codes: DType) -> int:
+        """What is added to codes so that they fit `a`."""
+        return {(u8, i8): -128, (i8, u8): 128}.get((codes, self.a), 0)
+
     def is_fused(self, isa: Isa) -> bool:
         """Whether it is one instruction. If not, the products need a register."""
         return isa.has_byte_dot or isa.arch == "arm" if self.total == I32 else isa.has_fma
