@@ -8,8 +8,9 @@ from typing import Literal
 
 from oarlock.ir import F32, I64, Size, Value, compute_dtype, is_float, require, sizes
 from oarlock.ops.activations import clip
+from oarlock.ops.control import fold
 from oarlock.ops.elementwise import cast, ceil, floor, maximum, minimum, rint, where
-from oarlock.ops.indexing import Gather
+from oarlock.ops.indexing import Gather, take
 from oarlock.ops.maths import round_half_away
 from oarlock.ops.reduction import reduce_max, reduce_sum
 from oarlock.ops.reshaping import (
@@ -185,16 +186,22 @@ def deformable_conv(
 
 def roi_pool(x: Value, rois: Value, images: Value, size: tuple[int, int], scale: float = 1) -> Value:
     """Like `roi_align`, but each bin gives the maximum of the whole pixels that it touches, or 0 if none."""
-    corners = [along(c, 0, 5) for c in unstack(round_half_away(cast(rois, F32) * scale), 1)]
-    places, is_empty = [], constant(False)
-    for axis, (start, last) in enumerate([corners[1::2], corners[::2]]):  # [roi, bin y, bin x, dy, dx]
-        n, width = x.shape[2 + axis], maximum(last - start + 1, 1) / size[axis]
-        bin_ = along(cast(iota(size[axis]), F32), 1 + axis, 5)
-        edges = floor(bin_ * width), ceil((bin_ + 1) * width)
-        low, high = (clip(cast(edge + start, I64), 0, n) for edge in edges)
-        (most,) = sizes_of(maximum(reduce_max(high - low), 1))
-        places.append(maximum(minimum(low + along(iota(most), 3 + axis, 5), high - 1), 0))
-        is_empty |= high <= low
-    indices = (expand_dims(i, -1) for i in (along(cast(images, I64), 0, 5), *places))
-    pixels = Gather((0, 1, 2))(expand_dims(move_axis(x, 1, -1), [3, 4]), *indices)
-    return move_axis(where(squeeze(is_empty, 4), 0, reduce_max(pixels, [3, 4])), -1, 1)
+    corners, edges = unstack(expand_dims(round_half_away(cast(rois, F32) * scale), 2), 1), []
+    for axis, (start, last) in enumerate([corners[1::2], corners[::2]]):
+        bin_, width = cast(iota(size[axis]), F32), maximum(last - start + 1, 1) / size[axis]
+        ends = floor(bin_ * width), ceil((bin_ + 1) * width)
+        edges += [clip(cast(end + start, I64), 0, x.shape[2 + axis]) for end in ends]  # [roi, bin]
+    pixels = flatten(move_axis(x, 1, -1), 0, 2)
+
+    def taps(low: Value, high: Value) -> Value:
+        """As [tap, bin]. A bin that is shorter than the longest repeats its last."""
+        (most,) = sizes_of(reduce_max(high - low))
+        return maximum(minimum(low + expand_dims(iota(sizes.maximum(most, 1)), 1), high - 1), 0)
+
+    def one_box(image: Value, top: Value, bottom: Value, left: Value, right: Value) -> list[Value]:
+        rows, columns = expand_dims(taps(top, bottom), [1, 3]), expand_dims(taps(left, right), 1)
+        places = flatten((image * x.shape[2] + rows) * x.shape[3] + columns, 0, 1)
+        is_empty = expand_dims(bottom <= top, 1) | (right <= left)
+        return [where(expand_dims(is_empty, 2), 0, reduce_max(take(pixels, places), 0))]
+
+    return move_axis(fold(one_box, [], [cast(images, I64), *edges])[0], -1, 1)

@@ -46,7 +46,7 @@ def gather_block_quantized(
     def spread(parameter: Value) -> Value:
         if axis == blocked:
             return gathered(parameter, index // block_size)
-        return ops.take(gathered(parameter, index), ops.iota(codes.shape[blocked]) // block_size, blocked)
+        return ops.spread_blocks(gathered(parameter, index), codes, blocked, block_size)
 
     codes = gathered(data, index)
     zeros = spread(zero_points) if zero_points else ops.constant(2 ** (bits - 1) * is_packed, data.dtype)
