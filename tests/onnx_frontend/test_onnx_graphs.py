@@ -6,7 +6,7 @@ import pytest
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.onnx import translate
-from tests.onnx_frontend.harness import assert_same, interpreted, loaded, onnx_runtime, parse
+from tests.onnx_frontend.harness import assert_same, compiled, interpreted, loaded, onnx_runtime, parse
 
 
 def floats(*shape):
@@ -267,3 +267,24 @@ def test_multinomial_draws_each_class_by_its_probability():
     )
     (y,) = interpreted(proto, {"x": np.log(probabilities) + 500})
     np.testing.assert_allclose([np.bincount(row) / row.size for row in y], probabilities, atol=0.02)
+
+
+def test_dropout_in_training_keeps_its_share_and_scales_it():
+    proto = parse(
+        "g (float[n] x, float r, bool t) => (float[n] y, bool[n] m) { y, m = Dropout <seed = 1> (x, r, t) }"
+    )
+    y, mask = interpreted(proto, dict(x=np.ones(20000, np.float32), r=np.float32(0.75), t=np.array(True)))
+    np.testing.assert_array_equal(y, 4 * mask)
+    assert mask.mean() == pytest.approx(0.25, abs=0.02)
+
+
+def test_the_first_scan_stops_each_entry_at_its_own_length():
+    text = """g (int64[b] lengths, float[b, 2] start, float[b, t, 2] x)
+        => (float[b, 2] last, float[b, t, 2] y) {
+        last, y = Scan (lengths, start, x) <num_scan_inputs = 1, directions = [1], body =
+            step (float[2] s, float[2] row) => (float[2] next, float[2] e) {
+                next = Add (s, row)  e = Neg (next) }>
+    }"""
+    x = np.arange(16, dtype=np.float32).reshape(2, 4, 2)
+    feeds = dict(lengths=np.int64([2, 4]), start=x[:, 1].copy(), x=x)
+    assert_same(compiled(parse(text, 8), feeds), onnx_runtime(parse(text, 8), feeds))

@@ -2,9 +2,12 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from onnx import numpy_helper
 
-from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, single_op
+from oarlock.errors import Unsupported
+from tests.onnx_frontend.harness import assert_same, compiled, interpreted, onnx_runtime, parse, single_op
 from tests.onnx_frontend.test_onnx_ops import byte, case, codes, f32, floats, rng
 
 ROWS = np.int64([[4, -1], [0, 2]])
@@ -189,6 +192,10 @@ CASES = {
         open_axes=[0, 1],
     ),
     "inverse": case("Inverse", floats(2, 3, 3) + 4 * np.eye(3, dtype=f32)),
+    "transposed product": case("TransposeMatMul", floats(4, 3), floats(4, 2), transA=1, alpha=0.5),
+    "elements by coordinates": case("GatherND", floats(5, 3), ROWS),
+    "lower triangle": case("Trilu", floats(4, 3), np.int64(-1), upper=0),
+    "new axis": case("ExpandDims", floats(4, 3), np.int32(-2)),
     "range without a step": case("Range", np.array(2, f32), f32(5.5)),
 }
 
@@ -199,3 +206,47 @@ def test_op_matches_onnx_runtime(name, run):
     (op, x, *constants), attributes = CASES[name]
     model = single_op(f"com.microsoft.{op}", x, *constants, **attributes)
     assert_same(run(model, {"x": x}), onnx_runtime(model, {"x": x}), atol=2e-5)
+
+
+REFUSED = {
+    "a third layer": (experts("MoE", *[floats(5, 32, 32), None] * 3), "only two layers"),
+    "a window of states": (
+        case("CausalConvWithState", floats(2, 4, 5), floats(4, 1, 3), state_window=2),
+        "state_window=2",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_only_gpus_run_is_refused(name):
+    ((op, x, *constants), attributes), message = REFUSED[name]
+    with pytest.raises(Unsupported, match=message):
+        interpreted(single_op(f"com.microsoft.{op}", x, *constants, **attributes), {"x": x})
+
+
+NETWORK = """g (float[n, 3, 12, 12] x) => (float[n, 32, h, w] y) {
+    stem = Conv <pads = [1, 1, 1, 1]> (x, w0)  active = Relu (stem)
+    depthwise = Conv <group = 32, pads = [1, 1, 1, 1]> (active, w1)
+    grouped = Conv <group = 2> (depthwise, w2)  sum = Add (grouped, active)
+    largest = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (sum)
+    mean = AveragePool <kernel_shape = [2, 2]> (largest)
+    narrow = Conv (mean, w3)  wide = Conv (narrow, w4)
+    gate = GlobalAveragePool (wide)  gated = Mul (wide, gate)
+    last = Conv (gated, w5)  y = Resize <mode = "linear"> (last, "", scales)
+}"""
+
+
+def test_the_blocked_layout_of_the_highest_optimisation_level(tmp_path):
+    import onnxruntime
+
+    model, feeds = parse(NETWORK, 13), {"x": floats(2, 3, 12, 12)}
+    filters = (32, 3, 3, 3), (32, 1, 3, 3), (32, 16, 1, 1), (20, 32, 1, 1), (32, 20, 2, 2), (32, 32, 1, 1)
+    stored = {f"w{i}": floats(*shape) / 4 for i, shape in enumerate(filters)} | {"scales": f32([1, 1, 2, 2])}
+    model.graph.initializer.extend(map(numpy_helper.from_array, stored.values(), stored))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path := tmp_path / "model.onnx"), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    optimised = onnx.load(path)
+    if not any(node.domain.endswith("nchwc") for node in optimised.graph.node):
+        pytest.skip("ONNX Runtime has no blocked layout for this processor")
+    assert_same(interpreted(optimised, feeds), onnx_runtime(model, feeds), atol=1e-3)

@@ -1,6 +1,7 @@
 """The published models, on small inputs, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import oarlock
@@ -104,3 +105,17 @@ def test_a_stream_carries_sileros_state(rng):
         feeds = {"input": rng.normal(0, 0.1, (3, 576)).astype("f"), "sr": np.array(16000)}
         expected, state = onnx_runtime(path, feeds | {"state": state})
         np.testing.assert_allclose(stream.run(feeds), [expected], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_published_quantised_kokoro_speaks(rng):
+    """One flipped rounding changes the phases of its sound, so only its text encoder can agree closely."""
+    proto = onnx.load(zoo.path("kokoro-quantized"))
+    encoded = next(node.output[0] for node in proto.graph.node if node.op_type == "DynamicQuantizeLSTM")
+    proto.graph.output.append(onnx.helper.make_empty_tensor_value_info(encoded))
+    tokens = np.int64([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 0]])
+    feeds = dict(input_ids=tokens, style=rng.normal(0, 0.1, (1, 256)).astype("f"), speed=np.float32([1]))
+    sound, encoding = oarlock.load(proto.SerializeToString()).run(feeds)
+    their_sound, their_encoding = onnx_runtime(proto, feeds)
+    assert np.linalg.norm(encoding - their_encoding) < 1e-2 * np.linalg.norm(their_encoding)
+    assert np.isfinite(sound).all() and sound.size == pytest.approx(their_sound.size, rel=0.1)

@@ -125,7 +125,7 @@ def search(op, feeds, outputs=1, **attributes):
     graph = helper.make_graph([node], op, inputs, map(helper.make_empty_tensor_value_info, results))
     return helper.make_model(
         graph,
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
+        opset_imports=[helper.make_opsetid("", 17)],
         ir_version=10,
     )
 

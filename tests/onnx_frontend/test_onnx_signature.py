@@ -130,6 +130,12 @@ def test_new_lengths_compile_nothing(caplog):
     assert not caplog.records
 
 
+def test_the_log_says_why_a_run_waited(caplog):
+    with loaded(parse(MODELS["no rank"][0])) as model, caplog.at_level(logging.WARNING):
+        model(ramp(2, 3), ramp(3))
+    assert caplog.text.endswith("x has rank 2; z has rank 1\n")
+
+
 def test_overriding_compiles_once_and_changes_no_other_run(caplog):
     with loaded(parse(MODELS["overridden constants"][0])) as model, caplog.at_level(logging.WARNING):
         assert [port.name for port in (*model.inputs, *model.overridable)] == ["x", "w", "b"]
@@ -141,6 +147,7 @@ def test_overriding_compiles_once_and_changes_no_other_run(caplog):
 
 MISFED = {
     "a sequence in": (dict(s="abc"), "must be a list of arrays, not a str"),
+    "a sequence of mixed ranks": (dict(s=ramp(), i=0), "must be a list of arrays, not a ndarray"),
     "a sequence through": (dict(s=[np.zeros(2)], x=ramp(1)), "must be float32, not float64"),
     "an optional in": (dict(bias=ramp(2)), "'x' is missing"),
     "no rank": (dict(x=ramp(2, 3), z=ramp(4)), "cannot take"),

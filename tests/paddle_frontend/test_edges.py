@@ -6,7 +6,7 @@ import pytest
 
 import oarlock
 from oarlock import ir, ops
-from oarlock.errors import GraphError
+from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.paddle import Block, Operation, Program, Variable, apply_op, to_graph
 from tests.paddle_frontend.edge_cases import CLOSE, EXACT, vector
 from tests.paddle_frontend.legacy_cases import case
@@ -94,3 +94,17 @@ def test_the_legacy_short_time_transform():
     z = apply_op("stft", {slot: ops.constant(x) for slot, x in inputs.items()}, **attrs)["Out"]
     (expected,) = run_legacy_op("stft", inputs, attrs, ["Out"])
     assert_same(ir.interpret(ir.Graph([], z.parts), []), [expected.real, expected.imag])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (paddle.fft.rfft, "'complex64' is not supported"),
+        (lambda x: paddle.sin(paddle.fft.rfft(x)).abs(), "cannot take complex numbers"),
+    ],
+    ids=["an output", "a sine"],
+)
+def test_complex_numbers_that_lead_nowhere_are_refused(function, message, tmp_path):
+    save_function(function, [feed(2, 8)], "pir", tmp_path / "model")
+    with pytest.raises(Unsupported, match=message):
+        oarlock.load(tmp_path)

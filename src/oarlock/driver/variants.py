@@ -24,7 +24,15 @@ from oarlock.driver.targets import TARGETS
 from oarlock.errors import GraphError, InputError, NeedsValues
 from oarlock.frontends import OPEN, Lengths
 from oarlock.ir import Array, TensorType
-from oarlock.ir.signature import Declared, Signature, as_delivered, as_tensors, describes_another, ranks_given
+from oarlock.ir.signature import (
+    Declared,
+    Signature,
+    as_delivered,
+    as_tensors,
+    describes_another,
+    in_words,
+    ranks_given,
+)
 from oarlock.program import Compiled
 from oarlock.runtime.caches import InPlace
 from oarlock.runtime.fitting import nearest_fit
@@ -124,9 +132,7 @@ class Variants:
             return None
         if not port.form.is_sequence:
             return self._target.accept(port, given)
-        if not isinstance(given, list | tuple):
-            raise InputError(f"input {port.name!r} must be a list of arrays, not a {type(given).__name__}")
-        return [port.accept(item) for item in given]
+        return [port.accept(item) for item in given] if isinstance(given, list | tuple) else given
 
     def overriding(self, names: tuple[str, ...]) -> Variants:
         def make() -> Variants:
@@ -209,7 +215,9 @@ class Variants:
                     _overlaid(self._overridden, lengths),
                 )
                 causes = [
-                    f"{self._valued.get(name) or 'it'} needs {name} = {x.tolist()}"
+                    f"{self._valued[name]} needs {name} = {x.tolist()}"
+                    if name in self._names
+                    else in_words(name, x)
                     for name, x in values.items()
                 ]
                 causes += [f"{cause} for the lengths {dict(lengths)}"] * bool(lengths)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.errors import InputError
 from oarlock.ir.dtypes import I64, Array, DType
 from oarlock.ir.types import TensorType
 
@@ -67,15 +68,17 @@ def table_name(name: str) -> str:
 def ranks_given(signature: Signature | None, feeds: Mapping[str, Any]) -> dict[str, Array]:
     """The values that tell a front end how these inputs differ from what their file declares."""
     inputs = signature.inputs if signature else {}
-    found = ((name, _ranks(x, feeds[name])) for name, x in inputs.items() if name in feeds)
+    found = ((name, _ranks(name, x, feeds[name])) for name, x in inputs.items() if name in feeds)
     return {ranks_name(name): ranks for name, ranks in found if ranks is not None}
 
 
-def _ranks(declared: Declared, given: Any) -> Array | None:
+def _ranks(name: str, declared: Declared, given: Any) -> Array | None:
     """The least and the highest rank, or nothing for a sequence without items."""
     if given is None:
         return np.array([ABSENT, ABSENT], I64)
     form, wanted = declared.form, declared.type.shape
+    if form.is_sequence and not isinstance(given, list | tuple):
+        raise InputError(f"input {name!r} must be a list of arrays, not a {type(given).__name__}")
 
     def fits(shape: Sequence[int]) -> bool:
         return len(shape) == len(wanted) and all(n == m for n, m in zip(wanted, shape) if isinstance(n, int))
@@ -84,6 +87,19 @@ def _ranks(declared: Declared, given: Any) -> Array | None:
         return None
     ranks = [len(item.shape) for item in (given if form.is_sequence else [given])]
     return np.array(ranks and [min(ranks), max(ranks)], I64)
+
+
+def in_words(name: str, ranks: Array) -> str:
+    """What a value of `ranks_given` says."""
+    least, most = ranks if ranks.size else (ABSENT, ABSENT)
+    said = (
+        "is empty"
+        if most == ABSENT
+        else f"has rank {most}"
+        if least == most
+        else f"has ranks {least} to {most}"
+    )
+    return f"{name.removeprefix(ranks_name(''))} {said}"
 
 
 def as_tensors(signature: Signature | None, feeds: Mapping[str, Any]) -> dict[str, Array]:

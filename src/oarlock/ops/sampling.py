@@ -20,13 +20,12 @@ from oarlock.ops.reshaping import (
     flatten,
     move_axis,
     reshape,
-    squeeze,
     transpose,
 )
 from oarlock.ops.resize import Filter, cubic_weight
 from oarlock.ops.shapes import sizes_of
 from oarlock.ops.slicing import pad, stack, unstack
-from oarlock.ops.sources import constant, iota, size_tensor
+from oarlock.ops.sources import iota, size_tensor
 
 Border = Literal["zeros", "border", "reflection"]
 #: A whole-numbered position on one axis, and its weight.

@@ -10,9 +10,7 @@ from onnx import NodeProto
 from oarlock import ops
 from oarlock.ir import Value
 
-#: Names the state of a model that has such ops.
-RUNS = "<runs so far>"
-#: That state, and the trip of each enclosing loop.
+#: The number of runs so far, which is the model's state, and the trip of each enclosing loop.
 counters: ContextVar[tuple[Value, ...]] = ContextVar("counters", default=())
 
 

@@ -44,7 +44,8 @@ def name_of(node: NodeProto) -> str:
 
 
 def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_of(entry): entry.version for entry in owner.opset_import}
+    """ONNX Runtime's own tools may leave out its domain."""
+    return {"com.microsoft": 1} | {domain_of(entry): entry.version for entry in owner.opset_import}
 
 
 def _check_opset(node: NodeProto, version: int) -> None:

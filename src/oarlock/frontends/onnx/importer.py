@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextvars
 from collections import ChainMap
-from collections.abc import Container, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from oarlock import ops
 from oarlock.errors import GraphError, ModelFileError, NeedsValues, Unsupported
 from oarlock.frontends import Lengths, ranks
 from oarlock.frontends.in_memory import File
@@ -23,17 +20,10 @@ from oarlock.frontends.onnx import draws, functions
 from oarlock.frontends.onnx.mappers import registry
 from oarlock.frontends.onnx.ratios import Assumptions, assumptions
 from oarlock.frontends.onnx.registry import Body, inputs_read_as_sizes, small_inputs
-from oarlock.frontends.onnx.signature import (
-    declare_input,
-    declared,
-    declared_constant,
-    declared_output,
-    merge_namesakes,
-)
+from oarlock.frontends.onnx.signature import Interface
 from oarlock.frontends.onnx.tensors import array_of, as_constant
 from oarlock.frontends.outputs import as_outputs
-from oarlock.ir import I64, Array, Graph, Value, is_integer, sizes
-from oarlock.ir.signature import PLAIN, Declared, Signature, ranks_name
+from oarlock.ir import Array, Graph, Value, is_integer, sizes
 
 _SMALL_COUNTS = range(65)
 
@@ -62,75 +52,21 @@ class Importer:
         self.library = functions.Library(model)
 
     def translate(self, values: Mapping[str, Array], lengths: Lengths) -> Graph:
-        """An input that also has an initializer is a constant, unless `lengths` names it."""
-        proto = self.graph
-        fed, overridable = self._declared_inputs(lengths)
-        seen, inputs = {}, {}
-        for name, x in fed.items():
-            seen[name], tensors = declare_input(name, x, values, lengths)
-            inputs.update(tensors)
-        small = {name: x for name, x in seen.items() if isinstance(x, Value) and _is_small(x)}
-        seen |= {
-            name: ops.constant(array, inputs[name].dtype) for name, array in values.items() if name in fed
-        }
-        state = {draws.RUNS: ops.parameter(draws.RUNS, I64, ())} if self.library.is_seeded else {}
-        fed |= {name: Declared(x.type) for name, x in state.items()}
-        initial = tuple(np.zeros((), I64) for _ in state)
-        place = self.path.name if self.path else proto.name
-        scope = Scope(ChainMap(seen), functions.opsets_of(self.model), {}, place)
-        metadata = {entry.key: entry.value for entry in self.model.metadata_props}
-        assumed = Assumptions(sizes.symbols_of(n for x in inputs.values() for n in x.shape))
+        stored = {name: len(tensor.dims) for name, tensor in _initializers(self.graph).items()}
+        edges = Interface(self.model, stored, self.library.is_seeded, values, lengths)
+        place = self.path.name if self.path else self.graph.name
+        scope = Scope(ChainMap(edges.contents | edges.constants), functions.opsets_of(self.model), {}, place)
+        assumed = Assumptions(sizes.symbols_of(n for x in edges.inputs.values() for n in x.shape))
         context = contextvars.copy_context()
-        context.run(small_inputs.set, small)
+        context.run(small_inputs.set, {name: x for name, x in edges.contents.items() if _is_small(x)})
         context.run(assumptions.set, assumed)
-        context.run(draws.counters.set, tuple(state.values()))
-        signature = Signature(fed if any(x.form != PLAIN for x in fed.values()) else {}, {}, overridable)
+        context.run(draws.counters.set, tuple(edges.state.values()))
         try:
-            open_ranks = (name for name, x in fed.items() if not x.form.has_rank)
-            if unknown := tuple(name for name in map(ranks_name, open_ranks) if name not in values):
-                raise NeedsValues(unknown)
-            results, outputs = context.run(self._outputs, scope)
+            edges.require_ranks()
+            return edges.graph(*context.run(self._outputs, scope), assumed.guards)
         except NeedsValues as need:
-            promised = {info.name: declared_output(info) for info in proto.output}
-            need.inputs = {name: x.type for name, x in fed.items()}
-            need.outputs = {name: y.type for name, y in (promised | state).items()}
-            need.metadata, need.state, need.signature = (
-                metadata,
-                initial,
-                replace(signature, outputs=promised),
-            )
+            edges.describe_to(need)
             raise
-        outputs += [(name, runs + 1) for name, runs in state.items()]
-        unusual = {
-            info.name: declared_output(info, y)
-            for info, y in zip(proto.output, results)
-            if info.type.HasField("optional_type") or not all(isinstance(x, Value) for x in ranks.leaves(y))
-        }
-        return merge_namesakes(
-            Graph(
-                [*inputs.values(), *state.values()],
-                [y for _, y in outputs],
-                [name for name, _ in outputs],
-                name=proto.name,
-                metadata=metadata,
-                guards=assumed.guards,
-                state=initial,
-                signature=replace(signature, outputs=unusual),
-            )
-        )
-
-    def _declared_inputs(self, overridden: Container[str]) -> tuple[dict[str, Declared], dict[str, Declared]]:
-        """Those that must be fed, and those that may be. Before IR version 4, every initializer is listed."""
-        stored = _initializers(self.graph)
-        fed, overridable = dict[str, Declared](), dict[str, Declared]()
-        for info in self.graph.input:
-            if info.name not in stored:
-                fed[info.name] = declared(info)
-            elif self.model.ir_version >= 4:
-                with suppress(Unsupported):  # a type that only a constant can have
-                    x = declared_constant(info, len(stored[info.name].dims))
-                    (fed if info.name in overridden else overridable)[info.name] = x
-        return fed, overridable
 
     def _outputs(self, scope: Scope) -> tuple[list[Any], list[tuple[str, Value]]]:
         """The model's results, and the outputs of the graph that stand for them.
@@ -230,8 +166,10 @@ class Importer:
         return value.decode() if isinstance(value, bytes) else value
 
 
-def _is_small(x: Value) -> bool:
+def _is_small(x: Any) -> bool:
     """A vector of integers whose length is open may be a list of axes or of sizes."""
+    if not isinstance(x, Value):
+        return False
     return x.type.count in _SMALL_COUNTS or (x.rank == 1 and is_integer(x.dtype) and not x.type.is_static)
 
 

@@ -112,9 +112,7 @@ def _input(variable: Variable, lengths: Sequence[int | None] = ()) -> Value:
 
 
 def _fetch(scope: Scope, name: str) -> Any:
-    if isinstance(ranks.settled(content := _read(scope, name)), ops.Complex):
-        raise Unsupported(f"the output {name} is complex", hint="return paddle.as_real of it")
-    if not isinstance(ranks.settled(content), Value):
+    if not isinstance(ranks.settled(content := _read(scope, name)), Value):
         raise Unsupported(f"the output {name} is not a tensor", hint="stack or concatenate it in the model")
     return content
 

@@ -29,6 +29,8 @@ _ELEMENTS = {
     "0.t_bf16": "bfloat16",
     "0.t_f32": "float32",
     "0.t_f64": "float64",
+    "0.t_c64": "complex64",
+    "0.t_c128": "complex128",
 }
 _OMITTED = 0  # the id of an optional operand that is left out
 
