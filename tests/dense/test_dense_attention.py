@@ -59,6 +59,7 @@ SPELLINGS = {
     "heads merged with the batch": merged_heads,
     "a filled mask": with_scores(lambda s, mask: ops.where(mask, s / 3, -1e9)),
     "capped scores": with_scores(lambda s, mask: ops.tanh(s * 0.2) * 5),
+    "Paddle's softmax": with_scores(lambda s, mask: ops.where(mask, s, -np.inf), floor=-64.0),
     "a mask of keys": with_scores(lambda s, mask: s - ops.cast(first(mask, 2), "float32") * 1e4),
     "a factor for each query": with_scores(lambda s, mask: ops.cast(first(mask, 3), "float32") * s),
     "one head of keys": lambda q, k, v, mask: ops.softmax(q @ turned(first(k, 1))) @ first(v, 1),

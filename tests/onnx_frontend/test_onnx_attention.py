@@ -190,6 +190,35 @@ def test_the_op_runs_in_the_kernels_for_attention(name):
     assert [x.shape[1] for x in work.operands[1:3]] == [2 if is_grouped else HEADS] * 2
 
 
+@pytest.mark.parametrize("packed", [3, 2])
+def test_packed_projections_are_those_that_come_apart(packed):
+    """ONNX Runtime takes them only on a GPU."""
+    parts = [noise(BATCH, 3, WIDTH) for _ in range(3)]
+    together = np.stack([x.reshape(BATCH, 3, HEADS, DEPTH) for x in parts[-packed:]], 3)
+    apart, joined = (
+        case("com.microsoft.MultiHeadAttention", *operands, num_heads=HEADS)
+        for operands in (parts, [*parts[:-packed], together])
+    )
+    assert_same(interpreted(*joined), onnx_runtime(*apart), atol=1e-5)
+
+
+def test_norms_of_queries_and_keys_are_those_of_each_head():
+    """ONNX Runtime takes them only on a GPU."""
+    gains = dict(x0=noise(DEPTH), x1=noise(DEPTH))
+    model, feeds = grouped([8], 3, 5, *[None] * 7, *map(stored, gains.values()))
+    result = interpreted(model, feeds)
+    for name, gain in gains.items():
+        x = feeds[name].reshape(1, 3, -1, DEPTH)
+        feeds[name] = (x / np.sqrt((x * x).mean(3, keepdims=True) + 1e-6) * gain).reshape(1, 3, -1)
+    assert_same(result, onnx_runtime(grouped([8], 3, 5)[0], feeds), atol=1e-5)
+
+
+def test_rows_of_a_padded_chunk_go_on_from_their_own_lengths():
+    model, feeds = grouped([8, 4], 3, 20, *angles(8), *[None] * 7, np.int32([3, 2]), do_rotary=1)
+    (result,), (expected,) = interpreted(model, feeds), onnx_runtime(model, feeds)
+    assert_same([result[0], result[1, :2]], [expected[0], expected[1, :2]], atol=1e-5)
+
+
 def test_a_stream_keeps_the_cache_of_grouped_attention_in_place():
     text = """g (float[b, s, 128] x, float[b, 2, p, 16] past_k, float[b, 2, p, 16] past_v, int32[b, t] mask)
         => (float y, float present_k, float present_v)

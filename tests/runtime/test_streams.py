@@ -11,19 +11,20 @@ import pytest
 
 import oarlock
 from oarlock import ops
+from oarlock.backends.cpu.isa import host_isas
 from oarlock.errors import InputError
-from oarlock.ir import Graph, Symbol, interpret
+from oarlock.ir import Graph, Symbol, interpret, sizes
 from tests.onnx_frontend.harness import parse
 
 EMBEDDINGS = np.random.default_rng(0).standard_normal((50, 2, 8), np.float32)
 
 
-def decoder(grow=lambda past, new: ops.concat([past, new], 2)):
+def decoder(grow=lambda past, new: ops.concat([past, new], 2), dtype="float32"):
     """Two layers of attention over embeddings. Each cache has a length of its own, as in exported files."""
     batch = Symbol("batch")
     ids = ops.parameter("ids", "int64", [batch, Symbol("tokens")])
-    pasts = [ops.parameter(f"past.{i}", "float32", [batch, 2, Symbol("past"), 8]) for i in range(2)]
-    x, presents = ops.swap_axes(ops.take(ops.constant(EMBEDDINGS), ids), 1, 2), []
+    pasts = [ops.parameter(f"past.{i}", dtype, [batch, 2, Symbol("past"), 8]) for i in range(2)]
+    x, presents = ops.swap_axes(ops.take(ops.constant(EMBEDDINGS.astype(dtype)), ids), 1, 2), []
     for past in pasts:
         presents.append(cache := grow(past, x * 0.5))
         x = ops.softmax(x @ ops.swap_axes(cache, 2, 3)) @ cache + x
@@ -46,6 +47,10 @@ def agree(stream, by_hand, ids):
         np.testing.assert_allclose(stream.state[name], past, atol=1e-5)
 
 
+def copied_bytes(timings):
+    return sum(timing.work.traffic_bytes for timing in timings if "attention" not in timing.work.name)
+
+
 def scattered(past, new):
     longer = ops.concat([past, ops.full(new.shape, 0, "float32")], 2)
     places = ops.positions(new.shape, 2) + ops.size_tensor(past.shape[2])
@@ -54,7 +59,7 @@ def scattered(past, new):
 
 def window(past, new):
     longer = ops.concat([past, new], 2)
-    start = oarlock.ir.sizes.maximum(longer.shape[2] - 10, 0)
+    start = sizes.maximum(longer.shape[2] - 10, 0)
     return ops.narrow(longer, 2, start, longer.shape[2] - start)
 
 
@@ -81,8 +86,16 @@ def test_a_stream_is_a_model_whose_outputs_are_fed_back(growth, rng):
         agree(stream, by_hand, rng.integers(0, 50, (3, tokens)))
     if is_in_place:
         timings = stream.profile([np.int64([[1]] * 3)], runs=1)
-        copied = sum(timing.work.traffic_bytes for timing in timings if "attention" not in timing.work.name)
-        assert copied < by_hand.pasts[0].nbytes / 4
+        assert copied_bytes(timings) < by_hand.pasts[0].nbytes / 4
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+def test_a_cache_of_float16_is_read_where_it_lies(isa, model, rng):
+    narrow, wide = oarlock.compile(decoder(dtype="float16"), isa=isa).stream(), model.stream()
+    for tokens in 150, 1:
+        ids = rng.integers(0, 50, (1, tokens))
+        np.testing.assert_allclose(narrow(ids), wide(ids), rtol=1e-2, atol=2e-2)
+    assert copied_bytes(narrow.profile([ids], runs=1)) < narrow.state["past.0"].nbytes / 4
 
 
 @pytest.mark.parametrize("side", ["before", "after"])

@@ -1,4 +1,4 @@
-"""Weights that a decoder keeps in 16 bits.
+"""How to tell a decoder's step, and which of its weights it can keep in 16 bits.
 
 A step reads every weight for one row, so its time is their size. Most were trained in 16 bits and widened
 for the file, and narrowing those again loses nothing.
@@ -9,16 +9,21 @@ from __future__ import annotations
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import BF16, F16, F32, Array, Constant, DType, Graph, Input, Symbol, Value
+from oarlock.ir import BF16, F16, F32, Array, Constant, DType, Graph, Input, Node, Symbol, Value
 
 _LEAST_WEIGHTS = 1 << 16
 _ROWS_AT_ONCE = 64
 
 
+def appends_to_input(node: Node) -> bool:
+    """As a decoder's step does to its cache."""
+    if not isinstance(node.op, ops.Concat):
+        return False
+    return isinstance(node.inputs[0].op, Input) and isinstance(node.inputs[0].shape[node.op.axis], Symbol)
+
+
 def has_cache(graph: Graph) -> bool:
-    """Whether it appends to an input, as a decoder's step does."""
-    firsts = ((node.inputs[0], node.op.axis) for node in graph.nodes if isinstance(node.op, ops.Concat))
-    return any(isinstance(x.op, Input) and isinstance(x.shape[axis], Symbol) for x, axis in firsts)
+    return any(map(appends_to_input, graph.nodes))
 
 
 def likely_half(w: Value) -> DType | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from oarlock import ops
 from oarlock.ir import F16, F32, Graph, Node, Value, regions
+from oarlock.passes.decoders import appends_to_input
 from oarlock.passes.rounding import MOVES
 
 
@@ -15,7 +16,7 @@ def _is_read_on(node: Node, graph: Graph) -> bool:
 
 
 def widen_float16(graph: Graph) -> Graph:
-    """The graph that rounds to float16 only at its outputs, its own casts, and its branches and loops."""
+    """The graph that rounds to float16 only at its outputs, casts, caches, branches and loops."""
     unrounded: dict[Value, Value] = {}
 
     def wide(x: Value) -> Value:
@@ -25,7 +26,8 @@ def widen_float16(graph: Graph) -> Graph:
         op, has_wide_operand = node.op, not unrounded.keys().isdisjoint(node.inputs)
         if inner := regions(op):
             return Node(op.replace(**{k: widen_float16(g) for k, g in inner.items()}), node.inputs).outputs
-        if op.opaque or F16 not in (x.dtype for x in (*node.inputs, *node.outputs)):
+        is_cache = appends_to_input(node) and old.output in graph.outputs
+        if op.opaque or is_cache or F16 not in (x.dtype for x in (*node.inputs, *node.outputs)):
             return None
         if isinstance(op, ops.Narrow) and op.dtype == F16:
             y = ops.cast(node.inputs[0], F32)

@@ -22,7 +22,6 @@ from oarlock.program import Buffer, aligned
 
 _CHUNK = 128  # keys
 _MOST_HEADS = 4  # that are summed at once
-_LINE = CACHE_LINE_BYTES // F32.itemsize
 
 
 class FewQueries:
@@ -39,7 +38,7 @@ class FewQueries:
             steps, sizes.clamp(steps - 1, 1, _CHUNK // self.lanes)
         )  # few heads still share out
         self.largest_at = aligned(heads.width, self.lanes)
-        self.record = aligned(self.largest_at + 2, _LINE)
+        self.record = aligned(self.largest_at + 2, CACHE_LINE_BYTES // F32.itemsize)
         self.rows = heads.batch.limit, heads.count, heads.queries
         self.partials = Buffer(F32, is_used * sizes.product(self.rows) * self.chunks.count * self.record)
 
@@ -80,14 +79,14 @@ class FewQueries:
 
             def add(start: Index, counts: list[int]) -> None:
                 factors = [q.load(start + j * lanes, lanes, n) for j, n in enumerate(counts)]
-                columns = range(0, min(sum(counts), heads.width), _LINE)
+                columns = _lines(ahead, min(sum(counts), heads.width))
                 lines = [ahead + start + i * next_value + j for i in range(self.fetched) for j in columns]
                 for i, (dot, row) in enumerate(zip(dots, rows, strict=True)):
                     # In bursts they would stall the arithmetic, and a step would take an eighth longer.
                     for line in lines[i * len(lines) // lanes : (i + 1) * len(lines) // lanes]:
                         line.prefetch()
                     for j, (factor, n) in enumerate(zip(factors, counts, strict=True)):
-                        dot.set(fma(factor, row.load(start + j * lanes, lanes, n), dot.get()))
+                        dot.set(fma(factor, _load(row + start, j, lanes, n), dot.get()))
 
             in_vectors(heads.depth, lanes, self.vectors, add)
             products.set(*lane_sums([dot.get() for dot in dots], lanes))
@@ -132,7 +131,7 @@ class FewQueries:
                 _prefetch(
                     heads.row(k, heads.k, at, first + count + key) + start, min(sum(counts), heads.depth)
                 )
-                row = [v.load(key * stride + start + j * lanes, lanes, n) for j, n in enumerate(counts)]
+                row = [_load(v + key * stride + start, j, lanes, n) for j, n in enumerate(counts)]
                 for i, totals in enumerate(sums):
                     weight = lang.splat(weights[i * _CHUNK + key], lanes)
                     for total, vector in zip(totals, row, strict=True):
@@ -175,6 +174,14 @@ class FewQueries:
         return sizes.product(self.rows)
 
 
+def _load(row: Ptr, vector: int, lanes: int, count: int) -> Val:
+    return lang.widened(row.load(vector * lanes, lanes, count))
+
+
+def _lines(row: Ptr, length: int) -> range:
+    return range(0, length, CACHE_LINE_BYTES // row.dtype.itemsize)
+
+
 def _prefetch(row: Ptr, length: int) -> None:
-    for column in range(0, length, _LINE):
+    for column in _lines(row, length):
         row.prefetch(column)

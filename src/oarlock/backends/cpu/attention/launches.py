@@ -15,6 +15,9 @@ from oarlock.backends.fusion.sites import Site
 from oarlock.ir import F32, Size, sizes
 from oarlock.program import Launch, Work
 
+#: A chunk counts a floor from its own largest score. That changes a weight by under 2e-28 with this one.
+_NEGLIGIBLE_FLOOR = -64
+
 
 def is_decoding(site: Site) -> bool:
     """Whether an open number of queries attends to other keys than its own. That number is then often 1."""
@@ -32,8 +35,8 @@ def launches(site: Site, isa: Isa) -> Iterator[Launch]:
         return k.launch(tasks * share, work)
 
     heads = Heads(site)
-    # A floor needs the largest score of all before any weight.
-    may_be_few = (isinstance(heads.queries, int) or is_decoding(site)) and heads.op.floor is None
+    may_be_chunked = heads.op.floor is None or heads.op.floor <= _NEGLIGIBLE_FLOOR
+    may_be_few = may_be_chunked and (isinstance(heads.queries, int) or is_decoding(site))
     are_many = sizes.one_if_positive(heads.queries - isa.lanes(F32) // 2) if may_be_few else 1
     if are_many != 0:
         work = site.work("blocks of queries", heads.op.flops)

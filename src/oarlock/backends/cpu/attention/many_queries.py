@@ -76,7 +76,7 @@ class ManyQueries:
         with loop(depth) as step:
             b_row = [b.load(step * self.span + j, self.lanes) for j in self.vectors]
             for i, row in enumerate(sums):
-                factor = lang.splat((a + step * strides[1])[i * strides[0]], self.lanes)
+                factor = lang.widened(lang.splat((a + step * strides[1])[i * strides[0]], self.lanes))
                 for total, vector in zip(row, b_row, strict=True):
                     total.set(fma(factor, vector, total.get()))
         return sums

@@ -22,6 +22,7 @@ class Attention(Dense):
     """softmax(steps(q @ k.T)) @ v. The operands are q, k, v and then the other operands of each step.
 
     All end in [heads, rows, columns]. If k and v have fewer heads, each serves a run of neighbouring ones.
+    Those two may be stored in 16 bits.
     """
 
     #: An elementwise function, where the scores stand among its operands, and how many those are.

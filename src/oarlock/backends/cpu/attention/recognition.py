@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 from oarlock import ops
 from oarlock.backends.cpu.attention.op import Attention
-from oarlock.ir import F32, Constant, Graph, Node, Shape, Size, Value
+from oarlock.ir import BF16, F16, F32, Constant, Graph, Node, Shape, Size, Value
 from oarlock.passes.movement import with_rank
 from oarlock.passes.rounding import wild_factor
 
@@ -83,7 +83,7 @@ class _Recogniser:
             q, k, v = (_restacked(x, result.shape[:-2], leading) for x, result in stacks)
         leading = leading or (1,)
         q, k, v = (with_rank(x, len(leading) + 2) for x in (q, k, v))
-        k, v = (_ungrouped(x, x.rank - 3) for x in (k, v))
+        k, v = (_ungrouped(_as_stored(x), x.rank - 3) for x in (k, v))
         others = [*factors, *(self._as_floats(x) for link in links for x in link.others)]
         if ops.Expand in moves:
             q, k = (
@@ -176,6 +176,17 @@ def _expanded(x: Value, shape: Sequence[Size]) -> Value:
 def _restacked(x: Value, own: Shape, leading: Shape) -> Value:
     """Matrices that broadcast to the leading axes `own`, with `leading` in their place."""
     return ops.reshape(ops.broadcast_to(x, [*own, *x.shape[-2:]]), [*leading, *x.shape[-2:]])
+
+
+def _as_stored(x: Value) -> Value:
+    """Without a cast from 16 bits, which the kernels make as they read."""
+    moves, source = [], x
+    while isinstance(source.op, ops.IndexMap):
+        moves.append(source.op)
+        (source,) = source.node.inputs
+    if not isinstance(source.op, ops.Cast) or source.node.inputs[0].dtype not in (F16, BF16):
+        return x
+    return reduce(lambda narrow, move: move(narrow), reversed(moves), source.node.inputs[0])
 
 
 def _ungrouped(x: Value, axis: int) -> Value:

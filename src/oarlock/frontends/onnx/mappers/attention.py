@@ -163,10 +163,10 @@ def multi_head_attention(
     """Keys and values with four axes are in heads already, and have their bias. Five axes pack several."""
     if past_sequence_length or cache_indirection:
         raise Unsupported("its cache is shared between beams", "export it without past_present_share_buffer")
-    given = [x for x in (query, key, value) if x]
-    parts = [
-        y for x in given for y in ([ops.flatten(z, 2) for z in ops.unstack(x, 3)] if x.rank == 5 else [x])
-    ]
+    parts = [x for x in (query, key, value) if x]
+    if parts[-1].rank == 5:
+        packed, count = parts.pop(), 3 - len(parts)
+        parts += (ops.flatten(ops.narrow(packed, 3, i, 1), 2) for i in range(count))
     require(len(parts) == 3, "it needs queries, keys and values")
     widths = [x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in parts]
     biases = ops.split(bias, 0, widths) if bias else [None] * 3
