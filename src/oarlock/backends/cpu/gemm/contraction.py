@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from oarlock.backends.cpu.gemm.tile import Tile
 from oarlock.backends.cpu.indices import Bound
 from oarlock.backends.cpu.isa import Isa
-from oarlock.ir import Shape, Size, Symbol, sizes
+from oarlock.ir import DType, Shape, Size, Symbol, sizes
 from oarlock.machine import costs
 from oarlock.program import Buffer, View
 
@@ -71,7 +71,7 @@ class Blocking:
     A panel too deep for L2 passes in chunks of segments, and the block's sums wait in scratch memory.
     """
 
-    def __init__(self, isa: Isa, c: Contraction) -> None:
+    def __init__(self, isa: Isa, c: Contraction, result: DType) -> None:
         tile, b, (segment,) = c.tile, c.weights[0], c.reading.loops
         self.panels = tile.panels(c.column.limit)
         self.tiles = sizes.ceil_div(c.row.limit, tile.rows)
@@ -90,7 +90,8 @@ class Blocking:
             # The weights stream past, so they should serve as many rows as L2 holds. But cores share out the
             # blocks before the panels, and that moves less memory once the rows outweigh the weights.
             fitting = isa.l2_bytes // 2 // (sizes.maximum(depth, tile.span) * c.a.dtype.itemsize)
-            outweighing = segments * depth * c.column.limit // (depth + c.column.limit)
+            row_bytes = depth * c.a.dtype.itemsize + c.column.limit * result.itemsize
+            outweighing = segments * depth * c.column.limit * tile.dot.weight_bits // (8 * row_bytes)
             most_tiles = sizes.minimum(fitting, outweighing) // tile.rows
         else:
             most_tiles = costs.TASK_CYCLES // self.tile_cycles

@@ -40,7 +40,7 @@ class Product:
     """Emits a contraction, block by block and panel by panel."""
 
     def __init__(self, k: Kernel, site: Site, c: Contraction) -> None:
-        self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c)
+        self.k, self.c, self.tile, self.cut = k, c, c.tile, Blocking(k.isa, c, site.result.dtype)
         (self.segment,) = c.reading.loops
         self.write = writer(k, site, c.index, c.column)
         self.run = vectors_at_once(site)
