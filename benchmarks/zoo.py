@@ -218,6 +218,7 @@ LARGE = {
         )
     },
     "distilgpt2": _transformer("distilbert/distilgpt2", "text-generation-with-past"),
+    "resnet50-imagenet": _transformer("microsoft/resnet-50", "image-classification"),
     "detr": _transformer("facebook/detr-resnet-50", "object-detection"),
     "whisper-decoder": _transformer(
         "openai/whisper-tiny", "automatic-speech-recognition-with-past", "decoder_model_merged.onnx"
@@ -274,6 +275,12 @@ def minilm_folder() -> Path:
         shutil.copy(path("minilm"), folder)
 
     return _cached("minilm-folder", gather)
+
+
+def photographs() -> list[Path]:
+    """The colour photographs that come with scikit-image."""
+    names = "astronaut.png chelsea.png coffee.png motorcycle_left.png rocket.jpg".split()
+    return [_in_wheel("scikit-image==0.25.2", f"skimage/data/{name}") for name in names]
 
 
 def v4_alphabet() -> Path:

@@ -97,8 +97,11 @@ class _Candidate:
             per_row = terms * per_point * _WINOGRAD_MARGIN
         else:
             terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
-            depth = round(terms * g.depth)
-            per_row = tile.cycles(isa, counted, depth, g.columns) / counted + terms * _TAP_CYCLES
+            depth, tap_cycles = (
+                round(terms * g.depth),
+                _TAP_CYCLES * (3 if isinstance(tile, RoundingTile) else 1),
+            )
+            per_row = tile.cycles(isa, counted, depth, g.columns) / counted + terms * tap_cycles
         arithmetic = rows * per_row * (_ROUNDING_MARGIN if isinstance(tile, RoundingTile) else 1)
         memory = costs.memory_traffic(isa, round(terms * g.depth * g.columns * tile.dot.weight_bits / 8))
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 if is_packed else arithmetic + 2 * memory

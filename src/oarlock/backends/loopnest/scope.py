@@ -266,7 +266,7 @@ def accumulate(
     else:
         with lang.loop(begin, end, step) as i:
             value = term(i)
-            total.set(FUNCTIONS[fold.combine](total.get(), value))
+            total.set(FUNCTIONS[fold.combine](value, total.get()))  # a maximum tests the first for NaN
     return total.get()
 
 

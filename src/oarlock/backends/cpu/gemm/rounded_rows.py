@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from oarlock import lang, ops
 from oarlock.backends.cpu.gemm.contraction import Contraction
 from oarlock.backends.cpu.gemm.staging import StagedProduct, Totals
 from oarlock.backends.cpu.gemm.tile import Tile, column_sums
-from oarlock.backends.cpu.indices import Bindings, whole_vectors
+from oarlock.backends.cpu.indices import Bindings
 from oarlock.backends.cpu.kernel import Kernel
 from oarlock.backends.fusion.sites import Site
 from oarlock.ir import F32, I32, Size, Value, value_range
-from oarlock.lang import Index, Ptr, Val, bitcast, cast, loop, register, u32
+from oarlock.lang import Index, Ptr, Register, Val, bitcast, cast, loop, register, u32
 from oarlock.lang.elementwise import FUNCTIONS
 from oarlock.lang.integers import SHIFTER
 from oarlock.machine.core import CACHE_LINE_BYTES, Core
@@ -26,6 +27,7 @@ from oarlock.program import Buffer
 #: Between a row's ends, in bytes. One is spare, so that 0 has a code and nothing needs clipping.
 BYTE_STEPS = 254
 LEAST_SCALE = float(np.finfo(F32).tiny)
+_AT_ONCE = 4  # vectors
 _SIGN = 1 << 31
 
 
@@ -71,7 +73,6 @@ class RoundingProduct(StagedProduct):
         self.zero_points = Buffer(I32, self.most_rows + tile.lanes, private=True)
 
     def _stage(self, bindings: Bindings, rows: Index) -> None:
-        """As integers, the bits of floats order like their magnitudes, with NaN on top."""
         k, tile, lanes = self.k, self.tile, self.tile.lanes
         highest, lowest = Totals(I32, lanes), Totals(u32, lanes)
         inverses, shifters = (lang.stack_array(F32, lanes) for _ in range(2))
@@ -79,9 +80,9 @@ class RoundingProduct(StagedProduct):
             some = lang.minimum(rows - first, lanes)
             with loop(some) as i:
                 high, low = register(0, I32, lanes), register(_SIGN, u32, lanes)
-                with self._vectors({**bindings, self.c.row: self.first_row + first + i}) as (x, _, _):
-                    high.set(lang.maximum(high.get(), bitcast(x, I32)))
-                    low.set(lang.maximum(low.get(), bitcast(x, u32)))
+                self._for_vectors(
+                    {**bindings, self.c.row: self.first_row + first + i}, partial(_widen, high, low)
+                )
                 highest[i], lowest[i] = high.get(), low.get()
             above, below = (abs(bitcast(ends.combined(lang.maximum), F32)) for ends in (highest, lowest))
             scale = lang.maximum(above * (1 / tile.steps) + below * (1 / tile.steps), LEAST_SCALE)
@@ -94,20 +95,22 @@ class RoundingProduct(StagedProduct):
             shifters.store(0, zero + SHIFTER)
             with loop(some) as i:
                 at = {**bindings, self.c.row: self.first_row + first + i}
-                row, inverse, shifter = (
-                    self._row(at),
-                    *(lang.splat(p[i], lanes) for p in (inverses, shifters)),
-                )
-                with self._vectors(at) as (x, place, count):
-                    row.store(place, bitcast(lang.fma(x, inverse, shifter), I32), count)
+                inverse, shifter = (lang.splat(array[i], lanes) for array in (inverses, shifters))
+                self._for_vectors(at, partial(_round, self._row(at), inverse, shifter))
 
-    @contextmanager
-    def _vectors(self, at: Bindings) -> Iterator[tuple[Val, Index, int]]:
-        """A loop over a row's vectors, each with its place in the row and how many of its lanes exist."""
+    def _for_vectors(self, at: Bindings, body: Callable[[list[Val], list[Index], int], None]) -> None:
+        """Gives it a few vectors of a row at a time, their places in the row, and how many lanes exist."""
         lanes, whole = self.tile.lanes, (self._source_row(at), 0, self.tile.depth)
         with nullcontext(whole) if self.is_contiguous else self._taps(at) as (terms, place, length):
-            with whole_vectors(length, lanes) as j:
-                yield terms.load(j, lanes, length), place + j, length
+
+            def some(starts: Sequence[Index]) -> None:
+                body([terms.load(j, lanes, length) for j in starts], [place + j for j in starts], length)
+
+            rest = length % (_AT_ONCE * lanes)
+            with loop(0, length - rest, _AT_ONCE * lanes) as first:
+                some([first + j * lanes for j in range(_AT_ONCE)])
+            if rest:  # the last may overlap the one before it
+                some([max(min(j, length - lanes), 0) for j in range(length - rest, length, lanes)])
 
     def _bias(self, bindings: Bindings, panel: Index) -> None:
         return None
@@ -119,3 +122,16 @@ class RoundingProduct(StagedProduct):
             zero, ones = self.k.pointer(self.zero_points)[i], tile.load_row(self._weights(1, at, panel))
             sums = [total - zero * one for total, one in zip(sums, ones)]
         return [cast(total, F32) * self.k.pointer(self.scales)[i] for total in tile.unfold(sums)]
+
+
+def _widen(
+    high: Register[Val], low: Register[Val], vectors: list[Val], places: list[Index], count: int
+) -> None:
+    """Extends a range to cover the vectors. As integers, floats order by magnitude, with NaN on top."""
+    for end in (high, low):
+        end.set(reduce(lang.maximum, [*(bitcast(x, end.get().dtype) for x in vectors), end.get()]))
+
+
+def _round(row: Ptr, inverse: Val, shifter: Val, vectors: list[Val], places: list[Index], count: int) -> None:
+    for x, place in zip(vectors, places, strict=True):
+        row.store(place, bitcast(lang.fma(x, inverse, shifter), I32), count)

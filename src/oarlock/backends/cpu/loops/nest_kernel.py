@@ -21,7 +21,7 @@ from oarlock.backends.cpu.loops.vector_scope import ACCUMULATORS, VectorScope, k
 from oarlock.backends.cpu.tasks import Box, Tiling
 from oarlock.backends.fusion.accesses import loop_index
 from oarlock.backends.fusion.sites import Site
-from oarlock.backends.loopnest.formulas import Fold, Store, walk
+from oarlock.backends.loopnest.formulas import Apply, Fold, Store, walk
 from oarlock.backends.loopnest.nests import Nest, volume
 from oarlock.ir import BOOL, Size, Symbol, sizes
 from oarlock.ir.sizes import slope
@@ -98,8 +98,17 @@ def _order(nest: Nest, choice: Vectorization) -> list[Symbol]:
 
 
 def _registers(nest: Nest, choice: Vectorization) -> int:
-    """How many registers a step along the lane takes: several where each holds a running total."""
-    return ACCUMULATORS if any(choice.lane in fold.symbols for fold in nest.folds) else 1
+    """How many registers a step along the lane takes.
+
+    Several where each holds a running total, or where one would wait on a long chain of roundings.
+    """
+    rounds = any(isinstance(part, Apply) and part.function == "quantize" for part in nest.parts)
+    is_plain = not (choice.unrolled or choice.across)
+    return (
+        ACCUMULATORS
+        if (rounds and is_plain) or any(choice.lane in fold.symbols for fold in nest.folds)
+        else 1
+    )
 
 
 def _may_stream(nest: Nest, choice: Vectorization, isa: Isa) -> bool:
