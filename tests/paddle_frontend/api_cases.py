@@ -52,6 +52,16 @@ def reductions(reduce, x):
 
 
 ELEMENTWISE = {
+    "rrelu": (lambda x: F.rrelu(x, training=False), X),
+    "heaviside": (paddle.heaviside, given([0, -1, 2, 0], "float32"), ROW),
+    "shifts": (
+        lambda x, n: [
+            paddle.bitwise_left_shift(x, n),
+            *(paddle.bitwise_right_shift(x, n, signed) for signed in (True, False)),
+        ],
+        INTS,
+        given([0, 3, 31, 40], "int32"),
+    ),
     **each(paddle, "abs atan ceil cos cosh erf exp expm1 floor neg round sign sin sinh square tanh", X),
     **each(paddle, "asinh trunc stanh", X),
     **each(paddle, "acos asin atanh tan log1p", UNIT),
@@ -99,6 +109,18 @@ ELEMENTWISE = {
 }
 
 REDUCING = {
+    **each(paddle, "dist kron", X, ROW),
+    "maxout": (lambda x: [F.maxout(x, 2), F.maxout(x, 3, 3)], EVEN),
+    "kthvalue": (lambda x: [paddle.kthvalue(x, 2), paddle.kthvalue(x, 3, 1, True)], X),
+    "running extremes": (
+        lambda x: [paddle.cummax(x, 1), paddle.cummin(x, 0, "int32")],
+        feed(-4, 7, dtype="int64", high=3),
+    ),
+    "bincount": (lambda x, w: [paddle.bincount(x), paddle.bincount(x, w, 9)], given([1, 5, 1, 0]), ROW),
+    "unique_consecutive": (
+        lambda x: [paddle.unique_consecutive(x, True, True, axis) for axis in (None, 0)],
+        feed(-12, 2, dtype="int64", low=0, high=2),
+    ),
     **{
         name: (partial(reductions, getattr(paddle, name)), X)
         for name in "sum mean max min amax amin prod logsumexp var std".split()
@@ -204,6 +226,8 @@ EDGES = given([[0, 1, 1, 1, 2.5], [-3, 0, 0, 4, 9]], "float32")
 SOUGHT = given([[1, 0, -1, 3, np.inf, np.nan], [0, 9, 9.5, -4, -np.inf, 2]], "float32")
 
 INDEXING = {
+    "diag_embed": (lambda x: [paddle.diag_embed(x, -1), paddle.diag_embed(x, 2, 2, 0)], X),
+    "crop": (lambda x: paddle.crop(x, [-1, 2, 3], [1, 1, 0]), X),
     "slice": (lambda x: [x[1:], x[:, -2:, :100], x[0, 1], x[..., -1], x[0, 1, 2], x[:, None, 1]], X),
     "slice by a size": (lambda x: x[:, :, : paddle.shape(x)[0]], X),
     "slice by data": (lambda x, i: [x[i], x[:, :, i:]], X, given(1, "int64")),
@@ -284,6 +308,14 @@ def grid_samples(x, grid):
 
 
 NETWORK = {
+    "mv": (paddle.mv, feed(-3, 4), ROW),
+    "bilinear": (F.bilinear, feed(-3, 4), feed(-3, 2), feed(5, 4, 2), feed(1, 5)),
+    "cross": (lambda x, y: [paddle.cross(x, y), paddle.cross(x, y, -2)], X, Y),
+    "solve": (
+        lambda a, b: [paddle.linalg.solve(a, b), paddle.linalg.solve(a, b[:, :, 0])],
+        feed(2, 3, 3),
+        feed(2, 3, 4),
+    ),
     "conv1d": (evaluated(lambda: nn.Conv1D(4, 6, 3, 2, 1)), LINE),
     "conv2d": (evaluated(lambda: nn.Conv2D(4, 6, 3, (2, 1), (1, 0, 2, 1), (1, 2), 2)), IMAGE),
     "conv2d SAME": (evaluated(lambda: nn.Conv2D(4, 6, (3, 4), 2, "SAME")), IMAGE),
@@ -548,7 +580,7 @@ CASES = SIGNALS | ELEMENTWISE | REDUCING | SHAPING | INDEXING | NETWORK | DETECT
 # Paddle 3.3 cannot write these in the legacy format. `legacy_cases` has rows for their legacy ops.
 PIR_ONLY = {
     *SIGNALS,
-    *("diagonal", "swiglu"),
+    *("diagonal", "solve", "swiglu"),
     *("gelu by tanh", "softplus past its threshold", "round to decimals", "logical ops on floats", "isclose"),
     *("sum", "amax", "amin", "logsumexp", "var", "std", "all and any", "sum widens integers", "argmax"),
     *(

@@ -10,7 +10,15 @@ from oarlock.errors import GraphError, Unsupported
 from oarlock.frontends.paddle import Block, Operation, Program, Variable, apply_op, to_graph
 from tests.paddle_frontend.edge_cases import CLOSE, EXACT, vector
 from tests.paddle_frontend.legacy_cases import case
-from tests.paddle_frontend.oracle import FORMATS, assert_same, feed, run_legacy_op, save_function, single_op
+from tests.paddle_frontend.oracle import (
+    FORMATS,
+    assert_same,
+    feed,
+    given,
+    run_legacy_op,
+    save_function,
+    single_op,
+)
 
 CASES = EXACT | CLOSE
 # The rest are compiled only by the slow tests.
@@ -108,3 +116,16 @@ def test_complex_numbers_that_lead_nowhere_are_refused(function, message, tmp_pa
     save_function(function, [feed(2, 8)], "pir", tmp_path / "model")
     with pytest.raises(Unsupported, match=message):
         oarlock.load(tmp_path)
+
+
+def test_classes_are_drawn_as_often_as_by_paddle(tmp_path):
+    def draws(x):
+        return paddle.bernoulli(x)[:, 1], paddle.multinomial(x, 2)[:, 1], paddle.multinomial(x, 5, True)[:, 4]
+
+    arrays, expected = save_function(
+        draws, [given([[0.1, 0.7, 0, 0.4]] * 9000, "float32")], "pir", tmp_path / "model"
+    )
+    for ours, theirs in zip(oarlock.load(tmp_path).run(arrays), expected, strict=True):
+        shares = (np.bincount(y.astype(int), minlength=4) / y.size for y in (ours, theirs))
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(*shares, atol=0.05)  # seven standard errors

@@ -77,11 +77,17 @@ def unique(x: Value, axis: int = 0, ascending: bool = True) -> tuple[Value, Valu
         order = argsort(flatten(rows))
     else:  # the sort is stable, so the first column decides most
         (order,) = fold(sorted_by, [position], [move_axis(rows, 1, 0)], reverse=True)
-    differs = not_equal(take(rows, order), take(rows, take(order, position - 1)))
-    is_first = reduce_any(differs, 1) | equal(position, 0)
+    starts, which, counts = runs(take(rows, order))
+    return take(order, starts), scatter(position, order, which), counts
+
+
+def runs(x: Value) -> tuple[Value, Value, Value]:
+    """The runs of equal slices along the first axis: their starts, each slice's run, and their lengths."""
+    n, position = x.shape[0], iota(x.shape[0])
+    is_first = reduce_any(not_equal(x, take(x, position - 1)), range(1, x.rank)) | equal(position, 0)
     starts = flatten(nonzero(is_first))
     ends = narrow(concat([starts, size_tensor([n])]), 0, 1, starts.shape[0])
-    return take(order, starts), scatter(position, order, cumsum(cast(is_first, I64), 0) - 1), ends - starts
+    return starts, cumsum(cast(is_first, I64), 0) - 1, ends - starts
 
 
 def _arg_extreme(combine: Combiner, x: Value, axis: int, keepdims: bool = False, last: bool = False) -> Value:

@@ -164,3 +164,21 @@ def uniform(
 @maps("randint", "randint(shape)", shape=_SHAPE_TENSORS)
 def randint(*, shape: Shape, low: int, high: int, seed: int = 0, dtype: DType = I64) -> Value:
     return ops.random_integers(shape, dtype, seed or None, low, high)
+
+
+@maps("bernoulli", "bernoulli(X)")
+def bernoulli(X: Value) -> Value:
+    return ops.cast(ops.random_uniform(X.shape, X.dtype) < X, X.dtype)
+
+
+@maps("multinomial", "multinomial(X, num_samples)")
+def multinomial(X: Value, *, num_samples: Size = 1, replacement: bool = False) -> Value:
+    """Without replacement, the classes come in the order of exponential clocks that run at their weights."""
+    weights = ops.cast(ops.expand_dims(X, 0) if X.rank == 1 else X, F64)
+    if replacement:
+        drawn = ops.random_classes(ops.log(weights), num_samples)
+    else:
+        drawn = ops.argsort(
+            -ops.log1p(-ops.random_uniform(weights.shape, F64)) / weights, 1, count=num_samples
+        )
+    return ops.reshape(drawn, [*X.shape[:-1], num_samples])

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 
 from oarlock import ops
+from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import BOOL, F32, F64, DType, Value, is_float
@@ -267,3 +268,27 @@ def scaled_tanh(X: Value, *, scale_a: float = 0.67, scale_b: float = 1.7159) -> 
 def swiglu(x: Value, y: Value | None = None) -> Value:
     gate, value = (x, y) if y else ops.split(x, -1, [x.shape[-1] // 2] * 2)
     return ops.swish(gate) * value
+
+
+@maps("rrelu", "rrelu(X)")
+def randomized_relu(X: Value, *, lower: float = 1 / 8, upper: float = 1 / 3, is_test: bool = False) -> Value:
+    if not is_test:
+        raise Unsupported(
+            "is_test=False asks for random slopes", hint="call eval() on the model before saving it"
+        )
+    return ops.leaky_relu(X, (lower + upper) / 2)
+
+
+@maps("elementwise_heaviside", "heaviside(X, Y)")
+def heaviside(X: Value, Y: Value) -> Value:
+    return ops.where(ops.equal(X, 0), Y, ops.cast(X > 0, X.dtype))
+
+
+@maps("bitwise_left_shift", "bitwise_left_shift(x, y)", out="out")
+def left_shift(x: Value, y: Value) -> Value:
+    return x << y
+
+
+@maps("bitwise_right_shift", "bitwise_right_shift(x, y)", out="out")
+def right_shift(x: Value, y: Value, *, is_arithmetic: bool = True) -> Value:
+    return x >> y if is_arithmetic else ops.logical_right_shift(x, y)

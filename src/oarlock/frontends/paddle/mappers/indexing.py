@@ -213,6 +213,22 @@ def diagonal(Input: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     return ops.take(ops.flatten(x, -2), ops.iota(length) * (columns + 1) + (row * columns + column), -1)
 
 
+@maps("diag_embed", "diag_embed(Input)")
+def diag_embed(Input: Value, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Value:
+    n, axes = Input.shape[-1] + abs(offset), ops.normalize_axes([dim1, dim2], Input.rank + 1)
+    rows = ops.expand_dims(ops.pad_axis(Input, -1, max(-offset, 0), max(offset, 0)), -1)
+    order = [*(axis for axis in range(Input.rank + 1) if axis not in axes), *axes]
+    return ops.transpose(ops.where(ops.eye(n, n, offset, BOOL), rows, 0), ops.inverse_permutation(order))
+
+
+@maps("crop_tensor", "crop(X, shape, offsets)", shape="Shape ShapeTensor", offsets="Offsets OffsetsTensor")
+def crop(X: Value, *, shape: Shape, offsets: Shape) -> Value:
+    """A length of -1 is all the rest."""
+    for axis, (start, n) in enumerate(zip(offsets, shape, strict=True)):
+        X = ops.narrow(X, axis, start, X.shape[axis] - start if n == -1 else n)
+    return X
+
+
 @maps("trace", "trace(Input)")
 def trace(Input: Value, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     return ops.reduce_sum(diagonal(Input, offset=offset, axis1=axis1, axis2=axis2), -1)

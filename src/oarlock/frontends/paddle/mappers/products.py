@@ -57,3 +57,34 @@ def dot(X: Value, Y: Value) -> Value:
 @maps("einsum", "einsum(Operands)")
 def einsum(Operands: Tensors, *, equation: str) -> Value:
     return ops.einsum(equation, *Operands)
+
+
+@maps("mv", "mv(X, Vec)")
+def matrix_times_vector(X: Value, Vec: Value) -> Value:
+    return X @ Vec
+
+
+@maps("bilinear_tensor_product", "bilinear(X, Y, Weight, Bias)")
+def bilinear(X: Value, Y: Value, Weight: Value, Bias: Value | None = None) -> Value:
+    y = ops.einsum("bi,oij,bj->bo", X, Weight, Y)
+    return y + Bias if Bias else y
+
+
+@maps("kron", "kron(X, Y)")
+def kronecker(X: Value, Y: Value) -> Value:
+    rank = max(X.rank, Y.rank)
+    x, y = (ops.expand_dims(v, range(rank - v.rank)) for v in (X, Y))
+    pairs = ops.expand_dims(x, range(1, 2 * rank, 2)) * ops.expand_dims(y, range(0, 2 * rank, 2))
+    return ops.reshape(pairs, [m * n for m, n in zip(x.shape, y.shape)])
+
+
+_FIRST_OF_THREE = 9  # in place of an axis
+
+
+@maps("cross", "cross(X, Y)", dim="axis")
+def cross(X: Value, Y: Value, *, dim: int = _FIRST_OF_THREE) -> Value:
+    axis = X.shape.index(3) if dim == _FIRST_OF_THREE else dim
+    x = ops.expect_equal(X, X.shape[axis], 3, "a cross product takes vectors of three")
+    return ops.roll(x, [2], [axis]) * ops.roll(Y, [1], [axis]) - ops.roll(x, [1], [axis]) * ops.roll(
+        Y, [2], [axis]
+    )

@@ -8,7 +8,7 @@ from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
 from oarlock.frontends.paddle.mappers.elementwise import equal
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BOOL, F32, I32, I64, DType, Size, Value, is_float, sizes
+from oarlock.ir import BOOL, F32, F64, I32, I64, DType, Size, Value, is_float, sizes
 
 Reducer = Callable[[Value, Ints | None, bool], Value]
 
@@ -83,6 +83,19 @@ def p_norm(
     return ops.norm(X, porder, None if asvector else axis, keepdim)
 
 
+@maps("dist", "dist(X, Y)")
+def distance(X: Value, Y: Value, *, p: float = 2) -> Value:
+    return ops.norm(X - Y, p, None, False)
+
+
+@maps("maxout", "maxout(X)")
+def maxout(X: Value, *, groups: int, axis: int = 1) -> Value:
+    axis = ops.normalize_axis(axis, X.rank)
+    return ops.reduce_max(
+        ops.reshape(X, ops.replaced(X.shape, axis, X.shape[axis] // groups, groups)), axis + 1
+    )
+
+
 def _arg_extreme(
     find: Callable[[Value, int, bool], Value],
     worst: float,
@@ -123,6 +136,19 @@ def cumprod(X: Value, *, dim: int, exclusive: bool = False, reverse: bool = Fals
     return _scan("multiply", X, dim, exclusive, reverse)
 
 
+def _running_extreme(
+    combine: ops.Combiner, x: Value, *, axis: int = -1, dtype: DType = I64
+) -> tuple[Value, Value]:
+    """Of equal elements, the last counts."""
+    best = ops.scan(combine, x, axis)
+    places = ops.where(ops.equal(x, best) | ops.is_nan(x), ops.positions(x.shape, axis), 0)
+    return best, ops.cast(ops.scan("maximum", places, axis), dtype)
+
+
+maps("cummax", "cummax(x)", out="out indices")(functools.partial(_running_extreme, "maximum"))
+maps("cummin", "cummin(x)", out="out indices")(functools.partial(_running_extreme, "minimum"))
+
+
 @maps("argsort", "argsort(X)", out="Out Indices")
 def argsort(X: Value, *, axis: int = -1, descending: bool = False) -> tuple[Value, Value]:
     if not X.rank:
@@ -134,6 +160,29 @@ def argsort(X: Value, *, axis: int = -1, descending: bool = False) -> tuple[Valu
 @maps("top_k top_k_v2", "topk(X, k)", out="Out Indices", k="K")
 def top_k(X: Value, *, k: Size = 1, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
     return ops.top_k(X, k, axis, largest) if X.rank else (X, ops.constant(0, I64))
+
+
+@maps("kthvalue", "kthvalue(X)", out="Out Indices")
+def kth_value(X: Value, *, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Value, ...]:
+    last = (ops.narrow(y, axis, k - 1, 1) for y in ops.top_k(X, k, axis, largest=False))
+    return tuple(y if keepdim else ops.squeeze(y, axis) for y in last)
+
+
+@maps("bincount", "bincount(X, Weights, minlength)")
+def bincount(X: Value, Weights: Value | None = None, *, minlength: Size = 0) -> Value:
+    x = ops.cast(X, I64)
+    (last,), (least,) = (
+        ops.sizes_of(ops.clip(end(x), -1, 2**62)) for end in (ops.reduce_max, ops.reduce_min)
+    )
+    x = ops.expect_at_least(x, least, 0, "bincount takes no negative numbers")
+    addends = ops.cast(Weights, F32 if Weights.dtype == F32 else F64) if Weights else ops.full_like(x, 1)
+    return ops.scatter(
+        ops.full([sizes.maximum(last + 1, sizes.maximum(minlength, 0))], 0, addends.dtype),
+        x,
+        addends,
+        0,
+        "add",
+    )
 
 
 @maps("equal_all", "equal_all(X, Y)")
@@ -156,3 +205,11 @@ def unique(X: Value, *, axis: Ints = (), dtype: DType = I64, is_sorted: bool = F
     x, along = (X, axis[0]) if axis and is_sorted else (ops.flatten(X), 0)
     first, inverse, counts = ops.unique(x, along, ascending=is_sorted)
     return ops.take(x, first, along), *(ops.cast(y, dtype) for y in (first, inverse, counts))
+
+
+@maps("unique_consecutive", "unique_consecutive(X)", out="Out Index Counts")
+def unique_consecutive(X: Value, *, axis: Ints = (), dtype: DType = I64) -> tuple[Value, ...]:
+    """The first slice of each run of equal ones, which run each slice is in, and the runs' lengths."""
+    x, along = (X, axis[0]) if axis else (ops.flatten(X), 0)
+    starts, numbers, lengths = ops.runs(ops.move_axis(x, along, 0))
+    return ops.take(x, starts, along), ops.cast(numbers, dtype), ops.cast(lengths, dtype)

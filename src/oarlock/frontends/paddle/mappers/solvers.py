@@ -15,6 +15,14 @@ def determinant(Input: Value) -> Value:
     return ops.determinant(Input)
 
 
+@maps("solve", "solve(X, Y)")
+def solve(X: Value, Y: Value) -> Value:
+    """Y holds vectors if it has X's shape without the last axis."""
+    if Y.rank == 1 or Y.shape == X.shape[:-1]:
+        return ops.squeeze(ops.solve(X, ops.expand_dims(Y, -1)), -1)
+    return ops.solve(X, Y)
+
+
 @maps("triangular_solve", "triangular_solve(X, Y)")
 def triangular_solve(
     X: Value, Y: Value, *, upper: bool = True, transpose: bool = False, unitriangular: bool = False
