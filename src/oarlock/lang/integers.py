@@ -19,32 +19,37 @@ from oarlock.lang.vectors import concat, shuffle, take_lanes, vector
 SHIFTER = 1.5 * 2**23  # adding it rounds a float32, and leaves the integer in the low bits
 
 
-def quantize(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
+def quantize(x: Val, scale: Val, zero_point: Val, low: Val, high: Val, ties_away: Val) -> Val:
     """rint(x / scale) + zero_point, held to [low, high], in the zero point's dtype. NaN becomes `low`."""
     zero, lanes = cast(zero_point, i32), _register_bytes() // 4
     if target().arch == "x86" and x.lanes in (2 * lanes, 4 * lanes) and low.dtype.itemsize == zero.lanes == 1:
-        return _packed(x if scale.constant == 1 else x / scale, zero, low, high)
+        return _packed(x if scale.constant == 1 else x / scale, zero, low, high, ties_away)
     even = (zero.constant or 0) & -2  # which a tie does not notice
-    shifted = _clipped(x, scale, zero, low, high) + (SHIFTER + even)
+    shifted = _clipped(x, scale, zero, low, high, ties_away) + (SHIFTER + even)
     return cast(bitcast(shifted, i32) + (zero - even), zero_point.dtype)
 
 
-def whole_steps(x: Val, scale: Val, zero_point: Val, low: Val, high: Val) -> Val:
+def whole_steps(x: Val, scale: Val, zero_point: Val, low: Val, high: Val, ties_away: Val) -> Val:
     """`quantize` less the zero point, as a float."""
-    return _clipped(x, scale, cast(zero_point, i32), low, high) + SHIFTER - SHIFTER
+    return _clipped(x, scale, cast(zero_point, i32), low, high, ties_away) + SHIFTER - SHIFTER
 
 
-def _clipped(x: Val, scale: Val, zero: Val, low: Val, high: Val) -> Val:
+def _clipped(x: Val, scale: Val, zero: Val, low: Val, high: Val, ties_away: Val) -> Val:
     least, most = (cast(cast(end, i32) - zero, f32) for end in (low, high))
     x = x if scale.constant == 1 else x / scale
     x = where(x > least, x, least)
-    return where(x < most, x, most)
+    return _off_ties(where(x < most, x, most), ties_away)
 
 
-def _packed(x: Val, zero: Val, low: Val, high: Val) -> Val:
+def _off_ties(x: Val, away: Val) -> Val:
+    """The last bit of a tie is 0. Setting it moves the tie away from zero, and no other number past one."""
+    return bitcast(bitcast(x, i32) | 1, f32) if away.constant else x
+
+
+def _packed(x: Val, zero: Val, low: Val, high: Val, ties_away: Val) -> Val:
     """Two or four registers, by x86's saturating packs. They interleave, so a shuffle ends it."""
     lanes, most = _register_bytes() // 4, cast(cast(high, i32) - zero, f32)
-    x = where(x > most, most, x)  # NaN stays, and converts to the least integer
+    x = _off_ties(where(x > most, most, x), ties_away)  # NaN stays, and converts to the least integer
     parts = [take_lanes(x, first, lanes) for first in range(0, x.lanes, lanes)]
     if lanes == 16:
         rounding = const(0, i32, lanes), "i16 -1", const(4, i32)  # in the current mode

@@ -40,11 +40,19 @@ def is_byte(dtype: DType) -> bool:
     return is_integer(dtype) and dtype.itemsize == 1
 
 
+def as_bytes(array: Array) -> Array | None:
+    """The numbers as int8, if it holds them all."""
+    with np.errstate(invalid="ignore"):
+        codes = array.astype(np.int8)
+    return codes if (codes == array).all() else None
+
+
 class Quantize(Pointwise):
     """rint(x / scale) + zero_point, held to [low, high], in the zero point's dtype. NaN becomes `low`."""
 
     low: int
     high: int
+    ties_away: bool = False  # from zero, and not to even
 
     def infer(self, x: TensorType, scale: TensorType, zero_point: TensorType) -> TensorType:
         require(x.dtype == scale.dtype == F32, "the values and the scale must be float32")
@@ -53,7 +61,9 @@ class Quantize(Pointwise):
         return TensorType(zero_point.dtype, broadcast_shapes(x.shape, scale.shape, zero_point.shape))
 
     def reference(self, x: Array, scale: Array, zero_point: Array) -> Any:
-        return np.minimum(np.fmax(np.rint(x / scale) + zero_point, self.low), self.high)
+        steps = x / scale
+        whole = np.trunc(steps + np.copysign(0.5, steps, dtype=F64)) if self.ties_away else np.rint(steps)
+        return np.minimum(np.fmax(whole + zero_point, self.low), self.high)
 
 
 class Dequantize(Pointwise):

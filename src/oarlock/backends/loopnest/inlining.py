@@ -115,8 +115,8 @@ def _apply(node: Node, operands: list[Formula]) -> Formula:
         case ops.Dequantize() if _undoes(*operands):
             steps = Apply(dtype, operands[0].operands, function="whole_steps")
             return Apply(dtype, (steps, operands[1]), function="multiply")
-        case ops.Quantize(low, high):
-            operands += [Literal(dtype, number=low), Literal(dtype, number=high)]
+        case ops.Quantize(low, high, ties_away):
+            operands += [Literal(dtype, number=n) for n in (low, high, int(ties_away))]
     return Apply(compute_dtype(dtype), tuple(operands), function=node.op.name)
 
 
