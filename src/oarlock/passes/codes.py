@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock import ops
-from oarlock.ir import Array, Constant, Value
+from oarlock.ir import F32, Array, Constant, Value
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,18 @@ class QuantizedWeights:
         if by_column[0] is None or by_column[1] is None:
             return None
         return cls(codes, by_column[0], by_column[1], codes.shape[-2])
+
+    @classmethod
+    def of_whole_floats(cls, w: Value) -> QuantizedWeights | None:
+        """A layer's weights, if they are constant whole numbers that bytes can hold."""
+        if (
+            not isinstance(w.op, Constant)
+            or not w.op.array.size
+            or (codes := ops.as_bytes(w.op.array)) is None
+        ):
+            return None
+        row = (1, codes.shape[-1])
+        return cls(codes, np.ones(row, F32), np.zeros(row, codes.dtype), codes.shape[-2])
 
     @property
     def has_blocks(self) -> bool:

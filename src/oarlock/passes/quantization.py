@@ -41,7 +41,8 @@ def make_codes_unsigned(
     if zero.dtype != np.int8:
         return None
     inner, zero = (ops.bitcast(point, "uint8") ^ 128 for point in (inner, zero))
-    return dequantize(Quantize(quantize.low + 128, quantize.high + 128)(x, step, inner), scale, zero)
+    unsigned = quantize.replace(low=quantize.low + 128, high=quantize.high + 128)
+    return dequantize(unsigned(x, step, inner), scale, zero)
 
 
 @rule(P.move(DEQUANTIZED, *P.others), shared=True)
@@ -82,6 +83,25 @@ def quantize_parts(
     return None if scale.rank or zero.rank else concat(*(quantize(x, scale, zero) for x in parts))
 
 
+@rule(P.layer(P.x, P.w, *P.bias), shared=True)
+def divide_scales(layer: ops.MatMul | ops.Convolution, x: Value, w: Value, bias: Values) -> Outcome:
+    """dequantize(codes, scale) / c = dequantize(codes, scale / c), as closely as a layer's sums can tell."""
+    a, b = _with_divided_scale(x), _with_divided_scale(w)
+    return layer(a or x, b or w, *bias) if a or b else None
+
+
+def _with_divided_scale(x: Value) -> Value | None:
+    if isinstance(x.op, ops.IndexMap):
+        return (moved := _with_divided_scale(x.node.inputs[0])) and x.op(moved)
+    if x.op.name != "divide":
+        return None
+    dividend, divisor = x.node.inputs
+    if not isinstance(dividend.op, Dequantize) or divisor.rank:
+        return None
+    codes, scale, zero = dividend.node.inputs
+    return dividend.op(codes, scale / divisor, zero)
+
+
 @rule(P.layer(DEQUANTIZED, P.w, *P.bias), shared=True)
 def sum_in_integers(
     layer: ops.MatMul | ops.Convolution,
@@ -93,7 +113,7 @@ def sum_in_integers(
     bias: Values,
 ) -> Outcome:
     """layer(dequantize(x), dequantize(w)) + b = layer(x, w) * (x's scale * w's scale) + b, summed exactly."""
-    if not (weights := QuantizedWeights.of(w)):
+    if not (weights := QuantizedWeights.of(w) or QuantizedWeights.of_whole_floats(w)):
         return None
     if not ops.is_byte(codes.dtype) or scale.rank or zero.rank or weights.has_blocks:
         return Decline("it takes bytes, with one scale for the input and one for each column of weights")
@@ -101,6 +121,18 @@ def sum_in_integers(
         codes, zero, *map(ops.constant, (weights.codes, weights.zero_points[0]))
     )
     return sum(bias, ops.cast(integers, F32) * (scale * ops.constant(weights.scales[0])))
+
+
+@rule(P.matmul(DEQUANTIZED, P.dequantize(P.b, P.b_scale, P.b_zero)), shared=True)
+def multiply_codes(
+    matmul: ops.MatMul, codes: Value, scale: Value, zero: Value, b: Value, b_scale: Value, b_zero: Value
+) -> Outcome:
+    """Likewise for a product of two activations."""
+    if any(x.rank for x in (scale, zero, b_scale, b_zero)) or not all(
+        ops.is_byte(x.dtype) for x in (codes, b)
+    ):
+        return None
+    return ops.cast(ops.IntegerLayer(matmul)(codes, zero, b, b_zero), F32) * (scale * b_scale)
 
 
 @rule(P.last(*P.operands))
@@ -166,7 +198,9 @@ FIRST_RULES = (
     move_codes,
     transpose_blocks,
     quantize_parts,
+    divide_scales,
     sum_in_integers,
+    multiply_codes,
     tabulate,
 )
 RULES = (tabulate, clip_codes, quantize_by_multiplying)
