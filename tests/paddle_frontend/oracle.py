@@ -114,7 +114,9 @@ def run_legacy_op(op_type, inputs, attrs, outputs, cotangent=None, wrt=()):
             )
         for slot in wrt:
             slots[slot][0].stop_gradient = False
-        block.append_op(type=op_type, inputs=slots, outputs=written, attrs=dict(attrs))
+        op = block.append_op(type=op_type, inputs=slots, outputs=written, attrs=dict(attrs))
+        if attrs.get("use_onednn"):  # some ops do not declare it, and get it only from a pass
+            op.desc._set_bool_attr("use_onednn", True)
         if wrt:
             results += paddle.static.gradients(
                 results[0], [slots[slot][0] for slot in wrt], [declare(cotangent)]

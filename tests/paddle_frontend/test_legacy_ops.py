@@ -92,7 +92,6 @@ REFUSALS = {
     "padding_algorithm='FULL'": (GraphError, transposed(padding_algorithm="FULL")),
     "data_format='CHWN'": (GraphError, transposed(data_format="CHWN")),
     "activation 'cube'": (Unsupported, transposed(fuse_activation="cube")),
-    "quantised for oneDNN": (Unsupported, transposed(mkldnn_data_type="int8")),
     "Filter is required": (ModelFileError, case("conv2d", "Output", Input=IMAGE)),
     "do not broadcast on axis 2": (GraphError, case("elementwise_add", X=X, Y=floats(3))),
     "axis=2 does not place": (GraphError, case("elementwise_add", X=X, Y=floats(3, 4), attrs=dict(axis=2))),
@@ -142,9 +141,9 @@ def test_one_error_lists_every_missing_op():
 WITHOUT_EFFECT = {
     "bookkeeping": "op_role op_role_var op_namescope op_callstack op_device with_quant_attr",
     "where and how it runs": "force_cpu place place_type dst_place_type use_cudnn use_mkldnn use_quantizer"
-    " mkldnn_data_type force_fp32_output im2col_step Scale_x Scale_y Scale_out head_number",
+    " mkldnn_data_type force_fp32_output im2col_step output_format head_number",
     "training": "is_test momentum seed entry entry_config epmap grad_inplace height_sections is_distributed"
-    " is_sparse remote_prefetch slot table_class table_names trainer_id",
+    " is_sparse remote_prefetch slot table_class table_names trainer_id moving_rate window_size",
     "told by the operands or the op type": "dtype in_dtype hidden_size input_size infer_flags interp_method"
     " output_size qmin return_counts return_index return_inverse unpooling_type",
     "our result satisfies either value": "sorted stable allow_out_of_range",

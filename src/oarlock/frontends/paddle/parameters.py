@@ -83,9 +83,11 @@ class _Records:
                 found == size or (size < 0 <= found)
                 for found, size in zip(shape, variable.shape, strict=True)
             )
-            # Paddle 2.5 began to save as 0-d what older programs declare as [1].
-            fits |= {shape, variable.shape} == {(), (1,)}
-            if dtype != variable.dtype or not (fits or any_shape):
+            # Paddle 2.5 began to save as 0-d what older programs declare as [1]; its scales may be a row.
+            fits |= {shape, variable.shape} == {(), (1,)} or shape == (1, *variable.shape)
+            # Paddle's quantisers store integers, and leave them declared as the floats that they were.
+            is_quantized = variable.dtype == np.float32 and dtype in (np.int8, np.int16, np.int32)
+            if not (dtype == variable.dtype or is_quantized) or not (fits or any_shape):
                 raise ModelFileError(
                     f"{self.path} holds {dtype}{list(shape[:40])} where the program declares "
                     f"{variable.name} as {variable.dtype}{list(variable.shape)}",

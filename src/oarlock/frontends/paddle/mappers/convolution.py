@@ -5,9 +5,10 @@ from functools import partial
 
 from oarlock import ops
 from oarlock.errors import Unsupported
-from oarlock.frontends.paddle.arguments import Ints
+from oarlock.frontends.paddle.arguments import Floats, Ints
+from oarlock.frontends.paddle.mappers import onednn
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import BF16, F32, Shape, Value
+from oarlock.ir import BF16, F32, I32, Shape, Value, require
 from oarlock.ops.conventions.convolution import conv
 
 # fuse_activation -> f(y, fuse_alpha, fuse_beta), with the meaning that oneDNN gives the two numbers.
@@ -62,18 +63,30 @@ def convolution(
     mkldnn_data_type: str = "",
     onednn_data_type: str = "",
     force_fp32_output: bool = False,
+    Scale_in: float = 1,
+    Scale_weights: Floats = (1,),
+    Scale_in_eltwise: float = 1,
+    Scale_out: float = 1,
+    Output_shift_scale: Floats = (),
 ) -> Value:
     """activation(conv(Input, Filter) + Bias + ResidualData), also where Paddle's kernels skip a part."""
-    data_type = onednn_data_type or mkldnn_data_type
-    if data_type == "int8":
-        raise Unsupported("the convolution was quantised for oneDNN", hint="use the model from before that")
-    stored = BF16 if data_type == "bfloat16" else Input.dtype
-    result = F32 if force_fp32_output else stored
-    x, w = (ops.cast(ops.cast(operand, stored), result) for operand in (Input, Filter))
+    activation, bias = fuse_activation or "relu" * fuse_relu, Bias and ops.reshape(Bias, [-1])
+    residual = ResidualData if fuse_residual_connection else None
+    if takes_codes := ops.is_byte(Input.dtype):
+        require(not transposed, "oneDNN has no transposed convolution of bytes")
+        if ops.is_byte(Filter.dtype) and Output_shift_scale:  # all that is left of the weights' scales
+            gain = (1 if activation or force_fp32_output else Scale_out) / Scale_in
+            Scale_weights = tuple(gain / factor if factor else 0 for factor in Output_shift_scale)
+        x, w = onednn.real(Input, Scale_in), onednn.rounded_weights(Filter, Scale_weights, 0)
+        if bias and bias.dtype == I32:  # in the units of the sums
+            bias = ops.dequantize(bias, 1 / (onednn.gains(Scale_weights) * Scale_in))
+    else:
+        stored = BF16 if (onednn_data_type or mkldnn_data_type) == "bfloat16" else Input.dtype
+        x, w = (ops.cast(ops.cast(v, stored), F32 if force_fp32_output else stored) for v in (Input, Filter))
     y = conv(
         ops.relu(x) if fuse_relu_before_depthwise_conv else x,
         w,
-        Bias and ops.cast(ops.reshape(Bias, [-1]), result),
+        bias and ops.cast(bias, x.dtype),
         strides=strides,
         paddings=paddings,
         dilations=dilations,
@@ -84,9 +97,17 @@ def convolution(
         output_size=output_size,
         output_padding=output_padding,
     )
-    if ResidualData and fuse_residual_connection:
-        y = y + ops.cast(ResidualData, result)
-    return activated(y, fuse_activation or "relu" * fuse_relu, fuse_alpha, fuse_beta)
+    if residual:
+        y += onednn.real(residual, Scale_in_eltwise) if takes_codes else ops.cast(residual, y.dtype)
+    y = activated(y, activation, fuse_alpha, fuse_beta)
+    if not takes_codes:
+        return y
+    is_unsigned = activation in ("relu", "relu6")
+    if residual and not force_fp32_output:  # the result saturates as the residual's dtype does
+        return ops.cast(
+            onednn.as_codes(y * Scale_out, residual.dtype), "uint8" if is_unsigned else residual.dtype
+        )
+    return onednn.result(y, Scale_out, force_fp32_output, is_unsigned)
 
 
 maps(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Scalar, Tensors, as_tensor
+from oarlock.frontends.paddle.mappers import onednn
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import BOOL, F32, F64, DType, Value, is_float
 from oarlock.ops.conventions.arithmetic import aligned, rounding
@@ -102,7 +103,20 @@ def _unary(function: Callable[[Value], Value], X: Value) -> Value:
     return function(X)
 
 
-def _binary(function: Callable[[Value, Value], Value], X: Value, Y: Value, *, axis: int = -1) -> Value:
+def _binary(
+    function: Callable[[Value, Value], Value],
+    X: Value,
+    Y: Value,
+    *,
+    axis: int = -1,
+    mkldnn_data_type: str = "",
+    Scale_x: float = 1,
+    Scale_y: float = 1,
+    Scale_out: float = 1,
+) -> Value:
+    if mkldnn_data_type == "int8" and ops.is_byte(X.dtype):
+        scales, is_product = (Scale_x, Scale_y, Scale_out), function in (_multiply, ops.divide)
+        return onednn.as_codes(function(*onednn.rescaled(*aligned(X, Y, axis), scales, is_product)), X.dtype)
     return function(*promoted(*aligned(X, Y, axis)))
 
 

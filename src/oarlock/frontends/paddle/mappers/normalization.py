@@ -32,6 +32,7 @@ def batch_norm(
     is_test: bool = False,
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
+    fuse_with_relu: bool = False,
 ) -> tuple[Value, ...]:
     """Outside inference, the statistics are the batch's own, and the stored ones move towards them."""
     axis = ops.normalize_axis(channel_axis(data_layout), X.rank)
@@ -42,7 +43,9 @@ def batch_norm(
     if has_fixed_statistics(is_test, use_global_stats, trainable_statistics):
         if not (Mean and Variance):
             raise GraphError("the stored Mean and Variance are missing")
-        return ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis), Mean, Variance
+        y = ops.batch_norm(X, scale, bias, Mean, Variance, epsilon, axis)
+        return ops.relu(y) if fuse_with_relu else y, Mean, Variance
+    require(not fuse_with_relu, "fuse_with_relu is only for inference")
     others = [other for other in range(X.rank) if other != axis]
     y = affine_channel(ops.standardize(X, others, epsilon), scale, bias, data_layout=data_layout)
     y = ops.where(ops.equal(ops.size_tensor(X.type.count), X.shape[axis]), X, y)  # a lone number is copied

@@ -1,13 +1,23 @@
 """Pooling: windowed, global and adaptive."""
 
+from functools import wraps
+from typing import Any
+
 from oarlock import ops
 from oarlock.frontends.paddle.arguments import Ints
+from oarlock.frontends.paddle.mappers import onednn
 from oarlock.frontends.paddle.registry import maps
-from oarlock.ir import I32, Value
+from oarlock.ir import F32, I32, Value
 from oarlock.ops.conventions.convolution import window_pads, with_overhang
 from oarlock.ops.conventions.pooling import LEAST, from_least, pool
 
-maps("pool2d pool3d", "pool2d pool3d(x, ksize)", x="X", ksize="kernel_size")(pool)
+
+@maps("pool2d pool3d", "pool2d pool3d(x, ksize)", x="X", ksize="kernel_size")
+@wraps(pool)
+def pool_floats_or_codes(x: Value, **attributes: Any) -> Value:
+    if ops.is_byte(x.dtype) and attributes["pooling_type"] == "avg":
+        return onednn.as_codes(pool(ops.cast(x, F32), **attributes), x.dtype)
+    return pool(x, **attributes)
 
 
 @maps(

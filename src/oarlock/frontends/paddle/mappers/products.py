@@ -1,7 +1,8 @@
 """Matrix products, under their many names."""
 
 from oarlock import ops
-from oarlock.frontends.paddle.arguments import Tensors
+from oarlock.frontends.paddle.arguments import Floats, Ints, Tensors
+from oarlock.frontends.paddle.mappers import elementwise, onednn, shaping
 from oarlock.frontends.paddle.mappers.convolution import activated
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import Value, require
@@ -14,12 +15,41 @@ from oarlock.ops.conventions.arithmetic import flattened_matmul
     trans_x="transpose_X transpose_x",
     trans_y="transpose_Y transpose_y",
 )
-def matmul(X: Value, Y: Value, *, trans_x: bool = False, trans_y: bool = False, alpha: float = 1) -> Value:
+def matmul(
+    X: Value,
+    Y: Value,
+    *,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    alpha: float = 1,
+    Scale_x: float = 1,
+    Scale_y: float = 1,
+    Scale_out: float = 1,
+    force_fp32_output: bool = False,
+) -> Value:
+    if takes_codes := ops.is_byte(X.dtype):
+        X, Y = onednn.real(X, Scale_x), onednn.real(Y, Scale_y)
     product = ops.transposed_if(trans_x, X) @ ops.transposed_if(trans_y, Y)
-    return product if alpha == 1 else product * alpha
+    y = product if alpha == 1 else product * alpha
+    return onednn.result(y, Scale_out, force_fp32_output) if takes_codes else y
 
 
-maps("mul", "matmul_with_flatten(x, y)", x="X", y="Y")(flattened_matmul)
+@maps("mul", "matmul_with_flatten(X, Y)")
+def mul(
+    X: Value,
+    Y: Value,
+    *,
+    x_num_col_dims: int = 1,
+    y_num_col_dims: int = 1,
+    scale_x: float = 1,
+    scale_y: Floats = (1,),
+    scale_out: float = 1,
+    force_fp32_output: bool = False,
+) -> Value:
+    if takes_codes := ops.is_byte(X.dtype):
+        X, Y = onednn.real(X, scale_x), onednn.rounded_weights(Y, scale_y, -1)
+    y = flattened_matmul(X, Y, x_num_col_dims=x_num_col_dims, y_num_col_dims=y_num_col_dims)
+    return onednn.result(y, scale_out, force_fp32_output) if takes_codes else y
 
 
 @maps("fc", "fc(Input, W, Bias)")
@@ -31,10 +61,25 @@ def fully_connected(
     in_num_col_dims: int = 1,
     activation_type: str = "",
     padding_weights: bool = False,
+    fuse_activation: str = "",
+    fuse_alpha: float = 0,
+    fuse_beta: float = 0,
+    fused_output_scale: float = 1,
+    fused_reshape2_shape: Ints = (),
+    Scale_in: float = 1,
+    Scale_weights: Floats = (1,),
+    Scale_out: float = 1,
+    force_fp32_output: bool = False,
 ) -> Value:
     require(not padding_weights, "weights that were padded for MKL are not supported")
+    if takes_codes := ops.is_byte(Input.dtype):
+        Input, W = onednn.real(Input, Scale_in), onednn.rounded_weights(W, Scale_weights, -1)
     y = flattened_matmul(Input, W, x_num_col_dims=in_num_col_dims)
-    return activated(y + ops.reshape(Bias, [-1]) if Bias else y, activation_type)
+    y = activated(y + ops.reshape(Bias, [-1]) if Bias else y, activation_type)
+    y = elementwise.scale(activated(y, fuse_activation, fuse_alpha, fuse_beta), scale=fused_output_scale)
+    if takes_codes:
+        y = onednn.result(y, Scale_out, force_fp32_output, activation_type == "relu")
+    return shaping.reshape(y, shape=fused_reshape2_shape)[0] if fused_reshape2_shape else y
 
 
 @maps("linear_v2", "linear_v2(input, weight, bias)", out="out")
