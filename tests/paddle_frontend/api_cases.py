@@ -544,7 +544,20 @@ def complex_arithmetic(x, y):
         paddle.where(x > 0, a, b),
         paddle.zeros([2], "complex64"),
     ]
-    return [*map(paddle.as_real, calls), a.abs(), paddle.angle(a), a.real(), a.imag(), paddle.shape(a)]
+    calls += [
+        (a + 2j) * (1 - 1j),
+        paddle.static.setitem(a * 1, 0, 3 + 1j),
+        F.pad(a, [0, 0, 0, 1, 1, 2], value=3.0),
+    ]
+    return [
+        *map(paddle.as_real, calls),
+        paddle.complex(x * 0, x).astype("bool"),
+        a.abs(),
+        paddle.angle(a),
+        a.real(),
+        a.imag(),
+        paddle.shape(a),
+    ]
 
 
 def spectrogram(x):

@@ -7,16 +7,17 @@ from typing import Any, TypeAlias
 from oarlock import ops
 from oarlock.frontends.paddle.program import PIR_PREFIX, Operation
 from oarlock.frontends.paddle.registry import listed_name, spelling_of
-from oarlock.ir import F32, F64, Value, is_float
+from oarlock.ir import BOOL, F32, F64, Value, is_float
 from oarlock.ops import Complex
 
 Slots: TypeAlias = Mapping[str, Any]
 
 #: The dtype of the parts, by PIR's name or the legacy code.
 _PARTS = {"complex64": F32, "complex128": F64, 23: F32, 24: F64}
+_BOOLS = "bool", 0
 _DTYPE_ATTRIBUTES = "dtype", "out_dtype"
-#: The attributes that hold a real number, whose imaginary part is 0.
-_ADDENDS = "bias", "pad_value", "value", "str_value"
+#: The attributes that hold a real number, or the two parts of a complex one.
+_NUMBERS = "bias", "pad_value", "value", "str_value"
 
 _LINEAR = """
     add add_n assign cast concat diagonal elementwise_add elementwise_sub expand expand_v2 fill_any_like
@@ -72,6 +73,16 @@ def _real(x: Any) -> Any:
     return x.real if isinstance(x, Complex) else x
 
 
+def _part(op: Operation, index: int) -> Operation:
+    """The op with the real or the imaginary part of each number that it adds or stores."""
+
+    def part(number: Any) -> Any:
+        return number[index] if isinstance(number, list) else 0 if index else number
+
+    attrs = {name: part(number) if name in _NUMBERS else number for name, number in op.attrs.items()}
+    return replace(op, attrs=attrs | {"values": list(map(part, op.attrs.get("values", ())))})
+
+
 def _linear(op: Operation, slots: Slots, is_scaling: bool) -> dict[str, Any]:
     """A real operand is a complex one, unless it `is_scaling`."""
 
@@ -80,11 +91,7 @@ def _linear(op: Operation, slots: Slots, is_scaling: bool) -> dict[str, Any]:
             return x.parts[1]
         return x if is_scaling or not (isinstance(x, Value) and is_float(x.dtype)) else ops.full_like(x, 0)
 
-    zeros = {name: 0 for name in _ADDENDS if name in op.attrs}
-    real, other = (
-        _on_reals(op, slots, _real),
-        _on_reals(replace(op, attrs={**op.attrs, **zeros}), slots, imaginary),
-    )
+    real, other = _on_reals(_part(op, 0), slots, _real), _on_reals(_part(op, 1), slots, imaginary)
     return {slot: _paired(y, other[slot]) for slot, y in real.items()}
 
 
@@ -95,6 +102,8 @@ def apply(op: Operation, slots: Slots) -> dict[str, Any] | None:
     if not dtypes and not any(isinstance(x, Complex) for x in operands):
         return None
     op, result = replace(op, attrs={**op.attrs, **dtypes}), spelling_of(op.type).outputs[0]
+    if name == "cast" and any(op.attrs.get(key) in _BOOLS for key in _DTYPE_ATTRIBUTES):
+        return {result: ops.cast(_absolute(*operands), BOOL)}
     if name in ("shape", "shape64") or (name == "cast" and not dtypes):
         return _on_reals(op, slots, _real)
     if name == "cast" and not isinstance(operands[0], Complex):

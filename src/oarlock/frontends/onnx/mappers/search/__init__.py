@@ -72,11 +72,7 @@ def _one_at_a_time(
     return _search(decoder, kind(rules, max_length, pad_token_id), vocab_size)
 
 
-@maps("com.microsoft.GreedySearch", ignores=_IGNORED)
-def greedy_search(
-    input_ids: Value, max_length: Size, *operands: Value | None, **attributes: Any
-) -> tuple[Value, ...]:
-    return _one_at_a_time(Greedy, input_ids, max_length, *operands, **attributes)
+maps("com.microsoft.GreedySearch", ignores=_IGNORED)(partial(_one_at_a_time, Greedy))
 
 
 @maps("com.microsoft.Sampling", ignores=_IGNORED)
