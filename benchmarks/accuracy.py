@@ -46,9 +46,8 @@ def _speedup(quick: Callable, exact: Callable, inputs: Sequence) -> float:
     return statistics.median(seconds(exact, x) / seconds(quick, x) for x in inputs)
 
 
-def _print(title: str, precision: str, speedup: float, error: str, same: Sequence[bool], what: str) -> None:
-    agreement = f"{statistics.fmean(same):.1%} of {len(same)} {what}"
-    print(f"| {title} | {precision} | {speedup:.2f} | {error} | {agreement} |", flush=True)
+def _print(title: str, precision: str, speedup: float, error: str, answers: str) -> None:
+    print(f"| {title} | {precision} | {speedup:.2f} | {error} | {answers} |", flush=True)
 
 
 def model(title: str, name: str, draw: Callable[[int], np.ndarray], answers: Callable, what: str) -> None:
@@ -63,31 +62,24 @@ def model(title: str, name: str, draw: Callable[[int], np.ndarray], answers: Cal
             y, truth = quick(x), exact(x)
             squares.append(relative_error(y, truth) ** 2)
             same += [a == b for a, b in zip(answers(y), answers(truth), strict=True)]
-        _print(
-            title,
-            label,
-            _speedup(quick, exact, inputs),
-            f"{statistics.fmean(squares) ** 0.5:.3f}",
-            same,
-            what,
-        )
+        error, alike = statistics.fmean(squares) ** 0.5, f"{sum(same)} of {len(same)} {what} as in fp32"
+        _print(title, label, _speedup(quick, exact, inputs), f"{error:.3f}", alike)
 
 
 def whole_page() -> None:
-    pages = [{"page": np.asarray(text.page(1280, 960, seed)[0])} for seed in _TRIALS[:10]]
-    readers = []
+    """A line that is misread is so in another way each time, so here the lines that are right are counted."""
+    drawn = [text.page(1280, 960, seed) for seed in _TRIALS[:10]]
+    pages, readers, right = [{"page": np.asarray(picture)} for picture, _ in drawn], [], []
     for precision in ("int8", "fp32"):
         readers.append(page.load("oarlock", Settings(precision=precision), pages[0], replay=False))
-        readers[-1](pages[0])  # which loads its models
-    read = [["".join(map(chr, reader(feeds)[0])).split("\n") for reader in readers] for feeds in pages]
-    same = [line in lines for lines, truth in read for line in truth]
-    _print("RapidOCR, a whole page", '`"int8"`', _speedup(*readers, pages), "", same, "lines")
+        read = ("".join(map(chr, readers[-1](feeds)[0])).split("\n") for feeds in pages)
+        right.append([line in found for found, (_, lines) in zip(read, drawn) for line in lines])
+    answers = f"{sum(right[0])} of {len(right[0])} lines right; in fp32, {sum(right[1])}"
+    _print("RapidOCR, a whole page", '`"int8"`', _speedup(*readers, pages), "", answers)
 
 
 if __name__ == "__main__":
-    print(
-        "| Model | Precision | Speed-up over fp32 | Error | The same as in fp32 |\n|---|---|---:|---:|---:|"
-    )
+    print("| Model | Precision | Speed-up over fp32 | Error | Answers |\n|---|---|---:|---:|---:|")
     for version in ("v6", "v4"):
         model(f"PP-OCR{version} rec", f"{version}-rec", partial(text.hard_lines, 6, 320), _lines, "lines")
     model("ResNet-50", "resnet50-imagenet", _photograph, lambda logits: logits.argmax(-1), "classes")

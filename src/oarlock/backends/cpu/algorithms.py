@@ -221,7 +221,7 @@ class _Chooser:
 
     def _rounding_tile(self, w: Value, rows: Size, depth: Size, columns: Size) -> RoundingTile | None:
         if self.precision in ("int8", "int16") and isinstance(w.op, Constant) and isinstance(depth, int):
-            return rounding_tile(self.isa, self.precision, rows, depth, columns)
+            return rounding_tile(self.isa, self.precision, rows, depth, columns) if may_round(w) else None
         return None
 
     def _may_pair(self, weights: Value) -> bool:
