@@ -14,6 +14,7 @@ from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.errors import InputError
 from oarlock.ir import Graph, Symbol, interpret, sizes
+from tests.cuda.conftest import driver, simulator  # noqa: F401
 from tests.onnx_frontend.harness import parse
 
 EMBEDDINGS = np.random.default_rng(0).standard_normal((50, 2, 8), np.float32)
@@ -237,3 +238,9 @@ def test_caches_that_a_model_returns_are_the_callers_to_keep(rng):
         assert len({id(cache.base) for cache in caches}) == 1
         for step in steps:
             np.testing.assert_array_equal(step, [rows[: len(step[0])] + i for i in range(5)])
+
+
+def test_a_stream_on_a_gpu(driver, rng):  # noqa: F811
+    stream, by_hand = oarlock.compile(graph := decoder(), target="cuda").stream(), ByHand(graph, 1)
+    for tokens in 3, 1:
+        agree(stream, by_hand, rng.integers(0, 50, (1, tokens)))

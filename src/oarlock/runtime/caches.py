@@ -123,8 +123,9 @@ class InPlace:
             if not isinstance(error, GuardFailed):
                 self._check_shapes(arrays)
             raise
-        for extent, length in advances if timings is None else ():
-            extent.length = length
+        if timings is None:
+            for extent, length in advances:
+                extent.length = length
         return outputs
 
     def _check_shapes(self, arrays: Sequence[Any]) -> None:

@@ -28,15 +28,15 @@ class FewQueries:
     """A partial result is the weighted sum of a chunk's values, its largest score and its total weight."""
 
     def __init__(self, isa: Isa, heads: Heads, is_used: Size) -> None:
+        """`is_used` is 1 or 0."""
         self.heads, self.queries, self.lanes = heads, heads.queries, isa.lanes(F32)
         groups = [group if isinstance(group := heads.group(x), int) else 1 for x in (heads.k, heads.v)]
         self.together = max(n for n in range(1, _MOST_HEADS + 1) if math.gcd(*groups) % n == 0)
         self.fetched = -(-self.lanes // self.together)  # values, as one head scores a vector of keys
         self.vectors = isa.registers // 8  # of each head's sums
         steps = sizes.ceil_div(heads.keys, self.lanes)
-        self.chunks = Blocks(
-            steps, sizes.clamp(steps - 1, 1, _CHUNK // self.lanes)
-        )  # few heads still share out
+        # At least two, so that an odd number of heads shares out evenly.
+        self.chunks = Blocks(steps, sizes.clamp(steps - 1, 1, _CHUNK // self.lanes))
         self.largest_at = aligned(heads.width, self.lanes)
         self.record = aligned(self.largest_at + 2, CACHE_LINE_BYTES // F32.itemsize)
         self.rows = heads.batch.limit, heads.count, heads.queries
@@ -95,8 +95,7 @@ class FewQueries:
             multiply([first.pinned() + i * stride for i in range(lanes)])
         with lang.otherwise():
             multiply([first + lang.minimum(i, count - 1) * stride for i in range(lanes)])
-        scores = products.get()
-        scores = heads.adjusted(scores, lambda view: heads.along_keys(k, view, at, query, key, count))
+        scores = heads.adjusted(products.get(), lambda view: heads.along_keys(k, view, at, query, key, count))
         return lang.where(lang.first_lanes(count, lanes), scores, NOTHING)
 
     def _weigh(self, scores: Ptr, count: Index, summary: Ptr) -> None:
@@ -122,15 +121,15 @@ class FewQueries:
         partial: Ptr,
         next_head: Index,
     ) -> None:
+        """Weighs the values of the keys from `first` on, for each head."""
         heads, lanes = self.heads, self.lanes
         v, stride = heads.row(k, heads.v, at, first), k.size(heads.v.strides[-2])
 
         def add(start: Index, counts: list[int]) -> None:
             sums = [[register(0.0, F32, lanes) for _ in counts] for _ in range(self.together)]
             with loop(count) as key:
-                _prefetch(
-                    heads.row(k, heads.k, at, first + count + key) + start, min(sum(counts), heads.depth)
-                )
+                later_key = heads.row(k, heads.k, at, first + count + key)
+                _prefetch(later_key + start, min(sum(counts), heads.depth))
                 row = [_load(v + key * stride + start, j, lanes, n) for j, n in enumerate(counts)]
                 for i, totals in enumerate(sums):
                     weight = lang.splat(weights[i * _CHUNK + key], lanes)
@@ -147,10 +146,9 @@ class FewQueries:
         heads, lanes, write = self.heads, self.lanes, self.heads.writer(k)
         length = k.size(self.chunks.count) * self.record
         with loop(k.begin, k.end) as row:
-            at = dict(
-                zip((heads.batch, heads.head, heads.query), split_index(k, row, self.rows), strict=True)
-            )
-            partials, sink = k.pointer(self.partials) + row * length, heads.sunk(k, at, at[heads.query])
+            batch, head, query = split_index(k, row, self.rows)
+            at = {heads.batch: batch, heads.head: head, heads.query: query}
+            partials, sink = k.pointer(self.partials) + row * length, heads.sunk(k, at, query)
             best = register(sink)
             with loop(0, length, self.record) as chunk:
                 best.set(larger(partials[chunk + self.largest_at], best.get()))

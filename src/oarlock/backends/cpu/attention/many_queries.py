@@ -125,8 +125,8 @@ class ManyQueries:
         """Sums the weighted values a block at a time, which bounds the error. Returns the weights' totals."""
         k, heads, keys = self.k, self.heads, self.k.size(self.heads.keys)
         totals = [register(0.0, F32, self.lanes) for _ in self.vectors]
-        for total, sink, best in zip(totals, sinks, largest, strict=True) if heads.sink else ():
-            total.set(heads.weight(sink, best))
+        if heads.sink:
+            totals = [register(heads.weight(sink, best)) for sink, best in zip(sinks, largest, strict=True)]
         with loop(0, aligned(heads.width, self.lanes) * self.span, self.lanes) as i:
             self.sums.store(i, lang.const(0.0, F32, self.lanes))
         with loop(0, keys, _BLOCK) as first:

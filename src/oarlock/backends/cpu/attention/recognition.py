@@ -35,10 +35,10 @@ class _Softmax(NamedTuple):
     scores: Value
     floor: float | None
     #: One more score for each row, whose weight is dropped.
-    sink: Value | None
+    sink: Value | None = None
     #: Whether where(isnan(p), 0, p) follows; or else the condition of such a choice, if it is by rows.
-    zeroes_nan: bool
-    zeroed_rows: Value | None
+    zeroes_nan: bool = False
+    zeroed_rows: Value | None = None
 
 
 def with_attention(graph: Graph, needs_cache: bool) -> Graph:
@@ -85,11 +85,9 @@ class _Recogniser:
         q, k, v = (with_rank(x, len(leading) + 2) for x in (q, k, v))
         k, v = (_ungrouped(_as_stored(x), x.rank - 3) for x in (k, v))
         others = [*factors, *(self._as_floats(x) for link in links for x in link.others)]
-        if ops.Expand in moves:
-            q, k = (
-                _expanded(x, [*leading[:-1], x.shape[-3], n, x.shape[-1]])
-                for x, n in [(q, queries), (k, count)]
-            )
+        if ops.Expand in moves:  # the scores may broadcast to a mask, so their operands do instead
+            q = _expanded(q, [*leading[:-1], q.shape[-3], queries, q.shape[-1]])
+            k = _expanded(k, [*leading[:-1], k.shape[-3], count, k.shape[-1]])
             others = [_expanded(x, softmax.scores.shape) for x in others]
         steps = [("multiply", 0, 2)] * len(factors)
         steps += [(link.node.op.name, link.position, len(link.node.inputs)) for link in links]
@@ -99,6 +97,7 @@ class _Recogniser:
         return op(q, k, v, *others, *filter(None, [softmax.sink]))
 
     def _softmax(self, weights: Value) -> _Softmax | None:
+        """The softmax behind a product's left operand, if nothing else reads it."""
         if weights.dtype != F32 or self._readers[weights] != 1:
             return None
         p, zeroes_nan, zeroed_rows = weights, False, None
@@ -110,22 +109,27 @@ class _Recogniser:
             is_by_rows = zeroes_nan or condition.shape[-1:] in ((), (1,))
             if ops.scalar_of(zero) != 0 or readers != 1 or not is_by_rows or _is_spread(p, weights):
                 return None
-        if kept := p.op if isinstance(p.op, ops.Slice) else None:
-            p = p.node.inputs[0]
-        if not isinstance(p.op, ops.Softmax) or p.op.axis != p.rank - 1:
+        if not isinstance(p.op, ops.Softmax):
+            found = self._with_sink(p)
+        else:
+            found = _Softmax(p.node.inputs[0], p.op.floor) if p.op.axis == p.rank - 1 else None
+        return found and found._replace(zeroes_nan=zeroes_nan, zeroed_rows=zeroed_rows)
+
+    def _with_sink(self, kept: Value) -> _Softmax | None:
+        """softmax(concat(scores, sink))[..., :-1]."""
+        axis = kept.rank - 1
+        if kept.op != ops.Slice((0,) * kept.rank, (1,) * kept.rank, kept.shape):
             return None
-        (x,), floor = p.node.inputs, p.op.floor
-        if not kept:
-            return _Softmax(x, floor, None, zeroes_nan, zeroed_rows)
-        if (
-            x.op != ops.Concat(p.op.axis)
-            or len(x.node.inputs) != 2
-            or self._readers[p] + self._readers[x] != 2
-        ):
+        (p,) = kept.node.inputs
+        if not (isinstance(p.op, ops.Softmax) and p.op.axis == axis and self._readers[p] == 1):
             return None
-        scores, sink = x.node.inputs
-        drops_sink = kept == ops.Slice((0,) * p.rank, (1,) * p.rank, scores.shape) and sink.shape[-1] == 1
-        return _Softmax(scores, floor, sink, zeroes_nan, zeroed_rows) if drops_sink else None
+        (x,) = p.node.inputs
+        if x.op != ops.Concat(axis) or self._readers[x] != 1:
+            return None
+        shapes = [part.shape for part in x.node.inputs]
+        if shapes != [kept.shape, (*kept.shape[:-1], 1)]:
+            return None
+        return _Softmax(x.node.inputs[0], p.op.floor, x.node.inputs[1])
 
     def _scores(self, x: Value, most_steps: int) -> tuple[Node, list[_Link]] | None:
         """The product that `x` follows from element by element, if nothing else reads what is on the way."""
@@ -134,13 +138,16 @@ class _Recogniser:
         if isinstance(x.op, ops.MatMul):
             return x.node, []
         for position, operand in enumerate(x.node.inputs):
-            keeps_elements = isinstance(x.op, ops.Elementwise | ops.Where | ops.Expand)
-            keeps_matrices = isinstance(x.op, ops.Reshape) and operand.shape[-2:] == x.shape[-2:]
-            if (keeps_matrices or (keeps_elements and not _is_spread(operand, x))) and (
-                found := self._scores(operand, most_steps - 1)
-            ):
+            if _keeps_scores_apart(operand, x) and (found := self._scores(operand, most_steps - 1)):
                 return found[0], [*found[1], _Link(x.node, position)]
         return None
+
+
+def _keeps_scores_apart(x: Value, y: Value) -> bool:
+    """Whether each element of y, which is an op on x, follows from x's in the same row and column."""
+    if isinstance(y.op, ops.Reshape):
+        return x.shape[-2:] == y.shape[-2:]
+    return isinstance(y.op, ops.Elementwise | ops.Where | ops.Expand) and not _is_spread(x, y)
 
 
 def _without_factors(k: Value) -> tuple[Value, list[Value]]:
@@ -167,9 +174,8 @@ def _is_spread(x: Value, y: Value, end: int | None = None) -> bool:
 
 def _expanded(x: Value, shape: Sequence[Size]) -> Value:
     """`x` with the lengths in `shape` on the axes that only the run can tell to be 1."""
-    target = tuple(
-        1 if size == 1 else n for size, n in zip(x.shape, shape[len(shape) - x.rank :], strict=True)
-    )
+    wanted = shape[len(shape) - x.rank :]
+    target = tuple(1 if size == 1 else n for size, n in zip(x.shape, wanted, strict=True))
     return x if target == x.shape else ops.Expand(target)(x)
 
 
