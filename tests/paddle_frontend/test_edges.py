@@ -79,18 +79,26 @@ def test_a_range_with_a_step_of_zero_is_refused():
         single_op(*case("range", Start=vector(0), End=vector(1), Step=vector(0)), constants=["Step"])
 
 
-@pytest.mark.parametrize(
-    ("weight_slot", "attrs"),
-    [("1", dict(normalized_shape=[3, 4])), ("3", dict(begin_norm_axis=1))],
-    ids=["3.3", "older"],
-)
-def test_rms_norm_in_both_of_its_forms(weight_slot, attrs):
+RMS_NORMS = {
+    "3.3": ("pd_op.rms_norm", {"0": ["x"], "1": ["w"]}, {"0": ["y"]}, dict(normalized_shape=[3, 4])),
+    "older": ("pd_op.rms_norm", {"0": ["x"], "3": ["w"]}, {"0": ["y"]}, dict(begin_norm_axis=1)),
+    "3.3, legacy": ("rms_norm", {"x": ["x"], "scale": ["w"]}, {"y": ["y"]}, dict(normalized_shape=[3, 4])),
+    "older, legacy": (
+        "rms_norm",
+        {"x": ["x"], "norm_weight": ["w"]},
+        {"out": ["y"]},
+        dict(begin_norm_axis=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RMS_NORMS)
+def test_rms_norm_in_each_of_its_forms(name):
     """Paddle has no CPU kernel of that name, so its layer norm of rows whose mean is 0 stands in."""
     x, weight = feed(2, 3, 2).array, feed(3, 4).array
     x = np.concatenate([x, -x], -1)
-    op = Operation(
-        "pd_op.rms_norm", {"0": ["x"], weight_slot: ["w"]}, {"0": ["y"]}, dict(attrs, epsilon=1e-3)
-    )
+    *spelling, attrs = RMS_NORMS[name]
+    op = Operation(*spelling, dict(attrs, epsilon=1e-3))
     graph = to_graph(Program(Block([op]), [Variable("x", x.dtype, x.shape)], [("y", "y")]), {"w": weight})
     expected = run_legacy_op(*case("layer_norm", "Y", dict(epsilon=1e-3), X=x, Scale=weight.ravel()))
     assert_same(ir.interpret(graph, [x]), expected)

@@ -148,12 +148,14 @@ WITHOUT_EFFECT = {
     " output_size qmin return_counts return_index return_inverse unpooling_type",
     "our result satisfies either value": "sorted stable allow_out_of_range",
     "refused through diag_num": "diag_step diag_val",
+    "refused through quant_scale": "quant_max_bound quant_min_bound quant_round_type",
 }
 IGNORED_BY_PADDLE = {
     "offset": ["hard_swish"],
     "scale": ["hard_swish"],
     "threshold": ["hard_swish"],
     "epsilon": ["p_norm"],
+    "is_arithmetic": ["bitwise_left_shift"],
     "round_type": ["dequantize_linear"],
     "data_format": ["transpose", "unpool"],
 }

@@ -84,7 +84,7 @@ def layer_norm(
 
 
 @maps(
-    "rms_norm fused_rms_norm_quant",
+    "fused_rms_norm_quant",
     "fused_rms_norm_quant(x, bias, residual, norm_weight, norm_bias)",
     out="out residual_out",
 )
@@ -107,6 +107,7 @@ def fused_rms_norm(
     return y + shift if shift else y, total
 
 
+@maps("rms_norm", out="out residual_out y", second="scale bias")
 @maps("", "rms_norm(x, second, residual, norm_weight, norm_bias)", out="y other")
 def rms_norm(
     x: Value,
@@ -119,10 +120,11 @@ def rms_norm(
     normalized_shape: Ints = (),
     begin_norm_axis: int = 1,
     quant_scale: float = -1,
-) -> tuple[Value, ...]:
-    """Before Paddle 3.3 this was the fused op's name. Since then it takes only a weight, and a shape."""
+) -> tuple[Value | None, ...]:
+    """Before Paddle 3.3 this was the fused op's name. Now it takes a weight and a shape, and writes `y`."""
     if not norm_weight:
-        return (ops.rms_norm(x, second, x.rank - max(len(normalized_shape), 1), epsilon),)
+        y = ops.rms_norm(x, second, x.rank - max(len(normalized_shape), 1), epsilon)
+        return y, None, y
     return fused_rms_norm(
         x,
         second,
