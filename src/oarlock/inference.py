@@ -216,6 +216,7 @@ class Config:
     enable_memory_optim = set_mkldnn_cache_capacity = set_onednn_cache_capacity = _accepted
     set_mkldnn_op = set_onednn_op = disable_mkldnn_fc_passes = disable_onednn_fc_passes = _accepted
     switch_specify_input_names = switch_ir_debug = _accepted
+    enable_mkldnn_int8 = enable_onednn_int8 = _accepted  # a quantised model always runs in integers
     disable_onnxruntime = set_optim_cache_dir = _accepted
 
     use_xpu = onnxruntime_enabled = openvino_engine_enabled = mkldnn_int8_enabled = onednn_int8_enabled = (
@@ -224,7 +225,6 @@ class Config:
     tensorrt_engine_enabled = tensorrt_dynamic_shape_enabled = tensorrt_dla_enabled = _never
     tuned_tensorrt_dynamic_shape = shape_range_info_collected = trt_allow_build_at_runtime = _never
 
-    enable_mkldnn_int8 = enable_onednn_int8 = _refused("int8 kernels")
     set_bfloat16_op = _refused(
         "a precision for single ops", "call enable_onednn_bfloat16 for the whole model"
     )

@@ -185,7 +185,7 @@ def test_the_manuals_program_runs_from_the_projects_root(monkeypatch):
 
 MISTAKES = {
     "TensorRT": lambda predictor: inference.Config().enable_tensorrt_engine(workspace_size=1 << 30),
-    "int8": lambda predictor: inference.Config().enable_mkldnn_int8(),
+    "single ops": lambda predictor: inference.Config().set_bfloat16_op({"conv2d"}),
     "Half on a GPU": lambda predictor: inference.Config().enable_use_gpu(
         100, 0, inference.PrecisionType.Half
     ),

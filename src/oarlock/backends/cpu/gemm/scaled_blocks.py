@@ -134,10 +134,23 @@ class BlockScaledTile(Tile):
             for line in range(0, run * self.step_bytes, CACHE_LINE_BYTES):
                 codes.prefetch(first * self.step_bytes + line + _AHEAD_BYTES)
             for i in range(run):
-                weights = self.load_weights(codes, first + i)
-                centred = weights if self.rounds else [w - zero for w, zero in zip(weights, zeros)]
-                self.step(ways[i % len(ways)], rows, first + i, centred)
+                self.step(ways[i % len(ways)], rows, first + i, self._weights(codes, first + i, zeros))
         return [[reduce(operator.add, (r.get() for r in same)) for same in zip(*row)] for row in zip(*ways)]
+
+    def _weights(self, codes: Ptr, step: Index, zeros: Sequence[Val]) -> list[Val]:
+        """Those of one step. As floats they are less their zero points.
+
+        The low and the high half of a byte count in units when they are the last bits of 2^23 and of 2^19.
+        """
+        if self.rounds:
+            return self.load_weights(codes, step)
+        if self.dot.weight_bits == 8:
+            return [w - zero for w, zero in zip(self.load_weights(codes, step), zeros)]
+        pairs = cast(codes.load(step * self.step_bytes, self.lanes), I32)
+        return [
+            bitcast(pairs & mask | int(np.float32(base).view(I32)), F32) - (zero + base)
+            for mask, base, zero in zip((0x0F, 0xF0), (2.0**23, 2.0**19), zeros)
+        ]
 
 
 class BlockRoundingProduct(StagedProduct):
