@@ -47,6 +47,10 @@ class Target:
     has_byte_dot: bool = False  # VNNI, or Arm's dot products
     has_byte_permutes: bool = False  # AVX512-VBMI
 
+    @property
+    def system(self) -> Literal["linux", "macos", "windows"]:
+        return "windows" if "-windows" in self.triple else "macos" if "-apple" in self.triple else "linux"
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -118,15 +118,15 @@ class Activity:
 
 
 class Worker:
-    """A thread of the pool. It sleeps by acquiring LOCK, which is otherwise always held."""
+    """A thread of the pool. It sleeps on the word of its ACTIVITY."""
 
-    POOL, INDEX, LOCK, ACTIVITY = range(4)
+    POOL, INDEX, ACTIVITY = range(3)
 
 
 class Pool:
     """All that workers read when they hold no claim. It is never freed."""
 
-    SPIN_TICKS, POLL_TICKS, MAIN_THREAD, NAP_LOCK, WORKER_COUNT, JOB_SLOTS_USED = range(6)
+    SPIN_TICKS, POLL_TICKS, MAIN_THREAD, WORKER_COUNT, JOB_SLOTS_USED = range(5)
     WAKE_COUNTER = LINE
     WORKERS = 2 * LINE
     JOB_SLOTS = WORKERS + MOST_THREADS * LINE

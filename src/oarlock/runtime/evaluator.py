@@ -1,7 +1,6 @@
 """The native evaluator in this process, and its one pool of worker threads.
 
-Workers are native threads that the interpreter never hears of, so nothing waits for them at exit. They are
-started and put to sleep through CPython's own portable thread layer.
+Workers are native threads that the interpreter never hears of, so nothing waits for them at exit.
 """
 
 from __future__ import annotations
@@ -10,11 +9,10 @@ import ctypes
 import os
 import threading
 import time
-from typing import Any
 
 from oarlock.linker import Library
 from oarlock.machine import limits
-from oarlock.program.records import LINE, MOST_THREADS, Frame, Pool, Worker
+from oarlock.program.records import Frame, Pool
 from oarlock.runtime.memory import Block
 
 # How long a thread spins before it sleeps: longer than the gap between two calls from a Python loop.
@@ -23,22 +21,11 @@ SPIN_SECONDS = 300e-6
 _POLL_SECONDS = 0.03
 
 _PYTHON = (
-    "PyThread_acquire_lock PyThread_acquire_lock_timed PyThread_release_lock PyThread_get_thread_ident "
-    "PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyErr_Clear "
+    "PyThread_get_thread_ident PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyErr_Clear "
     "PyList_GetItem PyObject_GetBuffer PyBuffer_Release"
 ).split()
 _HOST = {Frame.ALLOCATE: "allocate", Frame.RELEASE: "release", Frame.POLL: "poll", Frame.FORK: "run_fork"}
 _WORD = ctypes.c_int64
-
-
-def _python_function(name: str, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *parameters)((name, ctypes.pythonapi))
-
-
-def _held_lock() -> int:
-    lock: int = _python_function("PyThread_allocate_lock")()
-    _python_function("PyThread_acquire_lock", _WORD, ctypes.c_int)(lock, 1)
-    return lock
 
 
 class Evaluator:
@@ -46,7 +33,8 @@ class Evaluator:
 
     def __init__(self, code: bytes) -> None:
         imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON}
-        self._library = library = Library(code, ["call", "serve", "ticks", *_HOST.values()], imports)
+        exports = "call", "start_workers", "ticks", "nanoseconds", *_HOST.values()
+        self._library = library = Library(code, exports, imports)
         self._block = Block(8 * Pool.WORDS)
         self._pool = self._block.array((Pool.WORDS,), "int64")
         #: (a frame's address, a list of arrays) -> a `Status`. It releases the GIL itself.
@@ -56,9 +44,11 @@ class Evaluator:
             field: library[name] for field, name in _HOST.items()
         }
         self._ticks = ctypes.PYFUNCTYPE(_WORD)(library["ticks"])
-        self._epoch = self._ticks(), time.perf_counter()
+        self._nanoseconds = ctypes.PYFUNCTYPE(_WORD)(library["nanoseconds"])
+        self._start_workers = ctypes.PYFUNCTYPE(None, _WORD, _WORD)(library["start_workers"])
+        self._epoch = self._ticks(), self._nanoseconds()
         self._reset(threading.main_thread().ident)
-        _python_function("Py_IncRef", ctypes.py_object)(self)  # workers outlive the interpreter
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers outlive the interpreter
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: self._reset(threading.get_ident()))
 
@@ -66,28 +56,18 @@ class Evaluator:
         """A child of fork has none of its parent's threads."""
         pool, tick = self._pool, self.seconds_per_tick()
         pool[pool.nonzero()] = 0
-        pool[Pool.NAP_LOCK], pool[Pool.MAIN_THREAD] = _held_lock(), main_thread
+        pool[Pool.MAIN_THREAD] = main_thread
         pool[Pool.SPIN_TICKS], pool[Pool.POLL_TICKS] = SPIN_SECONDS / tick, _POLL_SECONDS / tick
         self._lock = threading.Lock()
         self.demand = 0  # the most workers that have been asked for at once
 
     def seconds_per_tick(self) -> float:
-        time.sleep(max(0, self._epoch[1] + 1e-3 - time.perf_counter()))
-        return (time.perf_counter() - self._epoch[1]) / int(self._ticks() - self._epoch[0])
+        ticks, nanoseconds = self._epoch
+        time.sleep(max(0, 1e-3 - 1e-9 * (self._nanoseconds() - nanoseconds)))
+        return 1e-9 * int(self._nanoseconds() - nanoseconds) / int(self._ticks() - ticks)
 
     def start_workers(self, count: int) -> None:
         """Starts threads until there are this many. If the system refuses one, runs go on without it."""
         with self._lock:
-            start_thread, address = (
-                _python_function("PyThread_start_new_thread", _WORD, _WORD),
-                self._block.address,
-            )
-            for index in range(
-                self._pool[Pool.WORKER_COUNT], min(count, limits.usable_cores() - 1, MOST_THREADS)
-            ):
-                at = Pool.WORKERS + index * LINE
-                self._pool[at : at + Worker.ACTIVITY] = address, index, _held_lock()
-                if start_thread(self._library["serve"], address + 8 * at) == -1:
-                    break
-                self._pool[Pool.WORKER_COUNT] = index + 1
+            self._start_workers(self._block.address, min(count, limits.usable_cores() - 1))
             self.demand = max(self.demand, count)

@@ -6,7 +6,7 @@ from oarlock.backends.cpu.isa import Isa
 
 
 def write_evaluator(isa: Isa) -> str:
-    """A module with `evaluate(frame)`, `serve(worker)` for worker threads, and what binds them to Python."""
+    """A module with `evaluate(frame)`, `start_workers(pool, count)`, and what binds them to Python."""
     module = lang.Module(isa)
     for part in blocks, scheduler, instructions, binding:
         part.define(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from oarlock import lang
+from oarlock.backends.cpu.evaluator.system import system
 from oarlock.backends.cpu.evaluator.words import WORDS, follow, listed
 from oarlock.lang import Ptr, Val, i32, i64, loop, when
 from oarlock.program.records import Frame, Input, Pool, Status
@@ -23,6 +24,8 @@ def define(module: lang.Module) -> None:
         lang.ret(_run_signal_handlers(frame))
     with module.function("ticks", [], i64):
         lang.ret(lang.cycle_counter())
+    with module.function("nanoseconds", [], i64):
+        lang.ret(system().nanoseconds())
 
 
 def _take_inputs(frame: Ptr, arrays: Val) -> None:
@@ -48,7 +51,8 @@ def _take_inputs(frame: Ptr, arrays: Val) -> None:
 
 def _run_signal_handlers(frame: Ptr) -> Val:
     """Not 0 if one has raised, as Ctrl-C's does. The exception is then pending when `call` returns."""
-    with when(lang.call("PyThread_get_thread_ident", i64) != follow(frame, Frame.POOL)[Pool.MAIN_THREAD]):
+    main_thread = lang.cast(follow(frame, Frame.POOL)[Pool.MAIN_THREAD], i32)  # Windows' has no more bits
+    with when(lang.call("PyThread_get_thread_ident", i32) != main_thread):
         lang.ret(lang.const(0, i64))
     lang.call("PyEval_RestoreThread", None, frame[Frame.CALLER])
     raised = lang.call("PyErr_CheckSignals", i32)

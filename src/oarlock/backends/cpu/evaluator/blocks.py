@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
-
 from oarlock import lang
+from oarlock.backends.cpu.evaluator.system import HUGE_PAGE_BYTES, system
 from oarlock.backends.cpu.evaluator.words import WORDS, listed, rounded_up
 from oarlock.backends.cpu.kernel import fail
-from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
-from oarlock.program import ALIGNMENT_BYTES
+from oarlock.lang import Index, Ptr, Val, i64, loop, otherwise, register, when
 from oarlock.program.records import Block, Frame, Status
 
-HUGE_PAGE_BYTES = 2 << 20
 _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
 
 
@@ -29,31 +26,21 @@ def _allocate(block: Ptr, size_bytes: Val, is_hot: Val) -> None:
 
     Huge pages spare the TLB, and map evenly onto the cache. What `is_hot` is rounded up to whole ones.
     """
-    with when(size_bytes < _SMALLEST_MAPPED_BYTES):
-        with when(lang.call("posix_memalign", i32, block + Block.ADDRESS, ALIGNMENT_BYTES, size_bytes) == 0):
-            block[Block.CAPACITY] = size_bytes
-        lang.ret()
     fills_pages = (is_hot != 0) & (size_bytes >= HUGE_PAGE_BYTES // 8)
-    capacity = rounded_up(size_bytes, lang.where(fills_pages, HUGE_PAGE_BYTES, mmap.PAGESIZE))
-    access, kind = (
-        lang.const(n, i32) for n in (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON)
-    )
-    mapped = lang.call("mmap", i64, 0, capacity + HUGE_PAGE_BYTES, access, kind, lang.const(-1, i32), 0)
-    with when(mapped != -1):
-        start = rounded_up(mapped, HUGE_PAGE_BYTES)
-        with when(start > mapped):
-            lang.call("munmap", i32, mapped, start - mapped)
-        lang.call("munmap", i32, start + capacity, mapped + HUGE_PAGE_BYTES - start)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            lang.call("madvise", i32, start, capacity, lang.const(mmap.MADV_HUGEPAGE, i32))
-        block[Block.ADDRESS], block[Block.CAPACITY] = start, capacity
+    whole_pages = rounded_up(size_bytes, lang.where(fills_pages, HUGE_PAGE_BYTES, system().page_bytes))
+    with when(size_bytes < _SMALLEST_MAPPED_BYTES):
+        block[Block.ADDRESS], block[Block.CAPACITY] = system().allocate(size_bytes), size_bytes
+    with otherwise():
+        block[Block.ADDRESS], block[Block.CAPACITY] = system().map(whole_pages), whole_pages
+    with when(block[Block.ADDRESS] == 0):
+        block[Block.CAPACITY] = 0
 
 
 def _release(block: Ptr) -> None:
     with when(block[Block.CAPACITY] < _SMALLEST_MAPPED_BYTES):
-        lang.call("free", None, block[Block.ADDRESS])
+        system().free(block[Block.ADDRESS])
     with otherwise():
-        lang.call("munmap", i32, block[Block.ADDRESS], block[Block.CAPACITY])
+        system().unmap(block[Block.ADDRESS], block[Block.CAPACITY])
     block[Block.ADDRESS] = block[Block.CAPACITY] = 0
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from oarlock import lang
 from oarlock.backends.cpu.evaluator import blocks, scheduler
 from oarlock.backends.cpu.evaluator.scheduler import Role
+from oarlock.backends.cpu.evaluator.system import HUGE_PAGE_BYTES
 from oarlock.backends.cpu.evaluator.words import WORDS, follow, read, rounded_up
 from oarlock.backends.cpu.kernel import fail
 from oarlock.lang import Index, Ptr, Register, Val, f64, i64, loop, otherwise, register, when
@@ -193,9 +194,9 @@ class _Instruction:
 
         Else one task that writes all over it, as a transposition's does, holds up Ctrl-C for them all.
         """
-        with loop(0, size_bytes, blocks.HUGE_PAGE_BYTES) as at, when(read(self.frame, Frame.STATUS) == 0):
+        with loop(0, size_bytes, HUGE_PAGE_BYTES) as at, when(read(self.frame, Frame.STATUS) == 0):
             lang.pointer_at(address + at, lang.u8)[0] = 0
-            scheduler.spend(self.frame, self.role, blocks.HUGE_PAGE_BYTES)
+            scheduler.spend(self.frame, self.role, HUGE_PAGE_BYTES)
 
     def reserve(self) -> None:
         blocks.reserve(self.frame, self.record(0), self[1], self[2])

@@ -21,12 +21,14 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from oarlock import lang
+from oarlock.backends.cpu.evaluator.system import system
 from oarlock.backends.cpu.evaluator.words import WORDS, follow, read, write
 from oarlock.backends.cpu.kernel import fail
-from oarlock.lang import Index, Ptr, Val, i32, i64, loop, otherwise, register, when
+from oarlock.lang import Index, Ptr, Val, i64, loop, otherwise, register, when
 from oarlock.program.records import (
     LINE,
     MOST_JOBS,
+    MOST_THREADS,
     Activity,
     Block,
     Frame,
@@ -45,7 +47,6 @@ PIECE_CYCLES = 1 << 20
 PIECE_TASKS, LONGEST_PIECE_CYCLES = 32, 1 << 25
 _CLOCK_CYCLES = 1 << 18  # the work between two looks at the clock
 _CALL_CYCLES = 200
-_NAP_MICROSECONDS = 50
 _MOST_SLICES = 32  # of one share: anything finer is not worth stealing
 _SLICE_BITS = _MOST_SLICES.bit_length()
 
@@ -67,6 +68,8 @@ def define(module: lang.Module) -> None:
         _run_segment(*arguments)
     with module.function("serve", [WORDS]) as (worker,):
         _serve(worker)
+    with module.function("start_workers", [WORDS, i64]) as arguments:
+        _start_workers(*arguments)
 
 
 def spend(frame: Ptr, role: Val, cycles: Index) -> None:
@@ -277,8 +280,7 @@ def _run_together(frame: Ptr, segment: Ptr, pool: Ptr, job: Ptr) -> None:
 def _await_stragglers(frame: Ptr, pool: Ptr, ready: Callable[[], Val]) -> None:
     """After a long wait the straggler has probably lost its core, so napping offers it this one."""
     with when(~_spin_until(ready, pool)), lang.while_loop(lambda: ~ready()):
-        never_released = pool[Pool.NAP_LOCK]
-        lang.call("PyThread_acquire_lock_timed", i32, never_released, _NAP_MICROSECONDS, "i32 0")
+        system().nap()
         lang.call("look_up", None, frame)
 
 
@@ -292,9 +294,19 @@ def _wake(pool: Ptr, count: Val) -> None:
         seen = activity.atomic_load("seq_cst")
         with when(seen == Activity.ASLEEP):
             with when(activity.compare_exchange(Activity.ASLEEP, Activity.LOOKING) == Activity.ASLEEP):
-                lang.call("PyThread_release_lock", None, worker[Worker.LOCK])
+                system().wake(activity)
         wanted.set(wanted.get() - lang.cast(seen != Activity.BUSY, i64))
         index.set(index.get() + 1)
+
+
+def _start_workers(pool: Ptr, count: Val) -> None:
+    """Starts threads until there are this many, or the system refuses one. Callers must take turns."""
+    with loop(read(pool, Pool.WORKER_COUNT), lang.minimum(count, MOST_THREADS)) as index:
+        worker = pool + Pool.WORKERS + index * LINE
+        worker[Worker.POOL], worker[Worker.INDEX] = pool.address(), index
+        with when(~system().start_thread("serve", worker)):
+            lang.ret()
+        write(pool, Pool.WORKER_COUNT, index + 1)
 
 
 def _serve(worker: Ptr) -> None:
@@ -307,12 +319,10 @@ def _serve(worker: Ptr) -> None:
             _visit(worker, _job_slot(pool, lang.divide_index(worker[Worker.INDEX] + turn, jobs)[1]))
         with when(~_spin_until(lambda: counter.atomic_load() != seen, pool)):
             activity.atomic_store(Activity.ASLEEP, "seq_cst")
-            # If it has risen after all, get up again, unless a caller is already releasing the lock.
-            asleep = register(True)
-            with when(counter.atomic_load("seq_cst") != seen):
-                asleep.set(activity.compare_exchange(Activity.ASLEEP, Activity.LOOKING) != Activity.ASLEEP)
-            with when(asleep.get()):
-                lang.call("PyThread_acquire_lock", i32, worker[Worker.LOCK], "i32 1")
+            with when(counter.atomic_load("seq_cst") != seen):  # it has risen after all
+                activity.atomic_store(Activity.LOOKING)
+            with lang.while_loop(lambda: activity.atomic_load() == Activity.ASLEEP):
+                system().sleep(activity, Activity.ASLEEP)
 
 
 def _visit(worker: Ptr, job: Ptr) -> None:
