@@ -29,8 +29,8 @@ from oarlock.ops.elementwise import Pointwise, broadcast_shapes, cast, equal, ma
 from oarlock.ops.products import MatMul
 from oarlock.ops.rearranging import repeat
 from oarlock.ops.reduction import Reduce
-from oarlock.ops.reshaping import reshape
-from oarlock.ops.slicing import narrow, unstack
+from oarlock.ops.reshaping import flatten, reshape
+from oarlock.ops.slicing import narrow, stack, unstack
 from oarlock.ops.sources import constant
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -101,6 +101,25 @@ class DequantizeBlocks(Op):
 
     def lower(self, codes: Value, *parameters: Value) -> Value:
         return dequantize(codes, *(spread_blocks(p, codes, self.axis, self.length) for p in parameters))
+
+
+class Unpack(Op):
+    """Each uint8 of the last axis as the codes of `bits` that it holds, the lowest first."""
+
+    bits: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == np.uint8 and x.rank > 0 and 8 % self.bits == 0, "it takes bytes of whole codes")
+        return x.with_shape([*x.shape[:-1], x.shape[-1] * (8 // self.bits)])
+
+    def reference(self, x: Array) -> Array:
+        codes = np.empty((*x.shape[:-1], x.shape[-1] * 8 // self.bits), x.dtype)
+        for i, shift in enumerate(range(0, 8, self.bits)):
+            codes[..., i :: 8 // self.bits] = x >> shift & 2**self.bits - 1
+        return codes
+
+    def lower(self, x: Value) -> Value:
+        return flatten(stack([x >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)], -1), -2)
 
 
 class MapBytes(Pointwise):

@@ -26,7 +26,9 @@ class QuantizedWeights:
         while isinstance(w.op, ops.IndexMap) and not w.op.symbols:
             moves.insert(0, w.op)
             (w,) = w.node.inputs
-        arrays = [x.op.array for x in w.node.inputs if isinstance(x.op, Constant)]
+        if not isinstance(w.op, ops.Dequantize | ops.DequantizeBlocks):
+            return None
+        arrays = [array for x in w.node.inputs if (array := _contents(x)) is not None]
         if len(arrays) != 3 or not ops.is_byte(arrays[0].dtype) or not arrays[0].size:
             return None
         if isinstance(w.op, ops.DequantizeBlocks) and (w.rank, w.op.axis, moves) == (2, 0, []):
@@ -62,6 +64,14 @@ class QuantizedWeights:
     def has_nibbles(self) -> bool:
         """Whether 4 bits can tell the codes apart."""
         return int(self.codes.max()) - int(self.codes.min()) < 16
+
+
+def _contents(x: Value) -> Array | None:
+    """Those of a constant, which may still be packed."""
+    if isinstance(x.op, ops.IndexMap | ops.Unpack) and not x.op.symbols:
+        source = _contents(x.node.inputs[0])
+        return None if source is None else x.op.reference(source)
+    return x.op.array if isinstance(x.op, Constant) else None
 
 
 def _by_column(spread: Array) -> Array | None:

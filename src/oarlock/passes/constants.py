@@ -21,7 +21,7 @@ def fold_constant(op: Op, operands: Values, context: Context) -> Outcome:
     if len(arrays) < len(operands) or op.symbols or regions(op) or isinstance(op, ops.Entropy):
         return None
     if (
-        isinstance(op, ops.Dequantize | ops.DequantizeBlocks)
+        isinstance(op, ops.Dequantize | ops.DequantizeBlocks | ops.Unpack)
         and arrays[0].size > _ALWAYS_WIDENED
         and arrays[0].ndim > 1
     ):

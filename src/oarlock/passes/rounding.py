@@ -254,7 +254,7 @@ def _is_learned(layer: Node) -> bool:
 
 
 def _is_quantized(w: Value) -> bool:
-    while isinstance(w.op, ops.IndexMap | ops.Dequantize | ops.DequantizeBlocks):
+    while isinstance(w.op, ops.IndexMap | ops.Unpack | ops.Dequantize | ops.DequantizeBlocks):
         w = w.node.inputs[0]
     return isinstance(w.op, Constant) and w.rank > 1 and is_integer(w.dtype)
 

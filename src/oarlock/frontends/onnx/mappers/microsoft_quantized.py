@@ -15,7 +15,6 @@ from oarlock.frontends.onnx.mappers.quantization import (
     matmul_to_float,
     qlinear_conv,
     quantize,
-    unpacked,
 )
 from oarlock.frontends.onnx.registry import maps, registry
 from oarlock.ir import F32, Value
@@ -143,7 +142,7 @@ def matmul_n_bits(
 
     def codes(packed: Value, count: int) -> Value:
         """[count, N]."""
-        return ops.swap_axes(ops.narrow(ops.reshape(unpacked(packed, bits), [N, -1]), 1, 0, count), 0, 1)
+        return ops.swap_axes(ops.narrow(ops.reshape(ops.Unpack(bits)(packed), [N, -1]), 1, 0, count), 0, 1)
 
     def by_block(parameter: Value) -> Value:
         return ops.cast(ops.swap_axes(ops.reshape(parameter, [N, blocks]), 0, 1), F32)

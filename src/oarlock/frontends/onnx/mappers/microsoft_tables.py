@@ -6,7 +6,7 @@ import numpy as np
 
 from oarlock import ops
 from oarlock.frontends.onnx.mappers.microsoft_fused import lengths_in
-from oarlock.frontends.onnx.mappers.quantization import dequantize, unpacked
+from oarlock.frontends.onnx.mappers.quantization import dequantize
 from oarlock.frontends.onnx.registry import choose, maps
 from oarlock.frontends.onnx.tensors import FourBits
 from oarlock.ir import F32, I64, Value, require
@@ -41,7 +41,7 @@ def gather_block_quantized(
 
     def gathered(table: Value, index: Value) -> Value:
         rows = ops.take(table, index, axis)
-        return unpacked(rows, bits) if is_packed and table.dtype == data.dtype else rows
+        return ops.Unpack(bits)(rows) if is_packed and table.dtype == data.dtype else rows
 
     def spread(parameter: Value) -> Value:
         if axis == blocked:

@@ -20,11 +20,6 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     return ops.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter
 
 
-def unpacked(packed: Value, bits: int) -> Value:
-    """The codes that share the bytes of the last axis. The lowest bits of a byte come first."""
-    return ops.flatten(ops.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1), -2)
-
-
 @maps("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     x: Value,
