@@ -25,6 +25,6 @@ def listed(frame: Ptr, field: Index) -> tuple[Val, Ptr]:
     return start[0], start + 1
 
 
-def rounded_up(size: Index, multiple: Index) -> Index:
+def rounded_up(size: Val, multiple: Index) -> Val:
     """`multiple` is a power of two."""
     return (size + (multiple - 1)) & -multiple
