@@ -1,6 +1,8 @@
 """An AArch64 Python under qemu-user, unpacked from the packages of the Debian that this machine runs.
 
 python -m tests.runtime.aarch64 -m pytest tests/lang
+
+QEMU_CPU chooses the processor.
 """
 
 import os
@@ -13,6 +15,8 @@ from platformdirs import user_cache_path
 
 ROOT = user_cache_path("oarlock-aarch64")
 REPOSITORY = Path(__file__).parents[2]
+#: With dot products, bf16 and LSE. The rest would slow the emulator down.
+RECENT = "max,sve=off,sme=off,pauth=off"
 WHEELS = "hypothesis llvmlite ml_dtypes numpy onnx pillow platformdirs protobuf pytest".split()
 
 
@@ -38,16 +42,16 @@ def unpack_wheels():
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", *options, *pins], check=True)
 
 
-def command():
-    """The words that start that Python, with Oarlock on its path."""
+def command(cpu="cortex-a72"):
+    """The words that start that Python, with Oarlock on its path. The default has no extensions."""
     if not (ROOT / "ready").exists():
         unpack_debian()
         unpack_wheels()
         (ROOT / "ready").touch()
     path = os.pathsep.join(map(str, [ROOT / "site", REPOSITORY / "src", REPOSITORY]))
-    qemu = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", ROOT / "system", "-E", f"PYTHONPATH={path}"]
+    qemu = ["qemu-aarch64", "-cpu", cpu, "-L", ROOT / "system", "-E", f"PYTHONPATH={path}"]
     return [*qemu, ROOT / "system/usr/bin/python3"]
 
 
 if __name__ == "__main__":
-    sys.exit(subprocess.run([*command(), *sys.argv[1:]]).returncode)
+    sys.exit(subprocess.run([*command(os.environ.get("QEMU_CPU", RECENT)), *sys.argv[1:]]).returncode)

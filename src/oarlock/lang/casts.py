@@ -50,14 +50,16 @@ def widened(x: Val) -> Val:
 def dot_pairs(a: Val, b: Val, total: Val) -> Val:
     """total + a[2i] * b[2i] + a[2i + 1] * b[2i + 1], where each 32-bit lane holds two bfloat16.
 
-    It needs `has_bf16_dot`, and flushes denormals.
+    It needs `has_bf16_dot`, and flushes denormals. Arm's rounds its sums to odd.
     """
     native = _native(bf16, 2 * total.lanes)
     pairs = [
         f"{native} {current().pure(f'bitcast {splat(x, total.lanes).typed} to {native}').text}"
         for x in (a, b)
     ]
-    return intrinsic(f"llvm.x86.avx512bf16.dpbf16ps.{32 * total.lanes}", (f32, total.lanes), total, *pairs)
+    is_arm = target().arch == "arm"
+    name = "aarch64.neon.bfdot.v4f32.v8bf16" if is_arm else f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}"
+    return intrinsic(f"llvm.{name}", (f32, total.lanes), total, *pairs)
 
 
 def _saturate(x: Val, dtype: DType) -> Val:

@@ -43,9 +43,10 @@ class Target:
     has_masks: bool = False  # mask registers: AVX-512
     has_fma: bool = False
     has_f16c: bool = False  # converts between fp32 and fp16 in one instruction
-    has_bf16_dot: bool = False  # AVX512-BF16
+    has_bf16_dot: bool = False  # AVX512-BF16, or Arm's BF16
     has_byte_dot: bool = False  # VNNI, or Arm's dot products
     has_byte_permutes: bool = False  # AVX512-VBMI
+    has_atomic_updates: bool = False  # Arm's LSE: one instruction in place of a loop
 
     @property
     def system(self) -> Literal["linux", "macos", "windows"]:

@@ -12,6 +12,7 @@ import llvmlite.binding as binding
 
 from oarlock.errors import OarlockError
 from oarlock.lang import Target
+from oarlock.machine import arm
 from oarlock.machine.core import Core
 
 
@@ -82,15 +83,17 @@ _AVX512_EXTENSIONS = dict(
     avx512bf16="has_bf16_dot", avx512vnni="has_byte_dot", avx512vbmi="has_byte_permutes"
 )
 _AVX2_EXTENSIONS = dict(avxvnni="has_byte_dot")
-_NEON_EXTENSIONS = dict(dotprod="has_byte_dot")
+_NEON_EXTENSIONS = dict(dotprod="has_byte_dot", bf16="has_bf16_dot", lse="has_atomic_updates")
 
 
 @cache
 def host_isas() -> tuple[Isa, ...]:
     """Every instruction set that this machine runs, the widest first."""
-    triple, present = binding.get_process_triple(), binding.get_host_cpu_features()
+    triple = binding.get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
-        return (replace(NEON, triple=triple).with_detected_caches().with_those_of(present, _NEON_EXTENSIONS),)
+        neon = replace(NEON, triple=triple).with_detected_caches()
+        return (neon.with_those_of(arm.present(), _NEON_EXTENSIONS),)
+    present = binding.get_host_cpu_features()
     is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
         replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16).with_detected_caches()
