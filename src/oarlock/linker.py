@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from functools import cache
 
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
 from oarlock.importing import importing
+from oarlock.object_files import undefined_symbols
 
 _library_numbers = itertools.count()
 
@@ -26,7 +30,10 @@ class _ForkGate:
         self._condition = threading.Condition()
         self._inside = 0
         self._forking = False
-        os.register_at_fork(before=self._shut, after_in_parent=self._open, after_in_child=self._open_in_child)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._shut, after_in_parent=self._open, after_in_child=self._open_in_child
+            )
 
     def __enter__(self) -> None:
         with self._condition:
@@ -61,13 +68,59 @@ class _ForkGate:
 gate = _ForkGate()
 
 
-def new_linker() -> Any:
-    """A linker keeps a record of each library that it ever linked, and is freed with the last of them."""
+class _JitLink:
+    """It keeps an object's code and constants together, as the small code model needs.
+
+    It holds a record of each library that it ever linked, and is freed with the last of them.
+    """
+
+    def __init__(self) -> None:
+        self._jit = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+    def link(self, code: bytes, exports: list[str], imports: dict[str, int]) -> tuple[object, dict[str, int]]:
+        """What owns the code, and the addresses of the exports."""
+        builder = binding.JITLibraryBuilder().add_object_img(code)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        tracker = builder.link(self._jit, f"oarlock{next(_library_numbers)}")
+        return tracker, {name: tracker[name] for name in exports}
+
+
+class _McJit:
+    """For Windows, where llvmlite has no JITLink. Its own memory manager keeps an object together too."""
+
+    def link(self, code: bytes, exports: list[str], imports: dict[str, int]) -> tuple[object, dict[str, int]]:
+        """Every symbol is found beforehand, because MCJIT ends the process if it misses one."""
+        names = undefined_symbols(code) - {"_fltused"}
+        addresses = {name: imports.get(name) or _in_windows(name) for name in names}
+        module = binding.parse_assembly("".join(f"declare void @{name}()\n" for name in names))
+        machine = binding.Target.from_default_triple().create_target_machine(opt=0, codemodel="small")
+        engine = binding.create_mcjit_compiler(module, machine, use_lmm=True)
+        for name, address in addresses.items():
+            engine.add_global_mapping(module.get_function(name), address)
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine, {name: engine.get_function_address(name) for name in exports}
+
+
+@cache
+def _in_windows(name: str) -> int:
+    for library in "ucrtbase", "kernelbase", "kernel32", "ntdll":
+        with suppress(AttributeError):
+            return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value or 0
+    raise RuntimeError(f"Symbols not found: {name}")
+
+
+Linker = _JitLink | _McJit
+
+
+def new_linker() -> Linker:
     with gate:
         binding.initialize_native_target()  # the others would cost a start from the cache 10 MB
         binding.initialize_native_asmprinter()
-        # JITLink keeps an object's code and constants together, as the small code model needs.
-        return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        return _McJit() if sys.platform == "win32" else _JitLink()
 
 
 class Library:
@@ -82,18 +135,14 @@ class Library:
         code: bytes,
         exports: Iterable[str],
         imports: Mapping[str, int | Library] | None = None,
-        linker: Any = None,
+        linker: Linker | None = None,
     ) -> None:
-        builder = binding.JITLibraryBuilder().add_object_img(code)
         self._imports = imports or {}
-        for name, source in self._imports.items():
-            builder.import_symbol(name, source[name] if isinstance(source, Library) else source)
-        for name in exports:
-            builder.export_symbol(name)
+        addresses = {name: at[name] if isinstance(at, Library) else at for name, at in self._imports.items()}
         linker = linker or new_linker()
         with gate:
-            self._tracker = builder.link(linker, f"oarlock{next(_library_numbers)}")
+            self._code, self._exports = linker.link(code, list(exports), addresses)
 
     def __getitem__(self, name: str) -> int:
         """The address of an exported function."""
-        return int(self._tracker[name])
+        return self._exports[name]

@@ -7,6 +7,7 @@ from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import ISAS, host_isa, host_isas
 from oarlock.lang.elementwise import FUNCTIONS
+from oarlock.object_files import undefined_symbols
 from tests.lang.harness import apply, run, write
 
 INTEGERS = [lang.i8, lang.u8, lang.i16, lang.u16, lang.i32, lang.u32, lang.i64, lang.u64]
@@ -154,17 +155,17 @@ def test_no_function_needs_a_helper_on_any_instruction_set(isa):
             x.view(lang.bf16).store(4 * k, x.view(lang.f16).load(0, 4))
 
     code = llvm.compile_object(write(body, isa, np.zeros(1, np.float32)), isa)
-    assert llvm.undefined_symbols(code) == set()
+    assert undefined_symbols(code) == set()
 
 
-@pytest.mark.skipif(not host_isas()[0].has_bf16_dot, reason="needs AVX512-BF16")
+@pytest.mark.skipif(not host_isas()[0].has_bf16_dot, reason="the processor has no bf16 dot product")
 def test_products_of_bfloat16_pairs():
-    def body(x, out):
-        pairs = lang.bitcast(lang.concat([lang.cast(x.load(at, 16), lang.bf16) for at in (0, 16)]), lang.u32)
-        out.store(0, lang.dot_pairs(pairs, pairs, lang.const(1, lang.f32, 16)))
+    n = host_isas()[0].lanes()
 
-    x, out = np.arange(250, 282, dtype=np.float32), np.empty(16, np.float32)
+    def body(x, out):
+        pairs = lang.bitcast(lang.concat([lang.cast(x.load(at, n), lang.bf16) for at in (0, n)]), lang.u32)
+        out.store(0, lang.dot_pairs(pairs, pairs, lang.const(1, lang.f32, n)))
+
+    x, out = np.arange(254, 254 + 2 * n, dtype=np.float32), np.empty(n, np.float32)
     run(body, host_isas()[0], x, out)
-    np.testing.assert_array_equal(
-        out, 1 + (x.astype(lang.bf16).astype(np.float32) ** 2).reshape(16, 2).sum(1)
-    )
+    np.testing.assert_array_equal(out, 1 + (x.astype(lang.bf16).astype(np.float32) ** 2).reshape(n, 2).sum(1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import re
-import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,11 +18,17 @@ from llvmlite.binding import ffi
 
 from oarlock.lang import Target, split_modules
 from oarlock.linker import gate
+from oarlock.object_files import undefined_symbols
 
 VERSION: str = llvmlite.__version__
 
 # All that LLVM may call on its own. Other helpers (half conversions, libm) may be missing.
-ALLOWED_SYMBOLS = frozenset({"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_"})
+ALLOWED_SYMBOLS = frozenset(
+    {"memcpy", "memmove", "memset"}
+    | {"_GLOBAL_OFFSET_TABLE_"}  # Linux
+    | {"__chkstk", "_fltused"}  # Windows: the probe of a large stack frame, and a mark that no code reads
+    | {"bzero", "__bzero"}  # macOS
+)
 
 
 _idle_machines: dict[Target, SimpleQueue[Any]] = defaultdict(SimpleQueue)
@@ -106,18 +111,6 @@ class Job:
 def compile_object(text: str, target: Target) -> bytes:
     """The object file for a module's text. No middle-end pass runs: `lang` has done their work."""
     return Job(text, target).result()
-
-
-def undefined_symbols(code: bytes) -> set[str]:
-    """The names that a 64-bit ELF object leaves to the linker. Other formats give none."""
-    if not code.startswith(b"\x7fELF"):
-        return set()
-    headers_at, count = struct.unpack_from("<40xQ12xH", code)
-    sections = list(struct.iter_unpack("<4xI16xQQI20x", code[headers_at : headers_at + 64 * count]))
-    start, size, strings = next(place for kind, *place in sections if kind == 2)  # SHT_SYMTAB
-    names = code[sections[strings][1] :]
-    symbols = struct.iter_unpack("<I2xH16x", code[start : start + size])
-    return {names[at : names.index(0, at)].decode() for at, section in symbols if at and not section}
 
 
 def assembly(text: str, target: Target) -> str:

@@ -8,12 +8,11 @@ import os
 import re
 import stat
 import sys
-import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
@@ -26,6 +25,12 @@ from oarlock.errors import OarlockError
 from oarlock.ir import Array
 from oarlock.machine import limits
 from oarlock.runtime.memory import Block
+
+if sys.platform == "win32":
+    from oarlock.machine.windows import open_movable as _open
+    from oarlock.machine.windows import remove_when_unused as _remove
+else:
+    _open, _remove = partial(os.open, mode=0o600), Path.unlink
 
 DEFAULT_SIZE = "20GB"
 
@@ -118,7 +123,7 @@ def names(prefix: str) -> list[str]:
 
 @contextmanager
 def opened(name: str) -> Iterator[BufferedReader]:
-    with _path(name).open("rb") as file:
+    with open(_path(name), "rb", opener=_open) as file:
         _require_private(os.fstat(file.fileno()))
         yield file
 
@@ -160,12 +165,13 @@ def store(name: str, *parts: Any) -> None:
 @contextmanager
 def draft() -> Iterator[IO[bytes]]:
     """An unbuffered file in the cache's folder, which is removed unless it is published."""
-    with tempfile.NamedTemporaryFile(buffering=0, prefix="draft.oarlock", dir=folder(), delete=False) as file:
+    path = folder() / f"draft.oarlock{os.urandom(8).hex()}"
+    with open(path, "x+b", buffering=0, opener=_open) as file:
         try:
             yield file
         finally:
             with suppress(OSError):
-                Path(file.name).unlink()
+                _remove(path)
 
 
 def publish(file: IO[bytes], name: str) -> bool:
@@ -212,6 +218,8 @@ def _trim(capacity: int, newest: str) -> None:
     excess = sum(status.st_size for status in statuses.values()) - capacity
     for path in sorted(statuses, key=worth) if excess > 0 else ():
         with suppress(OSError):
-            path.unlink()
-        if (excess := excess - statuses[path].st_size) <= 0:
+            with suppress(FileNotFoundError):
+                _remove(path)
+            excess -= statuses[path].st_size
+        if excess <= 0:
             break

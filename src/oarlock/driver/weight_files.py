@@ -153,7 +153,8 @@ class _Draft:
                 is_over.set()
 
     def _grow(self, size_bytes: int) -> None:
-        if (end := aligned(size_bytes, HUGE_PAGE_BYTES)) > len(self.memory):
+        """Leaves room ahead, except on Windows, which could not cut that off a file that is mapped."""
+        if (end := aligned(size_bytes, HUGE_PAGE_BYTES)) > len(self.memory) and sys.platform != "win32":
             self.file.truncate(2 * end)  # each mapping takes a file descriptor, so there must be few
             self.memory = _map(self.file)
 
@@ -162,6 +163,8 @@ class _Draft:
         self._grow(start + len(contents))
         self._write(bytes(start - self.size_bytes))
         self._write(contents.data)
+        if len(self.memory) < self.size_bytes:
+            self.memory = _map(self.file)
         self.index.append((label, start))
         return start
 

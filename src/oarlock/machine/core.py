@@ -5,6 +5,7 @@ The number of cores is no part of it, so a model gives the same bits on any numb
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,11 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from oarlock.machine import macos
+
+if sys.platform == "win32":
+    from oarlock.machine import windows
 
 CACHE_LINE_BYTES = 64
 
@@ -46,13 +52,26 @@ class Core:
     def with_detected_caches(self) -> Self:
         """With this machine's cache sizes, as far as the system tells them."""
         found = {2: self.l2_bytes, 3: self.l3_bytes}
-        for cache in FIRST_CPU.glob("cache/index*"):
-            with suppress(OSError, ValueError, ZeroDivisionError):
-                if (level := int((cache / "level").read_text())) in found:
-                    least, most = _CREDIBLE_BYTES[level]
-                    size_bytes = int((cache / "size").read_text().strip().removesuffix("K")) << 10
-                    found[level] = min(max(size_bytes // (_sharers(cache) if level == 2 else 1), least), most)
+        for level, size_bytes in _caches().items():
+            if level in found and size_bytes:
+                least, most = _CREDIBLE_BYTES[level]
+                found[level] = min(max(size_bytes, least), most)
         return replace(self, l2_bytes=found[2], l3_bytes=found[3])
+
+
+def _caches() -> dict[int, int]:
+    """The bytes at each level. Of the second, a core's share."""
+    if sys.platform == "win32":
+        return windows.caches()
+    if sys.platform == "darwin":
+        return macos.caches()
+    found = {}
+    for cache in FIRST_CPU.glob("cache/index*"):
+        with suppress(OSError, ValueError, ZeroDivisionError):
+            if (level := int((cache / "level").read_text())) in _CREDIBLE_BYTES:
+                size_bytes = int((cache / "size").read_text().strip().removesuffix("K")) << 10
+                found[level] = size_bytes // (_sharers(cache) if level == 2 else 1)
+    return found
 
 
 def _sharers(cache: Path) -> int:

@@ -10,12 +10,17 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+if sys.platform == "win32":
+    from oarlock.machine import windows
+
 MEMBERSHIP = Path("/proc/self/cgroup")
 CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     """The cores that the affinity mask allows, or fewer under a quota. A part of a core counts as one."""
+    if sys.platform == "win32":
+        return math.ceil(windows.usable_cores())
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [*_settings("", "cpu.max"), *_settings("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
@@ -24,9 +29,9 @@ def usable_cores() -> int:
 @cache
 def usable_bytes() -> int:
     """The most memory that the process can touch before the system kills it."""
-    physical = sys.maxsize
-    if hasattr(os, "sysconf"):  # Windows does not overcommit: there, too large an allocation simply fails
-        physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if sys.platform == "win32":
+        return windows.usable_bytes()
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     caps = [*_settings("", "memory.max"), *_settings("memory", "memory.limit_in_bytes")]
     return min([physical, *(cap for (cap,) in caps)])
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
 from functools import cache
 
 import numpy as np
@@ -26,9 +27,20 @@ POISON = 0xFF  # a NaN in every float type, and -1 as an index
 SIDES = ("before", "after")
 
 _PAGE_BYTES = mmap.PAGESIZE
+_SYSTEM = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
 _WORDS = ctypes.POINTER(ctypes.c_int64)
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _forbid(address: int) -> None:
+    """Makes a page one that cannot be touched."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(_PAGE_BYTES)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        has_failed = not _SYSTEM.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        has_failed = _SYSTEM.mprotect(*page, 0)
+    if has_failed:
+        raise OSError("a guard page cannot be made")
 
 
 class _Fenced:
@@ -43,8 +55,7 @@ class _Fenced:
         self.start = _PAGE_BYTES + (room - aligned(size_bytes, alignment) if side == "after" else 0)
         self.end, self.address = self.start + size_bytes, address_of(self.memory) + self.start
         for guard in (0, _PAGE_BYTES + room):
-            if _mprotect(address_of(self.memory) + guard, _PAGE_BYTES, 0):
-                raise OSError(ctypes.get_errno(), "a guard page cannot be made")
+            _forbid(address_of(self.memory) + guard)
 
     def is_intact(self) -> bool:
         """Whether all between the guard pages and the buffer is still poison."""
