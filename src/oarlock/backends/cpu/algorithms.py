@@ -36,8 +36,9 @@ from oarlock.passes.rounding import CONTRACTIONS, Rounding, Tolerance, early_lay
 _LEAST_BF16_DEPTH = 16  # with fewer terms, rounding the operand costs what the dot product saves
 _LEAST_PART = 32  # input channels
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
-_TAP_CYCLES = 2  # to find what one tap of one pixel reads
+_TAP_CYCLES, _ROUNDED_TAP_CYCLES = 2, 6  # to find what one tap of one pixel reads
 _WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
+_LEAST_EVEN_TERMS = 128  # in smaller windows, most patches of a real picture are too uneven for it
 _ROUNDING_MARGIN = 1.1  # integers must too
 _LEAST_ROUNDED_RUN = 8  # channels
 _DEEPEST_ROUNDED = 2**31 // (255 * 128)
@@ -97,11 +98,8 @@ class _Candidate:
             per_row = terms * per_point * _WINOGRAD_MARGIN
         else:
             terms = math.prod(axis.kernel / axis.phases for axis in g.axes)
-            depth, tap_cycles = (
-                round(terms * g.depth),
-                _TAP_CYCLES * (3 if isinstance(tile, RoundingTile) else 1),
-            )
-            per_row = tile.cycles(isa, counted, depth, g.columns) / counted + terms * tap_cycles
+            per_tap = _ROUNDED_TAP_CYCLES if isinstance(tile, RoundingTile) else _TAP_CYCLES
+            per_row = tile.cycles(isa, counted, round(terms * g.depth), g.columns) / counted + terms * per_tap
         arithmetic = rows * per_row * (_ROUNDING_MARGIN if isinstance(tile, RoundingTile) else 1)
         memory = costs.memory_traffic(isa, round(terms * g.depth * g.columns * tile.dot.weight_bits / 8))
         return max(arithmetic, memory) + min(arithmetic, memory) / 4 if is_packed else arithmetic + 2 * memory
@@ -196,12 +194,11 @@ class _Chooser:
             return DepthwiseConv.apply(g, result, x, w, bias)
         a, b = self._factors(g.depth, x, w)
         direct = _Candidate(g, DirectConv.tile_for(isa, Dot.of_floats(a.dtype), g, self._may_pair(b)))
-        options = [direct]
+        options, depth = [direct], math.prod(g.taps) * g.depth
         if stored:
             options = [_Candidate(g, DirectConv.tile_for(isa, _WIDENING, g))]
-        elif self.may_regroup and g.depth >= isa.lanes(F32) and may_round(w):
+        elif self.may_regroup and g.depth >= isa.lanes(F32) and depth >= _LEAST_EVEN_TERMS and may_round(w):
             options += [_Candidate(g, WinogradConv.tile_for(isa, p), p) for p in Patches.accurate(g)]
-        depth = math.prod(g.taps) * g.depth
         if g.has_even_phases and g.depth >= _LEAST_ROUNDED_RUN:
             rounding = self._rounding_tile(w, DirectConv.rows_of(g), depth, g.columns)
             options += [_Candidate(g, rounding)] if rounding else []
