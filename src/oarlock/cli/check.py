@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from oarlock import frontends
-from oarlock.api import compile, local_path
+from oarlock.api import local_path
 from oarlock.cli import parameters as p
 from oarlock.cli.arrays import tensors_of
 from oarlock.cli.diagnosis import diagnose
 from oarlock.cli.graphs import draws_numbers, read_graph, with_fixed_draws
 from oarlock.cli.peers import peer_for
 from oarlock.cli.sensitivity import before_choices
+from oarlock.cli.steps import Comparison, Steps
 from oarlock.cli.terminal import print_json, print_table, say, status
-from oarlock.cli.verdicts import Judge, Verdict
-from oarlock.ir import interpret, is_float
-from oarlock.ir.distances import errors_between
+from oarlock.cli.verdicts import REFERENCE, Judge, Verdict
+from oarlock.driver.options import Options, as_precision
+from oarlock.driver.sources import GraphSource
+from oarlock.driver.variants import Variants
+from oarlock.ir import Array, Graph, interpret, is_float
+from oarlock.ir.distances import errors_between, worst_error
 from oarlock.ir.signature import as_tensors
+from oarlock.runtime.model import Model
 
-REFERENCE = "float64 reference"
 DIFFERENT = 3  # the exit status
 
 _CONCLUSIONS = {
@@ -61,7 +66,8 @@ def check(
     model = p.open_model(path, threads, precision, target)
     feeds = p.sample_inputs(model, inputs, pictures, fit)
     files = frontends.locate(path)
-    compiled = partial(compile, threads=threads, precision=precision, target=target)
+    options = Options(threads, as_precision(precision), target)
+    compiled, precision_at = partial(_compiled, options), options.precision_at
     with status("Running the reference interpreter"):
         graph = read_graph(files, feeds, model.overridable)
         if is_random := draws_numbers(graph):
@@ -89,16 +95,28 @@ def check(
     elif peer:
         notes.append(f"{name} is not installed, so it was not compared.")
 
-    names, judge = [port.name for port in model.outputs], Judge(graph, arrays, expected, tolerance, precision)
+    names = [port.name for port in model.outputs]
+    judge, steps = Judge(graph, arrays, expected, tolerance, precision_at), Steps(graph, arrays, precision_at)
     with status("Finding what rounding alone can change"):
-        verdicts = {rival: judge.verdict(found) for rival, found in errors.items()}
+        if steps.ends and any(max(found, default=0) > judge.tolerance for found in errors.values()):
+            comparison = steps.compare(compiled(steps.exposed).run(arrays))
+            verdicts = judge.verdicts_by_steps(steps, comparison, outputs, errors)
+            notes += _notes_on_steps(steps, comparison, outputs, judge.tolerance)
+        else:
+            verdicts = {rival: judge.verdict(found) for rival, found in errors.items()}
         notes += judge.notes(names)
         floats = [y for y in tensors_of(model, expected).values() if is_float(y.dtype)]
         if verdicts[REFERENCE] == Verdict.AGREES and floats and not any(y.size for y in floats):
             verdicts[REFERENCE] = Verdict.INCONCLUSIVE
             notes.append("For this input, the outputs are empty.")
-        if verdicts[REFERENCE] != Verdict.AGREES and (part := before_choices(graph)).outputs:
-            earlier = Judge(part, arrays, interpret(part, arrays, precise=True), judge.tolerance, precision)
+        if (
+            verdicts[REFERENCE] != Verdict.AGREES
+            and not steps.ends
+            and (part := before_choices(graph)).outputs
+        ):
+            earlier = Judge(
+                part, arrays, interpret(part, arrays, precise=True), judge.tolerance, precision_at
+            )
             match earlier.verdict(errors_between(compiled(part).run(arrays), earlier.expected)):
                 case Verdict.AGREES:
                     notes.append("The values that the model sorts, compares or rounds agree.")
@@ -116,14 +134,34 @@ def check(
     }
     if verdicts[REFERENCE] == Verdict.DIFFERS:
         with status("Tracing the difference"):
-            as_is = partial(compiled, passes=[])
-            report["culprit"] = asdict(diagnose(judge.graph, arrays, judge.tolerance, as_is))
+            as_is = partial(_compiled, replace(options, passes=()))
+            report["culprit"] = asdict(diagnose(judge.graph, arrays, judge.tolerance, as_is, precision_at))
     elif verdict == Verdict.DIFFERS:
         notes.append(f"Oarlock and {name} read the file differently.")
     elif verdict != verdicts[REFERENCE]:
         notes.append(f"Oarlock agrees with the {REFERENCE}, and {name} is further from it.")
     (print_json if as_json else _print)(report)
     raise typer.Exit(0 if report["ok"] else DIFFERENT)
+
+
+def _compiled(options: Options, graph: Graph) -> Model:
+    """Unlike `compile` it takes a recipe, since these graphs keep the places of the file's layers."""
+    return Model(Variants(GraphSource(graph), options, None))
+
+
+def _notes_on_steps(
+    steps: Steps, comparison: Comparison, outputs: Sequence[Array], tolerance: float
+) -> list[str]:
+    notes = [
+        f"The model rounds to integers, so it was compared in {len(steps.ends) + 1} steps. "
+        f"Beyond its rounding, the worst errs by {max(comparison.errors):.0e}."
+    ]
+    if wrong := next((end for end, error in zip(steps.ends, comparison.errors) if error > tolerance), None):
+        notes.append(f"The first step that errs by more than the tolerance ends at {wrong.node.where}.")
+    elif not steps.has_free_roundings:
+        error = worst_error(outputs, comparison.expected[: len(outputs)])
+        notes.append(f"With the same codes as the model, the reference's outputs are {error:.0e} away.")
+    return notes
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from oarlock import passes
+from oarlock.cli.sensitivity import Precisions
+from oarlock.cli.steps import Steps
 from oarlock.ir import Array, Constant, Graph, Input, Value, interpret
-from oarlock.ir.distances import worst_error
 from oarlock.runtime.model import Model
 from oarlock.runtime.ports import bind_sizes
 
@@ -24,24 +25,32 @@ class Culprit:
 
 
 def diagnose(
-    graph: Graph, arrays: Sequence[Array], tolerance: float, compile: Callable[[Graph], Model]
+    graph: Graph,
+    arrays: Sequence[Array],
+    tolerance: float,
+    compile: Callable[[Graph], Model],
+    precision_at: Precisions,
 ) -> Culprit:
     """Why `graph`, optimised and compiled, is further than `tolerance` from its own float64 result.
 
     `compile` must run no passes.
     """
-    graph = _fitted(graph, arrays)
-    expected = interpret(graph, arrays, precise=True)
+    steps = Steps(_fitted(graph, arrays), arrays, precision_at)
+    graph = steps.exposed
 
     def error_of(rewritten: Graph) -> float:
-        return worst_error(interpret(rewritten, arrays), expected)
+        return max(steps.compare(interpret(rewritten, arrays)).errors)
+
+    def is_miscompiled(part: Graph) -> bool:
+        own = Steps(part, arrays, precision_at)
+        return max(own.compare(compile(own.exposed).run(arrays)).errors, default=0) > tolerance
 
     if (error := error_of(graph)) > tolerance:
         return Culprit("rounding", f"NumPy too is {error:.1e} away from float64, with nothing rewritten")
     log: list[passes.Event] = []
     optimised = passes.optimize(graph, log=log)
     if error_of(optimised) <= tolerance:
-        return _first_bad_kernel(optimised, arrays, tolerance, compile)
+        return _first_bad_kernel(optimised, is_miscompiled)
     firings = [event for event in log if event.number is not None]
     first = bisect_left(
         firings, True, key=lambda e: error_of(passes.optimize(graph, limit=e.number)) > tolerance
@@ -58,9 +67,7 @@ def _fitted(graph: Graph, arrays: Sequence[Array]) -> Graph:
     return graph if all(guard.substitute(sizes).is_proved for guard in known) else graph.substitute(sizes)
 
 
-def _first_bad_kernel(
-    graph: Graph, arrays: Sequence[Array], tolerance: float, compile: Callable[[Graph], Model]
-) -> Culprit:
+def _first_bad_kernel(graph: Graph, is_miscompiled: Callable[[Graph], bool]) -> Culprit:
     """Bisects over the graph's values in order, compiling it up to each.
 
     The ends of the cut-off graph are all the values that the rest would read, so no branch hides a fault.
@@ -72,8 +79,7 @@ def _first_bad_kernel(
         ends = [
             x for x in made if x in graph.outputs or any(u.outputs[0] not in made for u in graph.users[x])
         ]
-        part = Graph(graph.inputs, ends)
-        return worst_error(compile(part).run(arrays), interpret(part, arrays, precise=True)) > tolerance
+        return is_miscompiled(Graph(graph.inputs, ends))
 
     first = bisect_left(values, True, key=is_wrong_up_to)
     if first == len(values):
