@@ -8,6 +8,7 @@ from oarlock import ops
 from oarlock.ir import Graph, Symbol, interpret
 from tests.dense.harness import check
 from tests.quantized.support import codes, on_every_isa
+from tests.quantized.test_integer_layers import convolution
 
 ZERO_POINTS = [np.uint8(0), np.uint8(131), np.int8(-3), np.int8(126), np.uint16(40001), np.int16(-5)]
 
@@ -45,3 +46,16 @@ def test_codes_are_dequantised_along_an_axis(dtype, rng):
         ops.constant(codes(rng, 37, dtype)),
     )
     check(lambda x: ops.dequantize(x, scales, zeros), [codes(rng, (5, 37), dtype)])
+
+
+@pytest.mark.parametrize(("groups", "columns"), [(3, 1), (1, 65)])
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_a_lone_code_is_stored_without_touching_its_neighbours(groups, columns, dtype, rng):
+    layer, shape = convolution((1, 9, 12, 16 * groups), groups * columns, (3, 3), groups=groups)
+    w = ops.constant(codes(rng, shape, "int8"))
+
+    def requantized(x):
+        sums = ops.cast(ops.integer_layer(layer, x, None, w, None), "float32")
+        return ops.quantize(sums, ops.constant(4096.0), ops.constant(-5, dtype))
+
+    check(requantized, [codes(rng, (1, 9, 12, 16 * groups))])

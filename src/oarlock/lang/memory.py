@@ -170,6 +170,8 @@ class Ptr:
         elif value.lanes == 1 or active.constant is not None:
             with when(active):
                 at.store(0, value)
+        elif self.dtype.itemsize < 4 and mask is None and count is not None and as_val(count).constant == 1:
+            at.store(0, take_lanes(value, 0, 1))  # LLVM would store the lane as it was before a truncation
         elif pieces := self._pieces(count, mask):
             for first, length in pieces:
                 at.store(first, take_lanes(value, first, length))
