@@ -68,9 +68,9 @@ class QuantizedWeights:
 
 def _contents(x: Value) -> Array | None:
     """Those of a constant, which may still be packed."""
-    if isinstance(x.op, ops.IndexMap | ops.Unpack) and not x.op.symbols:
-        source = _contents(x.node.inputs[0])
-        return None if source is None else x.op.reference(source)
+    if isinstance(x.op, ops.IndexMap | ops.Unpack | ops.Gather) and not x.op.symbols:
+        sources = [source for operand in x.node.inputs if (source := _contents(operand)) is not None]
+        return x.op.reference(*sources) if len(sources) == len(x.node.inputs) else None
     return x.op.array if isinstance(x.op, Constant) else None
 
 

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from oarlock import ops
 from oarlock.errors import Unsupported
+from oarlock.frontends.mapping import contents_of
 from oarlock.frontends.onnx.mappers import windows
 from oarlock.frontends.onnx.mappers.microsoft_fused import plus
 from oarlock.frontends.onnx.mappers.quantization import (
@@ -136,9 +139,12 @@ def matmul_n_bits(
     block_size: int,
     accuracy_level: int = 0,
 ) -> Value:
-    """B[N, blocks, bytes] holds the weights' codes, with a scale and a zero point for each block."""
-    if g_idx or bits not in (2, 4, 8):
-        raise Unsupported("only 2, 4 or 8 bits without g_idx are supported")
+    """B[N, blocks, bytes] holds the weights' codes, with a scale and a zero point for each block.
+
+    With `g_idx`, a block is the rows that it gives the same number.
+    """
+    if bits not in (2, 4, 8):
+        raise Unsupported("only 2, 4 or 8 bits are supported")
 
     def codes(packed: Value, count: int) -> Value:
         """[count, N]."""
@@ -147,15 +153,20 @@ def matmul_n_bits(
     def by_block(parameter: Value) -> Value:
         return ops.cast(ops.swap_axes(ops.reshape(parameter, [N, blocks]), 0, 1), F32)
 
-    blocks = -(-K // block_size)
+    blocks, a, stored = -(-K // block_size), ops.cast(A, F32), codes(B, K)
     if zero_points and zero_points.dtype != B.dtype:  # they need not be whole numbers
-        zeros, steps = (
-            ops.spread_blocks(by_block(p), codes(B, K), 0, block_size) for p in (zero_points, scales)
-        )
-        weights = (ops.cast(codes(B, K), F32) - zeros) * steps
+        zeros = by_block(zero_points)
     else:
         zeros = codes(zero_points, blocks) if zero_points else ops.constant(2 ** (bits - 1), B.dtype)
-        weights = ops.DequantizeBlocks(0, block_size)(codes(B, K), by_block(scales), zeros)
-    a = ops.cast(A, F32)
+    groups = contents_of(g_idx).reshape(-1)[:K] if g_idx else None
+    if groups is not None and np.array_equal(np.sort(groups), np.arange(K) // block_size):
+        order = ops.constant(np.argsort(groups, kind="stable"))
+        a, stored, groups = ops.take(a, order, -1), ops.take(stored, order), None
+    if groups is None and zeros.dtype == B.dtype:
+        weights = ops.DequantizeBlocks(0, block_size)(stored, by_block(scales), zeros)
+    else:
+        block = ops.constant(np.arange(K) // block_size if groups is None else groups)
+        zeros = ops.cast(ops.take(zeros, block) if zeros.rank else zeros, F32)
+        weights = (ops.cast(stored, F32) - zeros) * ops.take(by_block(scales), block)
     y = (ops.Roundable()(a) if accuracy_level == _IN_BYTES else a) @ weights
     return plus(ops.narrowed(y, A.dtype), bias)
