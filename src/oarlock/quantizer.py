@@ -81,9 +81,8 @@ def quantize(
             break
         quick, exact = loaded(recipe), loaded("fp32")  # with any state as it starts
         if (error := _error(map(quick.run, feeds), map(exact.run, feeds))) <= max_error:
-            recipe = replace(
-                recipe, error=float(f"{error:.3g}"), speedup=round(_speedup(quick, exact, feeds), 2)
-            )
+            speedup = _speedup(quick, exact, feeds)
+            recipe = replace(recipe, error=float(f"{error:.3g}"), speedup=round(speedup, 2))
             break
     if progress:
         progress(trials.steps, trials.steps)
@@ -160,29 +159,21 @@ class _Trials:
             alone[layer] = _INT8 if savings[layer, _INT8] > 0 else _INT16
             self._squares[layer, alone[layer]] = self._measured(alone) ** 2
         # Words err like bytes, by a factor that is much the same in all layers.
-        words, bytes_ = (
-            self._measured(self._all(each) * (savings[:, _INT8] > 0)) for each in (_INT16, _INT8)
-        )
+        takes_bytes = savings[:, _INT8] > 0
+        words, bytes_ = (self._measured(self._all(each) * takes_bytes) for each in (_INT16, _INT8))
         factor = (words / bytes_) ** 2 if words < bytes_ else 1
         self._squares[:, _INT16] += self._squares[:, _INT8] * factor
-        with np.errstate(all="ignore"):
-            pairs = itertools.combinations(range(len(LAYER_PRECISIONS)), 2)
-            ties = np.array(
-                [
-                    (savings[:, a] - savings[:, b]) / (self._squares[:, a] - self._squares[:, b])
-                    for a, b in pairs
-                ]
-            )
+        a, b = np.triu_indices(len(LAYER_PRECISIONS), 1)
+        with np.errstate(all="ignore"):  # the prices at which two settings of a layer are equally good
+            ties = (savings[:, a] - savings[:, b]) / (self._squares[:, a] - self._squares[:, b])
         prices = [0, *np.unique(ties[(ties > 0) & np.isfinite(ties)]) * 1.0001]
         best = [(savings - price * self._squares).argmax(1).astype(np.int8) for price in prices]
         return list({choice.tobytes(): choice for choice in [*best, self._all(_FP32)]}.values())
 
     def error(self, choice: Array) -> float:
         """A measure on a few samples can be lucky, so the sum of the layers' own errors counts too."""
-        return max(
-            self._measured(choice, len(self._samples)),
-            math.sqrt(self._squares[range(len(choice)), choice].sum()),
-        )
+        predicted = math.sqrt(self._squares[range(len(choice)), choice].sum())
+        return max(self._measured(choice, len(self._samples)), predicted)
 
     def _savings(self) -> Array:
         """The seconds that each setting of each layer saves, or -inf where it gains nothing."""
@@ -226,10 +217,8 @@ def _variations(samples: Sequence[Sequence[Array]]) -> list[list[Array]]:
         return (x * rng.normal(1, _VARIATION, x.shape)).astype(x.dtype) if is_varied(x) else x
 
     sources = itertools.cycle(sample for sample in samples if any(map(is_varied, sample)))
-    return [
-        list(map(varied, sample))
-        for sample in itertools.islice(sources, max(_LEAST_SAMPLES - len(samples), 0))
-    ]
+    missing = max(_LEAST_SAMPLES - len(samples), 0)
+    return [list(map(varied, sample)) for sample in itertools.islice(sources, missing)]
 
 
 def _read(source: FileSource | BytesSource, feeds: Sequence[Mapping[str, Any]]) -> Graph:

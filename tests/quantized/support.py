@@ -5,7 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from oarlock import ops
 from oarlock.backends.cpu.isa import AVX512, NEON, host_isas
+
+_VIEWS = {
+    "mirrored": lambda x: ops.flip(x, [-2]),
+    "upside down": lambda x: ops.flip(x, [-3]),
+    "one column, repeated": lambda x: ops.broadcast_to(ops.slice_axis(x, 2, 0, 1), x.shape),
+    "one column": lambda x: ops.slice_axis(x, 2, 3, 4),
+    "on its side": lambda x: ops.transpose(x, [0, 2, 1, 3]),
+    "every other pixel": lambda x: ops.slice_axis(x, 2, 0, None, 2),
+}
+on_every_view = pytest.mark.parametrize("view", _VIEWS.values(), ids=_VIEWS)
 
 
 def _without_extensions(isa):

@@ -5,7 +5,7 @@ import pytest
 
 from oarlock import ops
 from tests.dense.harness import check, same
-from tests.quantized.support import ISAS, codes, in_turn, on_every_isa
+from tests.quantized.support import ISAS, codes, in_turn, on_every_isa, on_every_view
 
 PRODUCTS = {  # the shapes of a and b
     "whole tiles": ((48, 64), (64, 96)),
@@ -130,3 +130,12 @@ def test_random_convolutions_with_a_requantising_epilogue(seed):
         return table(ops.quantize(sums, ops.constant(64.0), ops.constant(101, "uint8")))
 
     check(requantized, [codes(rng, shape)], isa=ISAS[seed % len(ISAS)], dynamic=range(seed % 4))
+
+
+@on_every_view
+@pytest.mark.parametrize("name", ["padded", "a picture's three channels", "depthwise, strided"])
+def test_the_input_may_be_a_view(name, view, rng):
+    shape, outputs, kernel, attributes = CONVOLUTIONS[name]
+    layer, w_shape = convolution(shape, outputs, kernel, **attributes)
+    w, zero = ops.constant(codes(rng, w_shape, "int8")), ops.constant(131, "uint8")
+    check(lambda x: ops.integer_layer(layer, view(x), zero, w, None), [codes(rng, shape)], dynamic=[2])

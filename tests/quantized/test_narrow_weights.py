@@ -9,7 +9,7 @@ from oarlock.driver import pipeline
 from oarlock.driver.options import Options
 from oarlock.ir import Graph, Symbol, interpret
 from tests.dense.harness import check, same, small_integers
-from tests.quantized.support import codes, in_turn, on_every_isa
+from tests.quantized.support import codes, in_turn, on_every_isa, on_every_view
 
 BLOCKS = {  # the weights' shape, their bits and dtype, the block, and whether zero points differ
     "four bits": ((96, 64), 4, "uint8", 32, False),
@@ -107,6 +107,21 @@ def test_int8_errs_in_each_row_by_what_eight_bits_allow(name, isa, rng):
     errors = np.linalg.norm(model(x) - truth, axis=-1) / np.linalg.norm(truth, axis=-1)
     assert any("rounding" in launch.work.algorithm for launch in model.profile({"x": x}))
     assert 1e-3 < errors.min() <= errors.max() < 0.03
+
+
+@on_every_view
+@pytest.mark.parametrize("name", ["pointwise", "strided and padded"])
+def test_int8_rounds_a_view_as_it_does_a_copy(name, view, rng):
+    shape, w_shape, attributes = ROUNDED[name]
+    w, data = ops.constant(rng.standard_normal(w_shape, np.float32)), rng.standard_normal(shape, np.float32)
+
+    def result(view, array):
+        x = ops.parameter("x", "float32", array.shape)
+        y = ops.conv(view(x), w, channels_last=True, **attributes)
+        return oarlock.compile(Graph([x], [y]), precision="int8")(array)
+
+    (copy,) = interpret(Graph([], [view(ops.constant(data))]), [])
+    np.testing.assert_array_equal(result(view, data), result(lambda x: x, copy))
 
 
 @pytest.mark.parametrize("odd", [np.nan, -np.nan, np.inf, -np.inf])

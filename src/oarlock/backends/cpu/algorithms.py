@@ -38,8 +38,8 @@ _LEAST_PART = 32  # input channels
 _TRANSFORM_CYCLES = 4  # to take one vector at one point into or out of the Winograd domain
 _TAP_CYCLES, _ROUNDED_TAP_CYCLES = 2, 6  # to find what one tap of one pixel reads
 _WINOGRAD_MARGIN = 1.1  # it must win clearly, since it rounds more and cannot join a strip
-_LEAST_EVEN_TERMS = 128  # in smaller windows, most patches of a real picture are too uneven for it
 _ROUNDING_MARGIN = 1.1  # integers must too
+_LEAST_EVEN_TERMS = 128  # in smaller windows, most patches of a real picture are too uneven for Winograd
 _LEAST_ROUNDED_RUN = 8  # channels
 _DEEPEST_ROUNDED = 2**31 // (255 * 128)
 _WIDENING = Dot.of_floats(F32).on_weights_of(8)
@@ -151,11 +151,9 @@ class _Chooser:
     def _matmul(self, op: Op, result: TensorType, a: Value, b: Value) -> Value:
         halves = in_halves(b) if self.is_step and self.precision == "fp32" else None
         if halves and (self.isa.has_f16c or halves.dtype == BF16):
-            dot, sides = (
-                Dot.of_floats(F32).on_halves(halves.dtype),
-                (PackedMatMul.rows_of(result, b), *b.shape),
-            )
-            tile = best_tile(self.isa, dot, *sides, run=1, most_bytes=CACHE_LINE_BYTES)  # one prefetch a step
+            dot, rows = Dot.of_floats(F32).on_halves(halves.dtype), PackedMatMul.rows_of(result, b)
+            # One prefetch a step must cover the weights.
+            tile = best_tile(self.isa, dot, rows, *b.shape, run=1, most_bytes=CACHE_LINE_BYTES)
             return PackedMatMul.apply(tile, result, a, halves)
         x, w = self._factors(b.shape[-2], a, b)
         tile = PackedMatMul.tile_for(self.isa, Dot.of_floats(w.dtype), result, w, self._may_pair(w))
@@ -225,19 +223,13 @@ class _Chooser:
         return self.may_regroup and may_pair(self.isa, weights)
 
     def _plain(self, tile: Tile) -> Tile:
-        return (
-            BlockedTile(tile.rows, tile.vectors, tile.lanes, tile.fold, tile.dot)
-            if self.sums_in_blocks
-            else tile
-        )
+        if self.sums_in_blocks:
+            return BlockedTile(tile.rows, tile.vectors, tile.lanes, tile.fold, tile.dot)
+        return tile
 
     def _factors(self, depth: Size, x: Value, w: Value) -> tuple[Value, Value]:
         """In bf16, if that is allowed and the terms come in pairs."""
-        if (
-            self.precision == "bf16"
-            and isinstance(depth, int)
-            and depth % 2 == 0
-            and depth >= _LEAST_BF16_DEPTH
-        ):
+        has_pairs = isinstance(depth, int) and depth % 2 == 0 and depth >= _LEAST_BF16_DEPTH
+        if self.precision == "bf16" and has_pairs:
             return self.conversions.of(x, BF16), precomputed(ops.cast(w, BF16))
         return x, w

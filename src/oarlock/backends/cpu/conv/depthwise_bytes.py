@@ -52,35 +52,38 @@ class ByteDepthwiseConv(DepthwiseConv):
         return f"{super().algorithm}, int8"
 
     def _prepared(self, k: Kernel, x: View, window: Window) -> Window:
-        """A run at the edge of the image reads a copy of its pixels, with the padding filled in."""
-        g, columns = self.geometry, self._reach + 1
-        lines, line_bytes = math.prod(g.taps[:-1]), columns * window.stride
-        copy = k.pointer(Buffer(x.dtype, lines * columns * x.strides[-2] + k.isa.vector_bytes, private=True))
-        is_inside = self._is_clear_of_the_sides(window) & window.line(0)[1] & window.line(lines - 1)[1]
+        """A run at the edge of the image reads a copy of its pixels, with the padding filled in.
+
+        So does every run of a view that mirrors or repeats pixels.
+        """
+        g, columns, step = self.geometry, self._reach + 1, x.strides[-2]
+        lines, channels = math.prod(g.taps[:-1]), g.groups * g.depth
+        is_in_order = isinstance(step, int) and step >= channels
+        stride = step if isinstance(step, int) and is_in_order else channels
+        copy = k.pointer(Buffer(x.dtype, lines * columns * stride + k.isa.vector_bytes, private=True))
+        has_lines = window.line(0)[1] & window.line(lines - 1)[1]
+        is_inside = self._is_clear_of_the_sides(window) & has_lines & is_in_order
         with when(~lang.as_val(is_inside)), loop(lines) as t:
-            pixels, has_line = window.line(t)
+            (pixels, has_line), line = window.line(t), copy + t * (columns * stride)
             begin = lang.where(has_line, lang.clamp(-window.first_column, 0, columns), columns)
             end = lang.clamp(window.width - window.first_column, begin, columns)
-            self._copy(
-                k.isa, pixels, copy + t * line_bytes, begin * window.stride, end * window.stride, window
-            )
+            for first, last in ((0, begin), (end, columns)):  # the padding may overhang
+                with loop(first * stride, last * stride, k.isa.vector_bytes) as at:
+                    line.store(at, lang.const(self.zero_point, x.dtype, k.isa.vector_bytes))
+            with loop(begin, end, columns if is_in_order else 1) as at:
+                count = ((end - begin - 1) * stride if is_in_order else 0) + channels
+                self._copy(k.isa, pixels + at * window.stride, line + at * stride, count)
         firsts = lang.stack_array(I64, lines)
         for t in range(lines):
-            firsts[t] = select_pointer(is_inside, window.line(t)[0], copy + t * line_bytes).address()
-        return window._replace(line=lambda t: (lang.pointer_at(firsts[t], x.dtype), True))
+            firsts[t] = select_pointer(is_inside, window.line(t)[0], copy + t * columns * stride).address()
+        return window._replace(line=lambda t: (lang.pointer_at(firsts[t], x.dtype), True), stride=stride)
 
-    def _copy(self, isa: Isa, source: Ptr, line: Ptr, begin: Index, end: Index, window: Window) -> None:
-        """The pixels whose bytes lie in [begin, end), with padding on both sides that may overhang."""
-        channels = self.geometry.groups * self.geometry.depth
-        for side in ((0, begin), (end, (self._reach + 1) * window.stride)):
-            with loop(*side, isa.vector_bytes) as at:
-                line.store(at, lang.const(self.zero_point, line.dtype, isa.vector_bytes))
-        lanes = min(isa.vector_bytes, 1 << channels.bit_length() - 1)
-        last = end - window.stride + channels - lanes
-        with when(begin < end):
-            with loop(begin, last, lanes) as at:
-                line.store(at, source.load(at, lanes))
-            line.store(last, source.load(last, lanes))
+    def _copy(self, isa: Isa, source: Ptr, target: Ptr, count: Index) -> None:
+        """The bytes of one pixel at least."""
+        lanes = min(isa.vector_bytes, 1 << (self.geometry.groups * self.geometry.depth).bit_length() - 1)
+        with loop(0, count - lanes, lanes) as at:
+            target.store(at, source.load(at, lanes))
+        target.store(count - lanes, source.load(count - lanes, lanes))
 
     def _accumulate(self, sums: Sequence[Register[Val]], window: Window, c: Index, count: int) -> None:
         g, lanes = self.geometry, sums[0].get().lanes
@@ -91,17 +94,14 @@ class ByteDepthwiseConv(DepthwiseConv):
             filters = window.filters.view(I32) + (bundle * terms * channels + c)
             weights = [lang.bitcast(filters.load(i * channels, lanes, count), i8) for i in range(terms)]
             rows = [(window.line(bundle * together + i)[0] + c).pinned() for i in range(lines)]
+            firsts = [
+                min(term // members, lines - 1) * lanes + lane - lane % g.depth + term % members
+                for lane, term in np.ndindex(lanes, _TERMS)
+            ]
             for column, uses in self._uses(sums):
                 seen = lang.concat([row.load(column * window.stride, lanes, count) for row in rows])
                 for four in range(fours):
-                    picks = (
-                        min(term // members, lines - 1) * lanes
-                        + lane
-                        - lane % g.depth
-                        + four * _TERMS
-                        + term % members
-                        for lane, term in np.ndindex(lanes, _TERMS)
-                    )
+                    picks = (first + four * _TERMS for first in firsts)
                     factor = lang.shuffle(seen, None, picks) ^ (128 if self.dot.shift_of(seen.dtype) else 0)
                     for total, tap in uses:
                         total.set(self.dot(factor, weights[tap * fours + four], total.get()))

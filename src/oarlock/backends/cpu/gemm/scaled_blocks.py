@@ -171,10 +171,8 @@ class BlockRoundingProduct(StagedProduct):
             return self._source_row({**bindings, self.c.row: self.first_row + row}) + block * tile.block
 
         with loop(0, count, lanes) as first:
-            some, staged = (
-                lang.minimum(count - first, lanes),
-                self.k.pointer(self.block) + first * tile.row_block,
-            )
+            some = lang.minimum(count - first, lanes)
+            staged = self.k.pointer(self.block) + first * tile.row_block
             with loop(some) as i:
                 terms, peak = source(first + i), register(0, I32, lanes)
                 with loop(0, tile.block, lanes) as j:
@@ -189,9 +187,7 @@ class BlockRoundingProduct(StagedProduct):
                     staged.store(i * tile.row_block + j, codes)
                     total.set(total.get() - codes)
                 sums[i] = total.get()
-            ends, places = (
-                (staged + tile.block).view(F32),
-                lang.iota(lanes, I32) * (tile.row_block * tile.dot.a.itemsize // 4),
-            )
+            ends = (staged + tile.block).view(F32)
+            places = lang.iota(lanes, I32) * (tile.row_block * tile.dot.a.itemsize // 4)
             ends.scatter(places, scales, some)
             (ends + 1).scatter(places, cast(sums.combined(operator.add), F32), some)
