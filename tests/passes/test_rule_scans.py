@@ -552,6 +552,25 @@ def quantized_blocks(m, axis, length, by_block):
     )
 
 
+@scans(
+    "divide_scales multiply_codes divide_after_gathering gather_codes",
+    use=["layer", "whole weights", "square", "rows"],
+    axis=[None, 0, 1],
+    levels=[None, 127],
+)
+def divided_codes(m, use, axis, levels):
+    stored = np.random.default_rng(0).integers(-128, 128, (4, 4), np.int8)
+    scales = ops.constant(0.7) if axis is None else ops.along(m.weight(4), axis, 2)
+    x, w = in_codes(m.input(3, 4), 2.0**-5, 120), ops.dequantize(ops.constant(stored), scales)
+    x, w = (x / levels, w / levels) if levels else (x, w)
+    return {
+        "layer": lambda: x @ ops.transpose(w, [1, 0]),
+        "whole weights": lambda: x @ ops.constant(stored, "float32"),
+        "square": lambda: x @ ops.transpose(x, [1, 0]),
+        "rows": lambda: ops.take(w, m.feed(np.array([2, -1, 0]))),
+    }[use]()
+
+
 def run_scan(name, **options):
     made, space, rules = SCANS[name]
     everywhere = dict(dynamic=EITHER, exposed=[None, None, None, 1, 2, 3])

@@ -66,6 +66,32 @@ def move_codes(
     return dequantize(move(codes, *others), ops.reshape(scale, ()), ops.reshape(zero, ()))
 
 
+@rule(P.gather(P.divide(P.table, P.c), P.indices), shared=True)
+def divide_after_gathering(gather: ops.Gather, table: Value, c: Value, indices: Value) -> Outcome:
+    """gather(table / c) = gather(table) / c, so that a table of codes is never widened whole."""
+    return gather(table, indices) / c if isinstance(table.op, Dequantize) and not c.rank else None
+
+
+@rule(P.gather(DEQUANTIZED, P.indices), shared=True)
+def gather_codes(
+    gather: ops.Gather,
+    dequantize: Dequantize,
+    codes: Value,
+    scale: Value,
+    zero: Value,
+    indices: Value,
+    context: Context,
+) -> Outcome:
+    """gather(dequantize(table)) = dequantize(gather(table)), with the scales of the rows that are taken."""
+    if not isinstance(codes.op, Constant) or codes.shape != context.node.inputs[0].shape:
+        return None
+    (axis,) = gather.axes
+    parameters = (ops.reshape(p, [*[1] * (codes.rank - p.rank), *p.shape]) for p in (scale, zero))
+    return dequantize(
+        gather(codes, indices), *(p if p.shape[axis] == 1 else gather(p, indices) for p in parameters)
+    )
+
+
 @rule(P.transpose(DEQUANTIZED), shared=True)
 def transpose_blocks(
     transpose: ops.Transpose, dequantize: ops.DequantizeBlocks, codes: Value, scale: Value, zero: Value
@@ -196,6 +222,8 @@ FIRST_RULES = (
     fold_all_but_weights,
     make_codes_unsigned,
     move_codes,
+    divide_after_gathering,
+    gather_codes,
     transpose_blocks,
     quantize_parts,
     divide_scales,
