@@ -55,13 +55,14 @@ def check(name, folder, capsys, *options):
     return support.oarlock(capsys, "check", folder / "model.onnx", "--json", *options)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["static", "four bits", pytest.param("int8", marks=pytest.mark.slow)])
 def test_a_sound_model_agrees_although_its_outputs_are_far_off(name, tmp_path, capsys):
     result = check(name, tmp_path, capsys)
     assert (result.status, result.json["verdict"]) == (0, "agrees")
     assert max(error for errors in result.json["errors"].values() for error in errors.values()) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_tolerance_that_rounding_exceeds_is_not_met(tmp_path, capsys):
     result = check("four bits", tmp_path, capsys, "--tolerance", "1e-3", "--no-peer")
     assert (result.status, result.json["verdict"]) == (0, "inconclusive")
@@ -99,6 +100,7 @@ def test_a_kernel_that_rounds_a_little_to_one_side_is_named(tmp_path, monkeypatc
     assert "<quantize" in result.json["culprit"]["value"]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_rounds_too_coarsely_is_named(tmp_path, monkeypatch, capsys):
     def coarse(w, tile, fine=Columns.rounding):
         columns = fine(w, tile)

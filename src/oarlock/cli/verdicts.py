@@ -17,6 +17,7 @@ from oarlock.ir.distances import errors_between
 REFERENCE = "float64 reference"
 
 _NOISY_RUNS = 6  # each breaks a tie the other way about every other time
+_MOST_NOTES = 3
 _MARGIN = 4  # between the largest error that noise has made, and the largest that it is taken to explain
 
 Verdict = enum.IntEnum("Verdict", "AGREES INCONCLUSIVE DIFFERS")
@@ -88,11 +89,13 @@ class Judge:
         return Verdict.INCONCLUSIVE if (errors <= allowed).all() else Verdict.DIFFERS
 
     def notes(self, names: Sequence[str]) -> list[str]:
-        return [
+        notes = [
             f"For this input, rounding alone changes {name}" + (f" by {x:.0e}." if np.isfinite(x) else ".")
             for name, x in zip(names, self._spreads)
             if x
         ]
+        others = len(notes) - _MOST_NOTES
+        return [*notes[:_MOST_NOTES], f"It changes {others} more outputs too."] if others > 1 else notes
 
     def _explains(self, errors: Sequence[float]) -> bool:
         return bool((errors <= np.maximum(self.tolerance, _MARGIN * self._spreads)).all())
