@@ -105,6 +105,15 @@ def for_onednn(source, folder, skipped=()):
         )
 
 
+def weights_only(source, folder):
+    """Its test model has the same weights as floats."""
+    files = "model.pdmodel", "model.pdiparams"
+    layers = ["conv2d", "depthwise_conv2d"]
+    tools.WeightQuantization(str(source), *files).quantize_weight_to_int(
+        str(folder), *files, layers, generate_test_model=True
+    )
+
+
 def in_training(kind, folder, tool):
     network = made(kind)
     if tool == "ImperativeQuantAware":
@@ -168,6 +177,8 @@ def main(root):
         for_onednn(home / "frozen fully", home / "oneDNN", ["params_quantization_mkldnn_pass"])
         record(home / "oneDNN", kind.shape, onednn=True)
         for_onednn(home / "frozen fully", home / "oneDNN with bytes")
+        weights_only(home / "float", home / "weights")
+        record(home / "weights" / "test_model", kind.shape)
         paddle.disable_static()
 
 

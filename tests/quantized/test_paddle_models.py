@@ -82,3 +82,10 @@ def test_filters_that_were_stored_as_bytes_for_onednn_keep_their_scales(from_pad
     x, y = np.load(home / "oneDNN" / "run.npz").values()
     rounding = relative_error(y, np.load(home / "float" / "run.npz")["y"])
     assert_runs_in_integers(home / "oneDNN with bytes", x, y, rounding / 2)
+
+
+@pytest.mark.slow
+def test_weights_alone_may_be_quantised(from_paddle_2):
+    home = from_paddle_2 / "Convolutional" / "weights"
+    x, y = np.load(home / "test_model" / "run.npz").values()
+    assert relative_error(oarlock.load(home / "quantized_model")(x), y) < 1e-6

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import oarlock
-from oarlock import ir, passes
+from oarlock import ir, ops, passes
 from oarlock.errors import GraphError, Unsupported
+from oarlock.frontends.paddle import apply_op
 from tests.paddle_frontend.legacy_cases import case
 from tests.paddle_frontend.oracle import assert_same, run_legacy_op, single_op
 from tests.quantized.support import codes
@@ -261,3 +262,23 @@ def test_what_cannot_run_is_refused(message):
     kind, op = REFUSALS[message]
     with pytest.raises(kind, match=message):
         single_op(*op)
+
+
+@pytest.mark.parametrize(("axis", "count"), [(-1, 1), (0, 300), (1, 64)])
+def test_an_embedding_widens_only_the_rows_that_it_takes(axis, count):
+    table, scales = codes(RNG, (300, 64), "int8").astype("float32"), np.abs(floats(count))
+    slots = dict(X=ops.constant(table), Scale=ops.constant(scales))
+    w, ids = apply_op("dequantize_linear", slots, quant_axis=axis)["Y"], ops.parameter("ids", "int64", [2, 3])
+    graph = ir.Graph([ids], [apply_op("lookup_table_v2", dict(W=w, Ids=ids))["Out"]])
+    optimised, given = passes.optimize(graph), [RNG.integers(0, 300, (2, 3))]
+    assert all(y.type.count <= 6 * 64 for node in optimised.nodes for y in node.outputs if y.dtype == ir.F32)
+    np.testing.assert_array_equal(ir.interpret(optimised, given), ir.interpret(graph, given))
+
+
+@pytest.mark.parametrize(("name", "alpha", "beta"), [("relu6", 0.0, 6.0), ("hard_swish", 1 / 6, 0.5)])
+def test_fused_activations_of_older_files_mean_the_same(name, alpha, beta):
+    slots = dict(Input=floats(1, 4, 5, 5) * 3, Filter=floats(4, 4, 1, 1))
+    newer = dict(fuse_activation=name, fuse_alpha=alpha, fuse_beta=beta, use_onednn=True, is_test=True)
+    older = dict(fuse_activation=name, fuse_alpha=6.0 * (name == "relu6"))
+    actual = ir.interpret(*single_op(*case("conv2d", "Output", older, **slots)))
+    assert_same(actual, run_legacy_op(*case("fused_conv2d", "Output", newer, **slots)))

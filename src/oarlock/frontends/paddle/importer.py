@@ -17,6 +17,7 @@ from oarlock.frontends.mapping import MOST_AXES, located
 from oarlock.frontends.outputs import as_outputs
 from oarlock.frontends.paddle import assertions, complex_numbers, control, variables
 from oarlock.frontends.paddle.layouts import Layouts
+from oarlock.frontends.paddle.mappers.quantization import with_stored_scales
 from oarlock.frontends.paddle.program import Block, Operation, Program, Variable
 from oarlock.frontends.paddle.registry import OPS, listed_name
 from oarlock.ir import Array, Graph, Size, Symbol, Value, require
@@ -184,6 +185,7 @@ class _Importer:
 
     def mapped(self, op: Operation, scope: Scope) -> None:
         slots = {slot: [_read(scope, name) for name in names] for slot, names in op.inputs.items() if names}
+        slots |= with_stored_scales(op, slots)
         for slot, result in (complex_numbers.apply(op, slots) or self.layouts.apply(op, slots)).items():
             names = op.outputs.get(slot, ())
             if not self.vectors.isdisjoint(names):

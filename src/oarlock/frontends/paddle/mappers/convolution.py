@@ -12,6 +12,7 @@ from oarlock.ir import BF16, F32, I32, Shape, Value, require
 from oarlock.ops.conventions.convolution import conv
 
 # fuse_activation -> f(y, fuse_alpha, fuse_beta), with the meaning that oneDNN gives the two numbers.
+# Before its version 3, relu6 took its upper end first, and hard_swish took neither.
 _ACTIVATIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "": lambda y, alpha, beta: y,
     "identity": lambda y, alpha, beta: y,
@@ -21,11 +22,11 @@ _ACTIVATIONS: dict[str, Callable[[Value, float, float], Value]] = {
     "gelu_erf": lambda y, alpha, beta: ops.gelu(y),
     "gelu_tanh": lambda y, alpha, beta: ops.gelu(y, approximate=True),
     "hard_sigmoid": ops.hard_sigmoid,
-    "hard_swish": lambda y, alpha, beta: y * ops.hard_sigmoid(y, alpha, beta),
+    "hard_swish": lambda y, alpha, beta: y * ops.hard_sigmoid(y, alpha, beta) if alpha else ops.hard_swish(y),
     "leaky_relu": lambda y, alpha, beta: ops.leaky_relu(y, alpha),
     "mish": lambda y, alpha, beta: ops.mish(y),
     "relu": lambda y, alpha, beta: ops.leaky_relu(y, alpha) if alpha else ops.relu(y),
-    "relu6": ops.clip,
+    "relu6": lambda y, alpha, beta: ops.clip(y, alpha, beta) if beta else ops.clip(y, 0, alpha),
     "sigmoid": lambda y, alpha, beta: ops.sigmoid(y),
     "sqrt": lambda y, alpha, beta: ops.sqrt(y),
     "swish": lambda y, alpha, beta: y * ops.sigmoid(y * alpha),

@@ -4,11 +4,14 @@ Their scale is the largest magnitude, and they hold whole numbers in floats. Her
 a scale of 1, so that a layer can take the codes.
 """
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from oarlock import ops
 from oarlock.errors import Unsupported
 from oarlock.frontends.paddle.arguments import Ints, Tensors
+from oarlock.frontends.paddle.program import Operation
 from oarlock.frontends.paddle.registry import maps
 from oarlock.ir import F32, Constant, Value, is_integer, require
 
@@ -162,3 +165,12 @@ def dequantize_channels(
         return _scaled(X, _spread(Scales[0], X, quant_axis)) / _levels(quant_bits[0])
     y = X * _spread(Scales[0], X, max(x_num_col_dims, 1)) * _spread(Scales[1], X)
     return y / (_levels(quant_bits[0]) * _levels(quant_bits[1]))
+
+
+def with_stored_scales(op: Operation, slots: Mapping[str, list[Any]]) -> dict[str, list[Value]]:
+    """The slots that `WeightQuantization` has filled with integers. Their scales are among the attributes."""
+    return {
+        slot: [ops.dequantize(w, ops.along(ops.constant(scales, F32), 0 if slot == "Filter" else -1, w.rank))]
+        for slot, (w, *_) in slots.items()
+        if (scales := op.attrs.get(f"{op.inputs[slot][0]}_quant_scale")) and is_integer(w.dtype)
+    }
