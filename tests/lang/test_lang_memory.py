@@ -42,6 +42,22 @@ def test_lanes_past_count_touch_no_memory(dtype, lanes, isa, page):
 
 
 @every_isa
+@pytest.mark.parametrize("lanes", [8, 32])
+@pytest.mark.parametrize("dtypes", ["int64 int32", "int64 int8", "int32 int16", "int32 uint8", "int16 int8"])
+def test_a_narrowing_store_of_a_known_count_leaves_the_rest_alone(dtypes, lanes, isa):
+    wide, narrow = dtypes.split()
+    counts = [1, 2, 7, 9, 17, 33]
+    source, out = np.full((len(counts), lanes), 5, wide), np.full((len(counts), lanes + 8), 99, narrow)
+
+    def body(source, out):
+        for row, count in enumerate(counts):
+            out.store(row * (lanes + 8), source.load(row * lanes, lanes), count)
+
+    run(body, isa, source, out)
+    np.testing.assert_array_equal(out, np.where(np.arange(lanes + 8) < np.c_[counts].clip(0, lanes), 5, 99))
+
+
+@every_isa
 def test_gather_and_scatter(isa):
     def body(source, out):
         lane = lang.iota(8, lang.i32)

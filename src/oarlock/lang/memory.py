@@ -104,6 +104,12 @@ class Ptr:
             return active & (count > 0)
         return active & first_lanes(count, lanes, self.dtype.itemsize)
 
+    def _lone_lane(self, count: Index | None) -> int | None:
+        """The last lane, if its register's mask may hold no other. LLVM would store it untruncated."""
+        known = count.constant if isinstance(count, Val) else count
+        may_truncate = self.dtype.kind != "f" or self.dtype.itemsize < 4
+        return int(known) - 1 if may_truncate and known is not None and known > 0 and known % 8 == 1 else None
+
     def _pieces(self, count: Index | None, mask: Mask) -> list[tuple[int, int]]:
         """Starts and lengths, in powers of two, for short elements that would be masked one by one."""
         if (
@@ -170,8 +176,10 @@ class Ptr:
         elif value.lanes == 1 or active.constant is not None:
             with when(active):
                 at.store(0, value)
-        elif self.dtype.itemsize < 4 and mask is None and count is not None and as_val(count).constant == 1:
-            at.store(0, take_lanes(value, 0, 1))  # LLVM would store the lane as it was before a truncation
+        elif (last := self._lone_lane(count)) is not None and mask is None:
+            if last:
+                at.store(0, value, last)
+            at.store(last, take_lanes(value, last, 1))
         elif pieces := self._pieces(count, mask):
             for first, length in pieces:
                 at.store(first, take_lanes(value, first, length))
