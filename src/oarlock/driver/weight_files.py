@@ -165,6 +165,7 @@ class _Draft:
         self._write(contents.data)
         if len(self.memory) < self.size_bytes:
             self.memory = _map(self.file)
+            self.file.seek(self.size_bytes)  # on Windows, mapping rewinds it
         self.index.append((label, start))
         return start
 
