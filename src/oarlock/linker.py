@@ -17,6 +17,12 @@ from llvmlite.binding import ffi
 from oarlock.importing import importing
 from oarlock.object_files import undefined_symbols
 
+#: What this process's code is compiled for. Windows on x86 keeps its ABI, but in ELF objects: there MCJIT's
+#: loader of COFF reads negative addends as huge ones, and aborts. For Arm, LLVM cannot write such objects.
+TRIPLE: str = binding.get_process_triple()
+if TRIPLE.startswith("x86_64-pc-windows"):
+    TRIPLE += "-elf"
+
 _library_numbers = itertools.count()
 
 
@@ -93,10 +99,10 @@ class _McJit:
 
     def link(self, code: bytes, exports: list[str], imports: dict[str, int]) -> tuple[object, dict[str, int]]:
         """Every symbol is found beforehand, because MCJIT ends the process if it misses one."""
-        names = undefined_symbols(code) - {"_fltused"}
+        names = undefined_symbols(code) - {"_fltused", "_GLOBAL_OFFSET_TABLE_"}
         addresses = {name: imports.get(name) or _in_windows(name) for name in names}
         module = binding.parse_assembly("".join(f"declare void @{name}()\n" for name in names))
-        machine = binding.Target.from_default_triple().create_target_machine(opt=0, codemodel="small")
+        machine = binding.Target.from_triple(TRIPLE).create_target_machine(opt=0, codemodel="small")
         engine = binding.create_mcjit_compiler(module, machine, use_lmm=True)
         for name, address in addresses.items():
             engine.add_global_mapping(module.get_function(name), address)

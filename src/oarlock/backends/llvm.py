@@ -30,6 +30,8 @@ ALLOWED_SYMBOLS = frozenset(
     | {"bzero", "__bzero"}  # macOS
 )
 
+# MCJIT puts the addresses of an ELF object's callees in a writable page, which it sets aside only for data.
+_ROOM_FOR_A_GOT = "\n@room = private global i64 0\n"
 
 _idle_machines: dict[Target, SimpleQueue[Any]] = defaultdict(SimpleQueue)
 
@@ -70,11 +72,12 @@ class Job:
     def __init__(self, text: str, target: Target, as_object: bool = True) -> None:
         self._text, self._target, self._as_object = text, target, as_object
         self._buffer: Any = None
+        room = _ROOM_FOR_A_GOT if target.triple.endswith("-elf") else ""
         with gate, ExitStack() as parts:
             context = parts.enter_context(
                 binding.create_context()
             )  # the global one never frees its constants
-            self._module = parts.enter_context(binding.parse_assembly(text, context))
+            self._module = parts.enter_context(binding.parse_assembly(text + room, context))
             self._error = parts.enter_context(ffi.OutputString())
             self._module.data_layout = _data_layout(target)
             self._module.verify()

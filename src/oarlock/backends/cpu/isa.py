@@ -12,6 +12,7 @@ import llvmlite.binding as binding
 
 from oarlock.errors import OarlockError
 from oarlock.lang import Target
+from oarlock.linker import TRIPLE
 from oarlock.machine import arm
 from oarlock.machine.core import Core
 
@@ -89,14 +90,13 @@ _NEON_EXTENSIONS = dict(dotprod="has_byte_dot", bf16="has_bf16_dot", lse="has_at
 @cache
 def host_isas() -> tuple[Isa, ...]:
     """Every instruction set that this machine runs, the widest first."""
-    triple = binding.get_process_triple()
-    if triple.startswith(("aarch64", "arm64")):
-        neon = replace(NEON, triple=triple).with_detected_caches()
+    if TRIPLE.startswith(("aarch64", "arm64")):
+        neon = replace(NEON, triple=TRIPLE).with_detected_caches()
         return (neon.with_those_of(arm.present(), _NEON_EXTENSIONS),)
     present = binding.get_host_cpu_features()
     is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
-        replace(isa, triple=triple, has_spare_adders=is_zen and isa.registers > 16).with_detected_caches()
+        replace(isa, triple=TRIPLE, has_spare_adders=is_zen and isa.registers > 16).with_detected_caches()
         for isa in (AVX512, AVX2, SSE42)
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]
