@@ -20,7 +20,10 @@ _PIPED_WIDTH = 1000  # a table that goes to a file or a pager keeps each row on 
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """With escapes, also for what the output's encoding lacks: on Windows a pipe has a narrow one."""
+    text = "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str = "") -> None:
