@@ -19,7 +19,7 @@ def run(*command, **options):
 def environment(folder, python=sys.executable):
     """The interpreter of a new, empty environment."""
     run(python, "-m", "venv", folder)
-    return folder / "bin" / "python"
+    return folder / ("bin/python" if os.name == "posix" else "Scripts/python.exe")
 
 
 def pip_install(python, *requirements):

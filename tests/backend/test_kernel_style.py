@@ -25,7 +25,7 @@ def test_no_generator_yields_inside_a_loop_or_branch_of_the_machine():
     offenders = [
         f"{path.name}: {function.name}"
         for path in Path(backends.__file__).parent.rglob("*.py")
-        for function in ast.walk(ast.parse(path.read_text()))
+        for function in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(function, ast.FunctionDef)
         and "contextmanager" not in map(ast.unparse, function.decorator_list)
         for statement in own_nodes(function)

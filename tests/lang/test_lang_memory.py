@@ -9,6 +9,7 @@ import pytest
 from oarlock import lang
 from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import AVX512, host_isa, host_isas
+from oarlock.runtime.guarded import forbid
 from tests.lang.harness import build, run, write
 
 every_isa = pytest.mark.parametrize("isa", host_isas(), ids=str)
@@ -18,8 +19,7 @@ every_isa = pytest.mark.parametrize("isa", host_isas(), ids=str)
 def page():
     """A page of bytes, followed by one that faults."""
     memory = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), np.uint8)
-    guard = ctypes.c_void_p(memory.ctypes.data + mmap.PAGESIZE)
-    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    forbid(memory.ctypes.data + mmap.PAGESIZE)
     return memory[: mmap.PAGESIZE]
 
 

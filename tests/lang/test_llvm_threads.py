@@ -11,9 +11,11 @@ from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isa
 from oarlock.lang.elementwise import FUNCTIONS
 from tests.lang.harness import apply, write
+from tests.systems import on_posix
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@on_posix
 def test_compiling_from_threads_across_a_fork():
     isa, x = host_isa(), np.ones(4, np.float32)
     text = write(lambda x: x.store(0, FUNCTIONS["sin"](x.load(0, 4))), isa, x)

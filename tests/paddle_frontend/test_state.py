@@ -21,6 +21,7 @@ from tests.cli.support import oarlock as command
 from tests.cuda.conftest import driver, simulator  # noqa: F401 (fixtures)
 from tests.paddle_frontend.legacy_api import legacy_op
 from tests.paddle_frontend.oracle import FORMATS, assert_same, predictor, static_program
+from tests.systems import on_posix
 
 
 def save(function, format, folder, **inputs):
@@ -285,6 +286,7 @@ def test_a_graph_keeps_its_state_when_compiled_and_pickled(summing):
     assert step(model) == 1 and step(pickle.loads(pickle.dumps(model))) == 2
 
 
+@on_posix
 def test_a_child_that_is_forked_during_a_run_goes_on_from_before_it(summing):
     model, context = oarlock.load(summing), multiprocessing.get_context("fork")
     step(model)

@@ -105,8 +105,9 @@ def test_int8_errs_in_each_row_by_what_eight_bits_allow(name, isa, rng):
     x *= 10.0 ** rng.integers(-9, 9, (*x.shape[:-1], 1))
     (truth,) = interpret(graph, [x], precise=True)
     errors = np.linalg.norm(model(x) - truth, axis=-1) / np.linalg.norm(truth, axis=-1)
-    assert any("rounding" in launch.work.algorithm for launch in model.profile({"x": x}))
-    assert 1e-3 < errors.min() <= errors.max() < 0.03
+    gains = isa.arch == "x86" or isa.has_byte_dot  # plain NEON multiplies floats just as quickly
+    assert any("rounding" in launch.work.algorithm for launch in model.profile({"x": x})) == gains
+    assert 1e-3 < errors.min() <= errors.max() < 0.03 if gains else errors.max() < 1e-5
 
 
 @on_every_view

@@ -56,7 +56,9 @@ def counting_loop():
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return psutil.Process().memory_info().rss
 
 
 def command_for(function, *arguments, python=(sys.executable,)):

@@ -1,5 +1,6 @@
 """A loaded model compiles its variants from the files that it was loaded from, whatever becomes of them."""
 
+import os
 import pickle
 import shutil
 
@@ -44,6 +45,8 @@ FATES = {
     ids=["small", "large", "uncached"],
 )
 def test_a_variant_is_of_the_model_that_was_loaded(fate, count, cache, tmp_path, monkeypatch):
+    if fate == "removed with the cache" and os.name != "posix":
+        pytest.skip("a file that is mapped cannot be removed")
     (tmp_path / "file").touch()
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path / cache))
     save(folder := tmp_path / "model", 10, count)

@@ -15,6 +15,7 @@ from oarlock.backends.cpu.isa import host_isas
 from oarlock.driver import disk_cache
 from oarlock.errors import ModelFileError
 from tests.runtime.models import in_new_process
+from tests.systems import on_posix
 
 X = np.float32([[1, 2, 3]])
 
@@ -69,11 +70,12 @@ DAMAGE = {
     "half written": lambda path: os.truncate(path, path.stat().st_size // 2),
     "emptied": lambda path: path.write_bytes(b""),
     "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
-    "grown huge": lambda path: os.truncate(path, 1 << 36),
     "another entry's contents": lambda path: (disk_cache.store("x", b"y"), path.with_stem("x").replace(path)),
     "a folder in its place": lambda path: (path.unlink(), path.mkdir()),
-    "writable by others": lambda path: path.chmod(0o666),
 }
+if os.name == "posix":
+    DAMAGE["grown huge"] = lambda path: os.truncate(path, 1 << 36)  # Windows would write it all
+    DAMAGE["writable by others"] = lambda path: path.chmod(0o666)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -94,8 +96,9 @@ def refuse(errno):
 
 def test_a_read_only_cache_is_still_read(cache, file, tmp_path, monkeypatch):
     load_and_check(file)
-    for function in ("mkdir", "utime", "open", "unlink"):  # permissions would not stop root
+    for function in ("mkdir", "utime", "unlink"):  # permissions would not stop root
         monkeypatch.setattr(os, function, refuse(30))
+    monkeypatch.setattr(disk_cache, "draft", refuse(30))
     assert load_and_check(file) == 0
     load_and_check(save(tmp_path / "other.onnx", 3), 3)
 
@@ -107,6 +110,7 @@ def start_on_a_full_disk(path):
     assert oarlock.load(path)(np.float32([[1, 2, 3]])).tolist() == [[2, 4, 6]]
 
 
+@on_posix
 def test_a_full_cache_is_left_without_half_written_files(cache, file):
     in_new_process(start_on_a_full_disk, str(file), PYTHONDONTWRITEBYTECODE="1")
     assert not list(cache.iterdir())
@@ -117,6 +121,7 @@ def test_a_cache_that_cannot_be_made_is_done_without(file, monkeypatch):
     assert load_and_check(file) > 0
 
 
+@on_posix
 def test_the_cache_is_private_and_an_open_one_is_not_trusted(cache, file):
     load_and_check(file)
     assert not any(path.stat().st_mode & 0o077 for path in [cache, *cache.iterdir()])

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 from contextlib import contextmanager
 
 import numpy as np
@@ -294,13 +295,13 @@ ENDLESS = {  # of n, which is huge
 
 @contextmanager
 def alarm(seconds, handler):
-    before = signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    before = signal.signal(signal.SIGINT, handler)
+    (timer := threading.Timer(seconds, signal.raise_signal, [signal.SIGINT])).start()
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
+        timer.join()
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

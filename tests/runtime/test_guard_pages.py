@@ -19,6 +19,9 @@ from oarlock.runtime.guarded import SIDES
 from tests.runtime.models import REPOSITORY, UPSCALER, graph_of, in_new_process, picture
 from tests.runtime.programs import launch, runner, vector
 
+# On Windows, ctypes turns the fault into an OSError.
+FAULT = 1 if sys.platform == "win32" else -signal.SIGBUS if sys.platform == "darwin" else -signal.SIGSEGV
+
 
 def stray(side, shift):
     import os
@@ -33,7 +36,7 @@ def stray(side, shift):
 
 @pytest.mark.parametrize(("side", "shift"), [("before", -1), ("after", 1)])
 def test_reading_one_element_outside_is_fatal(side, shift):
-    in_new_process(stray, side, shift, status=-signal.SIGSEGV)
+    in_new_process(stray, side, shift, status=FAULT)
 
 
 def guarded(*steps, x, y):

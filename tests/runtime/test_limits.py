@@ -5,6 +5,7 @@ import os
 import pytest
 
 from oarlock.machine import limits
+from tests.systems import on_posix
 
 CASES = {  # the process's membership, the files of the hierarchy, and the cores that 16 come down to
     "no cgroups": (None, {}, 16),
@@ -39,6 +40,7 @@ def cgroups(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
+@on_posix
 def test_usable_cores(case, cgroups):
     *hierarchy, cores = CASES[case]
     cgroups(*hierarchy)
@@ -48,6 +50,7 @@ def test_usable_cores(case, cgroups):
 @pytest.mark.parametrize(
     ("membership", "file"), [("0::/app", "memory.max"), ("3:memory:/app", "memory/app/memory.limit_in_bytes")]
 )
+@on_posix
 def test_usable_bytes(membership, file, cgroups):
     cgroups(membership, {file: 1 << 20})
     assert limits.usable_bytes.__wrapped__() == 1 << 20

@@ -16,6 +16,7 @@ from oarlock.driver import once, pipeline
 from oarlock.errors import InputError, Unsupported
 from tests.runtime import families
 from tests.runtime.models import graph_of, in_new_process
+from tests.systems import on_posix
 
 THREADS = 6
 PATIENCE_SECONDS = 120
@@ -192,6 +193,7 @@ def fork_while_compiling(path):
     forked.set()
 
 
+@on_posix
 def test_a_child_of_fork_loads_what_another_thread_was_compiling(tmp_path):
     path = str(save(tmp_path / "m.onnx", "y = Neg(a)"))
     assert in_new_process(fork_while_compiling, path, OARLOCK_CACHE_DIR=str(tmp_path)).split() == ["0", "0"]

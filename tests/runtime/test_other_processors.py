@@ -11,8 +11,9 @@ from benchmarks import text, zoo
 from oarlock import frontends, ir
 from tests.runtime import aarch64
 from tests.runtime.models import REPOSITORY, UPSCALER, in_new_process, picture
+from tests.systems import on_linux
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, on_linux]
 
 PROCESSORS = {
     "sse4.2": lambda: ["qemu-x86_64", "-cpu", "Nehalem", sys.executable],
@@ -24,6 +25,11 @@ MODELS = {
     "v4-det": lambda: (zoo.path("v4-det"), text.page_batch(1, 96, 160)),
     "v4-rec": lambda: (zoo.path("v4-rec"), text.line_batch(1, 160)[0]),
 }
+
+
+def assert_is_right(y, path, x):
+    (expected,) = ir.interpret(frontends.read(frontends.locate(path)), [x], precise=True)
+    assert np.linalg.norm(y - expected) <= 1e-4 * np.linalg.norm(expected)
 
 
 def run_there(model, folder):
@@ -41,8 +47,59 @@ def test_a_real_model_is_right_even_with_this_processors_code_in_the_cache(isa, 
     oarlock.load(path)
     np.save(tmp_path / "x.npy", x)
     assert in_new_process(run_there, str(path), str(tmp_path), python=PROCESSORS[isa](), timeout=1800) == isa
-    (expected,) = ir.interpret(frontends.read(frontends.locate(path)), [x], precise=True)
-    assert np.linalg.norm(np.load(tmp_path / "y.npy") - expected) <= 1e-4 * np.linalg.norm(expected)
+    assert_is_right(np.load(tmp_path / "y.npy"), path, x)
+
+
+def as_on_windows_for_arm():
+    import ctypes
+    from dataclasses import replace
+
+    from oarlock import linker
+    from oarlock.backends.cpu.isa import host_isa
+    from oarlock.runtime import linking
+
+    x, graph = picture(21, 34), network_graph()
+    expected = oarlock.compile(graph)(x)
+    linking.new_linker = linker._McJit
+    linker._in_windows = lambda name: ctypes.cast(ctypes.CDLL(None)[name], ctypes.c_void_p).value
+    linker.TRIPLE = "aarch64-pc-windows-msvc"
+    isa = replace(host_isa(), triple=linker.TRIPLE)
+    assert (oarlock.compile(graph, isa=isa)(x) == expected).all()
+
+
+def test_kernels_for_windows_on_arm_run_through_its_linker():
+    """Calls between kernels have the same convention as on Linux."""
+    in_new_process(as_on_windows_for_arm, python=aarch64.command(), timeout=1800)
+
+
+def extensions():
+    from oarlock.backends.cpu.isa import host_isa
+
+    print(host_isa().features)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"),
+    [
+        ("cortex-a72", "+neon"),
+        ("neoverse-n1", "+neon,+dotprod,+lse"),
+        (aarch64.RECENT, "+neon,+dotprod,+bf16,+lse"),
+    ],
+)
+def test_arms_extensions_are_detected(cpu, features):
+    assert in_new_process(extensions, python=aarch64.command(cpu)) == features
+
+
+def test_integers_bf16_and_threads_work_with_arms_extensions():
+    """The tests of integers run without dot products too."""
+    tests = [f"tests/quantized/test_{name}.py" for name in ("codes", "integer_layers", "narrow_weights")]
+    tests += [
+        "tests/lang/test_lang_exact.py::test_products_of_bfloat16_pairs",
+        "tests/dense/test_dense_strips.py::test_bf16_rounds_the_operands_and_nothing_else",
+        "tests/runtime/test_scheduler.py",
+    ]
+    command = [*aarch64.command(aarch64.RECENT), "-m", "pytest", "-q", *tests, "-k", "not job_slots"]
+    subprocess.run(command, cwd=REPOSITORY, check=True)
 
 
 def test_the_kernel_tests_pass_on_neon():

@@ -23,8 +23,7 @@ from tests.runtime.models import (
     network_graph,
     picture,
 )
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at the process through /proc")
+from tests.systems import on_linux, on_posix
 
 
 def fork_while_running():
@@ -48,6 +47,7 @@ def fork_while_running():
     assert (kept == expected).all()
 
 
+@on_linux
 def test_a_child_of_fork_runs_and_compiles_and_the_parent_exits_in_the_middle_of_a_run():
     in_new_process(fork_while_running)
 
@@ -79,6 +79,7 @@ def interrupted():
         print(model(2))
 
 
+@on_posix
 def test_ctrl_c_stops_an_endless_loop_and_the_model_still_works():
     with subprocess.Popen(
         command_for(interrupted), cwd=REPOSITORY, stdout=subprocess.PIPE, text=True
@@ -144,6 +145,7 @@ def count_workers(cores):
 
 
 @pytest.mark.parametrize("cores", [1, 2])
+@on_linux
 def test_models_share_a_pool_that_fits_the_affinity_and_sleeps_when_idle(cores):
     in_new_process(count_workers, cores)
 

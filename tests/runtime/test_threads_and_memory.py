@@ -14,6 +14,7 @@ from oarlock.machine import limits
 from oarlock.program.records import Block, Frame
 from oarlock.runtime.memory import address_of
 from tests.runtime.models import affine, graph_of, in_new_process, network_graph, picture, resident_bytes
+from tests.systems import on_linux
 
 
 def test_eight_threads_with_mixed_shapes_get_the_bits_of_a_lone_run(rng):
@@ -155,5 +156,6 @@ def under_a_cap():
     assert (model(picture(99, 99)) == expected).all()
 
 
+@on_linux
 def test_an_input_that_passes_a_memory_cap_is_refused_and_the_model_still_works():
     assert in_new_process(under_a_cap).count("more memory than") == 2

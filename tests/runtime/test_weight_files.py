@@ -18,6 +18,7 @@ from oarlock.errors import ModelFileError, OarlockError
 from oarlock.frontends import tensor_data
 from tests.runtime.models import graph_of, in_new_process
 from tests.runtime.test_disk_cache import DAMAGE, refuse
+from tests.systems import on_linux, on_posix
 
 W = np.random.default_rng(0).integers(-8, 9, (1024, 768)).astype("f")  # whole numbers add exactly
 X = np.ones((2, 1024), "f")
@@ -96,7 +97,7 @@ def test_arrays_that_differ_in_one_element_are_kept_apart():
     assert places[0] == places[2] != places[1]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@on_linux
 def test_two_models_map_the_file_once_and_drop_it_with_the_last(cache, file):
     def mappings():
         return Path("/proc/self/maps").read_text().count(str(cache))
@@ -110,18 +111,22 @@ def test_two_models_map_the_file_once_and_drop_it_with_the_last(cache, file):
 @pytest.mark.parametrize("damage", [*DAMAGE, "removed"])
 def test_a_damaged_file_is_packed_again(damage, cache, file):
     older = oarlock.load(file)
+    if os.name != "posix":  # a file that is mapped cannot be damaged there
+        older = None
     DAMAGE.get(damage, os.unlink)(*large_files(cache))
     for _ in range(2):
         check(file)
     del older
 
 
+@on_posix
 def test_a_model_outlives_the_cache(cache, file):
     model = oarlock.load(file)
     shutil.rmtree(cache)
     np.testing.assert_array_equal(model(X), X @ W)
 
 
+@on_posix
 def test_a_warm_load_reads_neither_the_model_nor_its_weights(file, monkeypatch):
     monkeypatch.setattr(disk_cache, "SETTLING_SECONDS", 1e-6)
     check(file)
@@ -144,8 +149,9 @@ def test_a_read_only_cache_still_gives_its_weights(cache, file, monkeypatch):
     check(file)
     for seal in cache.glob(f"*{disk_cache.SEAL}*"):
         seal.unlink()
-    for function in ("mkdir", "utime", "open", "unlink"):
+    for function in ("mkdir", "utime", "unlink"):
         monkeypatch.setattr(os, function, refuse(30))
+    monkeypatch.setattr(disk_cache, "draft", refuse(30))
     monkeypatch.setattr(weight_files, "Writer", refuse(5))
     check(file)
 
@@ -159,6 +165,7 @@ def load_with_little_room(path, most_bytes):
 
 
 @pytest.mark.parametrize("most_bytes", [100, 1 << 20])
+@on_posix
 def test_a_full_disk_leaves_the_weights_in_memory(most_bytes, cache, file):
     printed = in_new_process(load_with_little_room, str(file), most_bytes, PYTHONDONTWRITEBYTECODE="1")
     assert float(printed) == W.sum()

@@ -31,7 +31,7 @@ _SYSTEM = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 
 
-def _forbid(address: int) -> None:
+def forbid(address: int) -> None:
     """Makes a page one that cannot be touched."""
     page = ctypes.c_void_p(address), ctypes.c_size_t(_PAGE_BYTES)
     if sys.platform == "win32":
@@ -55,7 +55,7 @@ class _Fenced:
         self.start = _PAGE_BYTES + (room - aligned(size_bytes, alignment) if side == "after" else 0)
         self.end, self.address = self.start + size_bytes, address_of(self.memory) + self.start
         for guard in (0, _PAGE_BYTES + room):
-            _forbid(address_of(self.memory) + guard)
+            forbid(address_of(self.memory) + guard)
 
     def is_intact(self) -> bool:
         """Whether all between the guard pages and the buffer is still poison."""
