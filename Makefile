@@ -7,7 +7,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-
 # Bytecode is written on first import, which keeps the many short processes of the tests quick.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: demo test test-slow test-wine lint bench gpu
 
 demo: $(VENV)/has-core
 	$(BIN)/python examples/upscale.py out/upscaled.png
@@ -17,6 +17,9 @@ test: $(VENV)/has-dev
 
 test-slow: $(VENV)/has-bench
 	$(BIN)/pytest -m "slow and not gpu" $(ARGS)
+
+test-wine: $(VENV)/has-dev
+	$(BIN)/python -m tests.runtime.wine $(ARGS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def on_platforms(quick=()):
 
 
 def compiled(graph, isa, precision="fp32"):
-    """Its algorithms, once each object has been found to leave the linker only routines and what is allowed."""
+    """Its algorithms, once each object is found to call only routines and what is allowed."""
     built = pipeline.build(GraphSource(graph), Options(isa=isa, precision=precision), {}, {})
     for code in (*built.objects.values(), *built.routines.values()):
         assert undefined_symbols(code.tobytes()) <= llvm.ALLOWED_SYMBOLS | set(built.routines)

@@ -10,7 +10,7 @@ import oarlock
 from benchmarks import text, zoo
 from oarlock import frontends, ir
 from tests.runtime import aarch64
-from tests.runtime.models import REPOSITORY, UPSCALER, in_new_process, picture
+from tests.runtime.models import REPOSITORY, UPSCALER, in_new_process, network_graph, picture
 from tests.systems import on_linux
 
 pytestmark = [pytest.mark.slow, on_linux]
