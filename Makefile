@@ -32,7 +32,7 @@ bench: $(VENV)/has-bench
 
 gpu: $(VENV)/has-bench
 	$(INSTALL) --editable ".[cuda]"
-	$(BIN)/pytest -m gpu --numprocesses auto tests/cuda
+	$(BIN)/pytest -m gpu --numprocesses auto
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:

@@ -12,7 +12,7 @@ from oarlock.driver.assembling import Progress
 from oarlock.driver.options import Options, Precision, as_precision
 from oarlock.driver.recipes import Recipe
 from oarlock.driver.sources import BytesSource, FileSource, GraphSource, Source
-from oarlock.driver.targets import TARGETS
+from oarlock.driver.targets import target_named
 from oarlock.driver.variants import Variants
 from oarlock.errors import ModelFileError, OarlockError, Unsupported, closest
 from oarlock.frontends import ModelBytes, locate
@@ -37,10 +37,11 @@ def load(
     the bytes of its program.
 
     `threads` defaults to every core that the process may use. `precision` is "fp32", "bf16", "int8", or a
-    recipe from `quantize` or its path. `parameters` names Paddle's parameter file
-    if it is not the program's namesake. With bytes it holds that file's, or those of each file of ONNX's
-    external data by its location. Nothing of a model that is given as bytes is written to disk, unless
-    `cache_bytes` allows it. `progress` hears (kernels compiled, kernels to compile).
+    recipe from `quantize` or its path. `target` is "cpu", "cuda", or "cuda:1" for GPU number 1.
+    `parameters` names Paddle's parameter file if it is not the program's namesake. With bytes it holds that
+    file's, or those of each file of ONNX's external data by its location. Nothing of a model that is given as
+    bytes is written to disk, unless `cache_bytes` allows it. `progress` hears (kernels compiled, kernels to
+    compile).
     """
     options = Options(threads, as_precision(precision), target)
     source: Source
@@ -50,7 +51,7 @@ def load(
         source = FileSource.of(locate(local_path(path), parameters))
     else:
         raise ModelFileError("the program is given by its path, so its `parameters` must be too")
-    if source.is_secret and not TARGETS[target].assembles_ahead:
+    if source.is_secret and not target_named(target).assembles_ahead:
         message = f"target={target!r} keeps kernels on disk, and they can hold some of a model's numbers"
         raise Unsupported(message, hint="allow that with cache_bytes=True")
     if isinstance(options.precision, Recipe) and options.precision.model != source.sha256:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from oarlock.api import load, local_path, source_of
-from oarlock.driver.targets import require_first_gpu
+from oarlock.driver.targets import gpu_target
 from oarlock.driver.variants import Variants
 from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.frontends import locate
@@ -91,7 +91,7 @@ class Config:
     def __init__(self, model: PathLike | Config = "", params_file: PathLike = "") -> None:
         self._folder = self._program = self._parameters = ""
         self._buffers: tuple[bytes, bytes] | None = None
-        self._threads = 1
+        self._threads, self._device_id = 1, 0
         self._gpu = self._bf16 = False
         self._onednn = self._optimised = True  # these are only remembered, for the program that asks
         self._is_quiet = self._new_ir = self._feed_fetch_ops = False
@@ -146,10 +146,9 @@ class Config:
         device_id: int = 0,
         precision_mode: PrecisionType = PrecisionType.Float32,
     ) -> None:
-        require_first_gpu(device_id)
         if precision_mode != PrecisionType.Float32:
             raise Unsupported(f"Oarlock does not have {precision_mode} on a GPU", "use PrecisionType.Float32")
-        self._gpu, self._pool_mb = True, memory_pool_init_size_mb
+        self._gpu, self._device_id, self._pool_mb = True, device_id, memory_pool_init_size_mb
 
     def disable_gpu(self) -> None:
         self._gpu = False
@@ -158,7 +157,7 @@ class Config:
         return self._gpu
 
     def gpu_device_id(self) -> int:
-        return 0
+        return self._device_id
 
     def memory_pool_init_size_mb(self) -> int:
         return self._pool_mb
@@ -249,7 +248,7 @@ class Config:
             "parameters": parameters or None,
             "threads": max(self._threads, 1),
             "precision": "bf16" if self._bf16 and self._onednn and not self._gpu else "fp32",
-            "target": "cuda" if self._gpu else "cpu",
+            "target": gpu_target(self._device_id) if self._gpu else "cpu",
         }
 
 

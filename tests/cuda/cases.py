@@ -14,6 +14,9 @@ from oarlock.ir import Graph, Symbol, as_dtype, interpret, is_float
 from oarlock.runtime.ports import bind_sizes
 from oarlock.testing.checks import assert_close
 
+#: How many processors a GPU must seem to have for each case to reach its algorithm.
+PROCESSORS = 2
+
 
 @dataclass
 class Case:
@@ -33,9 +36,9 @@ class Case:
         inputs = [ops.parameter(f"x{n}", dtype, shape) for n, shape in enumerate(shapes)]
         return Graph(inputs, [self.function(*inputs)]), arrays
 
-    def check(self, dtype="float32"):
+    def check(self, dtype="float32", passes=()):
         graph, arrays = self.build(dtype)
-        model = oarlock.compile(graph, target="cuda", passes=[])
+        model = oarlock.compile(graph, target="cuda", passes=passes)
         (expected,) = interpret(graph, arrays)
         if self.exact or not is_float(expected.dtype):
             np.testing.assert_array_equal(model(*arrays), expected, strict=True)
@@ -72,6 +75,8 @@ SAME, NONE = ((1, 1), (1, 1)), ((0, 0), (0, 0))
 PRODUCTS = {
     "largest tile": Case(ops.matmul, [(260, 136), (136, 248)], "128x128"),
     "tall tile": Case(ops.matmul, [(400, 128), (128, 64)], "128x64"),
+    "wide tile": Case(ops.matmul, [(64, 128), (128, 384)], "64x128"),
+    "tile for short sums": Case(ops.matmul, [(130, 40), (40, 120)], "64x64"),
     "odd sizes": Case(ops.matmul, [(37, 19), (19, 23)]),
     "one element": Case(ops.matmul, [(1, 1), (1, 1)]),
     "empty sum": Case(ops.matmul, [(3, 0), (0, 5)]),
@@ -80,6 +85,9 @@ PRODUCTS = {
     "both transposed": Case(lambda a, b: flip(a) @ flip(b), [(40, 72), (48, 40)], free=0),
     "broadcast batches": Case(lambda a, b, c: a @ b + c, [(2, 1, 9, 16), (3, 16, 8), (9, 1)]),
     "3x3": Case(window(ops.Conv, (1, 1), SAME, (1, 1), 1), [(2, 9, 11, 16), (3, 3, 16, 24), (24,)], free=3),
+    "3x3, largest tile": Case(
+        window(ops.Conv, (1, 1), SAME, (1, 1), 1), [(2, 12, 13, 16), (3, 3, 16, 128), (128,)], "128x128", 3
+    ),
     "channels first": Case(
         conv(channels_last=False, strides=(2, 2), pads=SAME), [(2, 3, 12, 15), (16, 3, 3, 3), (16,)]
     ),
@@ -107,8 +115,11 @@ PRODUCTS = {
         "runs of 4",
         3,
     ),
+    "depthwise, shorter runs": Case(
+        window(ops.Conv, (1, 1), SAME, (1, 1), 16), [(1, 23, 31, 16), (3, 3, 1, 16), (16,)], "runs of 2", 0
+    ),
     "depthwise, odd channels": Case(
-        conv(groups=5, strides=(1, 2), pads=SAME), [(1, 6, 7, 5), (5, 1, 3, 3), (5,)], "depthwise"
+        conv(groups=5, strides=(1, 2), pads=SAME), [(1, 6, 7, 5), (5, 1, 3, 3), (5,)], "runs of 1"
     ),
 }
 
@@ -118,7 +129,7 @@ def indices(x, length):
 
 
 LOOPS = {
-    "broadcast": Case(lambda x: ops.broadcast_to(x, [64, *x.shape]), [(40, 32)]),
+    "broadcast": Case(lambda x: ops.broadcast_to(x, [64, *x.shape]), [(40, 32)], "4 vectors"),
     "odd elementwise": Case(lambda x, y: ops.maximum(x * y, y), [(7, 3, 5), (3, 1)], free=1),
     "scalar": Case(lambda x: -x, [()]),
     "layout transfer": Case(lambda x: ops.transpose(x, [0, 2, 3, 1]), [(2, 72, 10, 14)], "transpose", 4),
@@ -133,9 +144,11 @@ LOOPS = {
     "column sums": Case(lambda x: ops.reduce_sum(x, [1, 2]), [(3, 9, 13, 24)], "teams", 3),
     "one long sum": Case(ops.reduce_sum, [(50, 3001)], "then teams", 2),
     "long column sums": Case(lambda x: ops.reduce_sum(x, 0), [(20000, 8)], "then teams"),
-    "scan": Case(lambda x: ops.cumsum(x, 1), [(3, 9, 2)]),
-    "sort": Case(lambda x: ops.argsort(x, 1, descending=True), [(2, 40, 3)]),
-    "scatter": Case(lambda x, u, i: ops.Scatter((0,), "add")(x, u, indices(i, 4)), [(5, 6), (9, 6), (9, 1)]),
+    "scan": Case(lambda x: ops.cumsum(x, 1), [(3, 9, 2)], "each line"),
+    "sort": Case(lambda x: ops.argsort(x, 1, descending=True), [(2, 40, 3)], "ranks"),
+    "scatter": Case(
+        lambda x, u, i: ops.Scatter((0,), "add")(x, u, indices(i, 4)), [(5, 6), (9, 6), (9, 1)], "each line"
+    ),
     "a size from data": Case(lambda x: ops.nonzero(x + x) * 2, [(4, 5)]),
 }
 FLOAT_LOOPS = {

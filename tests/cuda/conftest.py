@@ -1,10 +1,12 @@
 """Each test that asks for `driver` runs on the simulator, and under the mark `gpu` on a real GPU."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
 from oarlock.driver.cuda import nvidia
+from tests.cuda.cases import PROCESSORS
 from tests.cuda.simulator import SimulatedDriver
 
 
@@ -12,11 +14,19 @@ from tests.cuda.simulator import SimulatedDriver
 def simulator(monkeypatch):
     if sys.platform != "linux":
         pytest.skip("the simulator switches threads through glibc")
-    simulated = SimulatedDriver(processors=2)
-    monkeypatch.setattr(nvidia, "shared_driver", lambda: simulated)
+    simulated = SimulatedDriver()
+    monkeypatch.setattr(nvidia, "shared_driver", lambda ordinal: simulated)
     return simulated
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def driver(request):
-    return request.getfixturevalue("simulator") if request.param == "simulated" else nvidia.shared_driver()
+def whole_driver(request):
+    """Kernels are chosen for all of its processors, as they are for a user."""
+    return request.getfixturevalue("simulator") if request.param == "simulated" else nvidia.shared_driver(0)
+
+
+@pytest.fixture
+def driver(whole_driver, monkeypatch):
+    """Kernels are chosen for few processors, so that small tensors get those that large ones would."""
+    monkeypatch.setattr(whole_driver, "gpu", replace(whole_driver.gpu, processors=PROCESSORS))
+    return whole_driver

@@ -167,14 +167,17 @@ def guarded(size_bytes):
     return memory, end - size_bytes
 
 
-class SimulatedDriver:
-    """Few `processors` make small tensors take the tiles that large ones take on a real GPU."""
+def simulated(gpu):
+    """That GPU, with kernels that the host can run."""
+    host = {name: getattr(host_isas()[0], name) for name in ("arch", "triple", "cpu", "features", "has_f16c")}
+    return SimulatedGpu(**asdict(gpu) | host)
 
-    def __init__(self, processors):
-        host = {
-            name: getattr(host_isas()[0], name) for name in ("arch", "triple", "cpu", "features", "has_f16c")
-        }
-        self.gpu = SimulatedGpu(**asdict(Gpu.of(80, processors)) | host)
+
+class SimulatedDriver:
+    """It has as many processors as an H100."""
+
+    def __init__(self):
+        self.ordinal, self.gpu = 0, simulated(Gpu.of(90, 132))
         self.graphs = 0
         machinery()  # before threads race to build it
         self._lock, self._memory = threading.RLock(), weakref.WeakKeyDictionary()
@@ -198,8 +201,11 @@ class SimulatedDriver:
     def copy(self, destination, source, size_bytes):
         ctypes.memmove(destination, source, size_bytes)
 
-    def load(self, text, shared_bytes):
-        assert shared_bytes <= MOST_SHARED_BYTES
+    def load(self, launch):
+        assert launch.scratch_bytes <= MOST_SHARED_BYTES
+        return self.compile(launch.code)
+
+    def compile(self, text):
         imports = {name: machinery()[name] for name in HELPERS}
         code = llvm.compile_object(with_alignment_checks(text), self.gpu)
         return Library(code, [SYMBOL], imports), "swapcontext" in text

@@ -1,24 +1,27 @@
 """Every GPU kernel against the reference interpreter."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import oarlock
 from benchmarks import text, zoo
-from tests.cuda.cases import CASES, LOOPS, PRODUCTS, launches
+from tests.cuda.cases import CASES, LOOPS, PRODUCTS
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_float32(name, driver, monkeypatch):
+def test_float32_on_the_kernel_that_the_case_is_for(name, driver, monkeypatch):
     monkeypatch.setenv("OARLOCK_GUARD_PAGES", "after")
+    monkeypatch.setattr(driver, "load", load := Mock(wraps=driver.load))
     CASES[name].check()
+    assert CASES[name].algorithm in " then ".join(call.args[0].work.algorithm for call in load.call_args_list)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.algorithm])
-def test_the_case_reaches_its_algorithm(name, simulator):
-    graph, arrays = CASES[name].build("float32")
-    written = launches(graph, [x.shape for x in arrays], simulator.gpu)
-    assert CASES[name].algorithm in " then ".join(launch.work.algorithm for launch in written)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_float32_on_the_kernel_that_the_gpu_calls_for(name, whole_driver):
+    CASES[name].check()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -15,7 +15,7 @@ from oarlock.errors import GraphError
 from oarlock.ir import Graph
 from oarlock.ops.elementwise import FUNCTIONS
 from oarlock.testing.random_graphs import random_graph
-from tests.cuda.cases import CASES, PRODUCTS, launches
+from tests.cuda.cases import CASES, PROCESSORS, PRODUCTS, launches
 from tests.ops.rows import DTYPES
 
 BINARY = (
@@ -43,14 +43,14 @@ def assemble(graph, shapes, gpu, folder):
 @pytest.mark.parametrize("name", CASES)
 def test_float32_kernels(name, capability, tmp_path):
     graph, arrays = CASES[name].build("float32")
-    assert ".entry" in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, 2), tmp_path)
+    assert ".entry" in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, PROCESSORS), tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["largest tile", "3x3", "transposed, uneven phases", "filter gradient"])
 def test_half_precision_products(name, dtype, capability, tmp_path):
     graph, arrays = PRODUCTS[name].build(dtype)
-    assert ".entry" in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, 2), tmp_path)
+    assert ".entry" in assemble(graph, [x.shape for x in arrays], Gpu.of(capability, PROCESSORS), tmp_path)
 
 
 @pytest.mark.slow

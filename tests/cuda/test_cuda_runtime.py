@@ -31,9 +31,9 @@ def on_gpu(function, *shapes, dtype="float32"):
 
 def resident(array, driver, offset_bytes=0):
     with driver:
-        memory = DeviceArray((array.nbytes + offset_bytes,), np.dtype(np.uint8))
+        memory = DeviceArray(driver, (array.nbytes + offset_bytes,), np.dtype(np.uint8))
         driver.write(memory.address + offset_bytes, array)
-    return DeviceArray(array.shape, array.dtype, memory.address + offset_bytes, memory)
+    return DeviceArray(driver, array.shape, array.dtype, memory.address + offset_bytes, memory)
 
 
 def layers(x):

@@ -166,14 +166,15 @@ def test_options_reach_the_compiler(monkeypatch, pool):
     calls = []
     monkeypatch.setattr(inference, "load", lambda **options: calls.append(options) or pool.retrieve(0).model)
     config = inference.Config(*FILES)
-    for change in (config.disable_gpu, config.enable_mkldnn_bfloat16, lambda: config.enable_use_gpu(500, 0)):
+    for change in (config.disable_gpu, config.enable_mkldnn_bfloat16, lambda: config.enable_use_gpu(500, 1)):
         change()
         inference.create_predictor(config)
     assert [(call["precision"], call["target"]) for call in calls] == [
         ("fp32", "cpu"),
         ("bf16", "cpu"),
-        ("fp32", "cuda"),
+        ("fp32", "cuda:1"),
     ]
+    assert inference.Config(config).gpu_device_id() == 1
 
 
 def test_the_manuals_program_runs_from_the_projects_root(monkeypatch):
@@ -189,7 +190,6 @@ MISTAKES = {
     "Half on a GPU": lambda predictor: inference.Config().enable_use_gpu(
         100, 0, inference.PrecisionType.Half
     ),
-    "CUDA_VISIBLE_DEVICES": lambda predictor: inference.Config().enable_use_gpu(100, 1),
     "is said to have 9": lambda predictor: inference.Config().set_model_buffer(b"", 9, b"", 0),
     "names no model": lambda predictor: inference.create_predictor(inference.Config()),
     "does not exist": lambda predictor: inference.create_predictor(inference.Config(FILES[0], "missing")),

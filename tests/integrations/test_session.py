@@ -287,25 +287,27 @@ def test_what_cannot_be_done_is_refused(message, engines):
 
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-PROVIDERS = {  # what is asked for, whether there is a GPU, what the session gets, and part of the warning
-    "none": (None, True, [CPU], ""),
-    "the CPU first": ([CPU, CUDA], True, [CPU], ""),
-    "a GPU": (["TensorrtExecutionProvider", (CUDA, {"device_id": 0})], True, [CUDA, CPU], "no Tensorrt"),
-    "no GPU": ([CUDA, CPU], False, [CPU], "Running on the CPU"),
-    "another GPU": ([(CUDA, {"device_id": "1"})], True, [CPU], "CUDA_VISIBLE_DEVICES"),
+PROVIDERS = {  # what is asked for, whether there is that GPU, the target, and part of the warning
+    "none": (None, True, "cpu", ""),
+    "the CPU first": ([CPU, CUDA], True, "cpu", ""),
+    "a GPU": (["TensorrtExecutionProvider", (CUDA, {"device_id": 0})], True, "cuda:0", "no Tensorrt"),
+    "no GPU": ([CUDA, CPU], False, "cpu", "Running on the CPU"),
+    "another GPU": ([(CUDA, {"device_id": "1"})], True, "cuda:1", ""),
+    "no number": ([(CUDA, {"device_id": "first"})], True, "cpu", "cuda:first"),
 }
 
 
 @pytest.mark.parametrize("case", PROVIDERS)
 def test_providers_and_threads_reach_the_compiler(case, engines, monkeypatch, caplog):
-    asked, has_gpu, given, warning = PROVIDERS[case]
+    asked, has_gpu, target, warning = PROVIDERS[case]
+    given = [CPU] if target == "cpu" else [CUDA, CPU]
     driver = Mock(side_effect=None if has_gpu else oarlock.OarlockError("none"))
     monkeypatch.setattr("oarlock.driver.cuda.nvidia.shared_driver", driver)
     monkeypatch.setattr(ours.session, "load", load := Mock(return_value=engines[1].plain.oarlock_model))
     options = onnxruntime.SessionOptions()  # as a program has that made them before `use_in`
     options.intra_op_num_threads = 3
     assert ours.InferenceSession(engines[1].plain._model_path, options, asked).get_providers() == given
-    assert load.call_args.kwargs == {"threads": 3, "target": "cuda" if CUDA in given else "cpu"}
+    assert load.call_args.kwargs == {"threads": 3, "target": target}
     assert warning in caplog.text if warning else not caplog.text
 
 

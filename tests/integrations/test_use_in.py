@@ -75,9 +75,9 @@ def test_rapidocr_with_paddle_models(page, tmp_path):
 
 DEVICES = {  # RapidOCR's settings, whether there is a GPU, the keywords of use_in, and the target
     "the default": ({}, True, {}, "cpu"),
-    "use_cuda": ({"use_cuda": True}, True, {}, "cuda"),
+    "use_cuda": ({"use_cuda": True}, True, {}, "cuda:0"),
     "no GPU": ({"use_cuda": True}, False, {}, "cpu"),
-    "another GPU": ({"use_cuda": True, "cuda_ep_cfg": {"device_id": 1}}, True, {}, "cpu"),
+    "another GPU": ({"use_cuda": True, "cuda_ep_cfg": {"device_id": 1}}, True, {}, "cuda:1"),
     "a keyword wins": ({"use_cuda": True}, True, {"target": "cpu"}, "cpu"),
 }
 

@@ -18,7 +18,7 @@ from oarlock.driver.cuda.device import Cuda
 from oarlock.errors import InputError, Unsupported
 from oarlock.runtime.state import State
 from tests.cli.support import oarlock as command
-from tests.cuda.conftest import driver, simulator  # noqa: F401 (fixtures)
+from tests.cuda.conftest import driver, simulator, whole_driver  # noqa: F401 (fixtures)
 from tests.paddle_frontend.legacy_api import legacy_op
 from tests.paddle_frontend.oracle import FORMATS, assert_same, predictor, static_program
 from tests.systems import on_posix
@@ -397,7 +397,7 @@ def test_set_parameter_stores_a_variable(tmp_path):
 def test_state_on_a_gpu(summing, driver):  # noqa: F811
     model = oarlock.load(summing, target="cuda")
     assert step(model) == 1
-    assert isinstance(model(Cuda().upload(np.ones(2, np.float32))), DeviceArray)
+    assert isinstance(model(Cuda(0).upload(np.ones(2, np.float32))), DeviceArray)
     assert model([1, 1]).tolist() == [3, 3]
 
 

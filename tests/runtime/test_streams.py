@@ -14,7 +14,7 @@ from oarlock import ops
 from oarlock.backends.cpu.isa import host_isas
 from oarlock.errors import InputError
 from oarlock.ir import Graph, Symbol, interpret, sizes
-from tests.cuda.conftest import driver, simulator  # noqa: F401
+from tests.cuda.conftest import driver, simulator, whole_driver  # noqa: F401
 from tests.onnx_frontend.harness import parse
 
 EMBEDDINGS = np.random.default_rng(0).standard_normal((50, 2, 8), np.float32)

@@ -43,7 +43,7 @@ def execute(
     ] = None,
     precision: p.Precision = "fp32",
     target: Annotated[
-        p.TargetName | None, typer.Option(help="The default is the program's own device.")
+        str | None, typer.Option(metavar=p.TARGET_NAMES, help="The default is the program's own device.")
     ] = None,
     cache_bytes: Annotated[
         bool, typer.Option("--cache-bytes", help="Let models that are loaded from bytes be cached on disk.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -34,8 +34,8 @@ Threads = Annotated[int | None, typer.Option(min=1, help="The default is every u
 Precision = Annotated[
     str, typer.Option(metavar="fp32|bf16|int8|RECIPE", help="All but fp32 are faster and less exact.")
 ]
-TargetName = Literal["cpu", "cuda"]
-Target = Annotated[TargetName, typer.Option(help="Where the model runs.")]
+TARGET_NAMES = "cpu|cuda|cuda:N"
+Target = Annotated[str, typer.Option(metavar=TARGET_NAMES, help="Where the model runs.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Mean = Annotated[str, typer.Option(metavar="M[,M,M]", help="Subtracted from a picture's levels (0 to 1).")]
 Std = Annotated[str, typer.Option(metavar="S[,S,S]", help="Then divides them.")]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from oarlock.backends.cpu.isa import Isa
 from oarlock.driver.recipes import Recipe, layer_name
-from oarlock.driver.targets import TARGETS
+from oarlock.driver.targets import target_named
 from oarlock.errors import OarlockError
 
 PRECISIONS = ("fp32", "bf16", "int8")
@@ -28,9 +28,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads > 0):
             raise OarlockError(f"threads must be a positive integer or None, not {self.threads!r}")
-        if self.target not in tuple(TARGETS):
-            raise OarlockError(f"target must be one of {', '.join(TARGETS)}, not {self.target!r}")
-        if self.precision != "fp32" and not TARGETS[self.target].has_precisions:
+        if not target_named(self.target).has_precisions and self.precision != "fp32":
             hint = "on a GPU, leave it out: the model's own float16 and bfloat16 tensors still work"
             raise OarlockError("a precision other than fp32 is for the CPU only", hint)
 

@@ -19,7 +19,7 @@ from oarlock.driver.cpu import evaluator_meanwhile
 from oarlock.driver.once import once
 from oarlock.driver.options import Options
 from oarlock.driver.sources import GraphSource, Source, weight_bytes
-from oarlock.driver.targets import TARGETS
+from oarlock.driver.targets import target_named
 from oarlock.driver.weight_files import WeightFile
 from oarlock.errors import NeedsValues, OarlockError, Unsupported
 from oarlock.frontends import Lengths, tensor_data
@@ -39,7 +39,7 @@ def lower(
         from oarlock.backends.interface import compile_graph
         from oarlock.passes.streams import foreseeable
 
-    target = TARGETS[options.target]
+    target = target_named(options.target)
     kept = foreseeable(graph, options.kept) if target.keeps_in_place else ()
     return compile_graph(target.backend(isa_of(options), options.precision_at), graph, 0, on_launch, kept)
 
@@ -62,7 +62,7 @@ def build(
 
     callers_error = sys.exception()
     try:
-        if not TARGETS[options.target].assembles_ahead:
+        if not target_named(options.target).assembles_ahead:
             return make()
         choices = _choices(options, values, lengths)
         if isinstance(source, GraphSource) or source.is_secret:
@@ -144,7 +144,7 @@ def _compile(
         graph = passes.optimize(graph, options.passes)
     tensor_data.release_pages()
     tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
-    if not TARGETS[options.target].assembles_ahead:
+    if not target_named(options.target).assembles_ahead:
         return Compiled(lower(graph, options), {}, *interface)
     with Assembler(isa_of(options), may_cache=not source.is_secret) as assembler:
         program = lower(graph, options, lambda launch: assembler.submit(launch.code))

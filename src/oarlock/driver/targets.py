@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from logging import Logger
 from typing import TYPE_CHECKING, Any
 
 from oarlock.driver.cpu import on_cpu
-from oarlock.errors import OarlockError, Unsupported
+from oarlock.errors import OarlockError
 from oarlock.importing import importing
 from oarlock.program import Compiled
 from oarlock.runtime.ports import Port
@@ -32,6 +34,8 @@ class TargetInfo:
     accept: Callable[[Port, Any], Any] = Port.accept
     #: Whether a stream's state can stay in its buffers.
     keeps_in_place: bool = False
+    #: Raises an `OarlockError` if its device cannot be used.
+    require_device: Callable[[], None] = lambda: None
 
 
 def _cpu(isa: Isa, precision: Callable[[str], str]) -> Backend[Any]:
@@ -48,41 +52,54 @@ def _cuda(isa: Isa, precision: Callable[[str], str]) -> Backend[Any]:
     return CudaBackend()
 
 
-def _on_gpu(compiled: Compiled, threads: int | None) -> Variant:
+def _on_gpu(ordinal: int, compiled: Compiled, threads: int | None) -> Variant:
     with importing:
         from oarlock.driver.cuda.executor import GpuVariant
 
-    return GpuVariant(compiled)
+    return GpuVariant(compiled, ordinal)
 
 
-def _accept_on_gpu(port: Port, given: Any) -> Any:
-    from oarlock.driver.cuda.arrays import accept
-
-    return accept(port, given)
-
-
-def require_first_gpu(device_id: int | None) -> None:
-    if device_id:
-        raise Unsupported(f"Oarlock uses GPU 0, not {device_id}", "choose it with CUDA_VISIBLE_DEVICES")
-
-
-def gpu_if_usable(device_id: int, log: Logger) -> str:
-    """The target for those who, without the GPU that they ask for, say why and go on with the CPU."""
+def _require_gpu(ordinal: int) -> None:
     with importing:
         from oarlock.driver.cuda import nvidia
 
+    nvidia.shared_driver(ordinal)
+
+
+def _accept_on_gpu(ordinal: int, port: Port, given: Any) -> Any:
+    from oarlock.driver.cuda.arrays import accept
+
+    return accept(port, given, ordinal)
+
+
+def target_named(name: str) -> TargetInfo:
+    if name == "cpu":
+        return TargetInfo(
+            _cpu, has_precisions=True, assembles_ahead=True, prepare=on_cpu, keeps_in_place=True
+        )
+    if not (match := isinstance(name, str) and re.fullmatch("cuda(?::([0-9]{1,9}))?", name)):
+        raise OarlockError(f"target must be cpu, cuda, or cuda:N for GPU number N, not {name!r}")
+    ordinal = int(match[1] or 0)
+    return TargetInfo(
+        _cuda,
+        has_precisions=False,
+        assembles_ahead=False,
+        prepare=partial(_on_gpu, ordinal),
+        accept=partial(_accept_on_gpu, ordinal),
+        require_device=partial(_require_gpu, ordinal),
+    )
+
+
+def gpu_target(device_id: int | str | None) -> str:
+    """The name of the target that another library's `device_id` stands for."""
+    return f"cuda:{device_id or 0}"
+
+
+def is_usable(target: str, log: Logger) -> bool:
+    """For those who, without the GPU that they ask for, say why and go on with the CPU."""
     try:
-        require_first_gpu(device_id)
-        nvidia.shared_driver()
+        target_named(target).require_device()
     except OarlockError as error:
         log.warning("Running on the CPU: %s", error)
-        return "cpu"
-    return "cuda"
-
-
-TARGETS = {
-    "cpu": TargetInfo(_cpu, has_precisions=True, assembles_ahead=True, prepare=on_cpu, keeps_in_place=True),
-    "cuda": TargetInfo(
-        _cuda, has_precisions=False, assembles_ahead=False, prepare=_on_gpu, accept=_accept_on_gpu
-    ),
-}
+        return False
+    return True

@@ -20,7 +20,7 @@ from oarlock.driver.bounded import Bounded
 from oarlock.driver.once import once
 from oarlock.driver.options import Options
 from oarlock.driver.sources import Source
-from oarlock.driver.targets import TARGETS
+from oarlock.driver.targets import target_named
 from oarlock.errors import GraphError, InputError, NeedsValues
 from oarlock.frontends import OPEN, Lengths
 from oarlock.ir import Array, TensorType
@@ -85,7 +85,8 @@ class Variants:
         fixed: Mapping[str, Array] | None = None,
     ) -> None:
         self.source, self._overridden, self._fixed = source, overridden or {}, fixed or {}
-        self._options, self._target = options, TARGETS[options.target]
+        self._options, self._target = options, target_named(options.target)
+        self._target.require_device()
         #: The inputs whose contents the graph's structure depends on, each with the op that needs them.
         self._valued: dict[str, str] = {}
         self._variants: Bounded[Any, Variant] = Bounded(_MOST_VARIANTS)

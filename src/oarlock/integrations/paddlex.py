@@ -18,12 +18,10 @@ from paddlex.inference.models.runners.inference_runner import InferenceRunner
 from paddlex.inference.models.utils.model_paths import get_model_paths
 
 from oarlock.api import load
-from oarlock.driver.targets import require_first_gpu
+from oarlock.driver.targets import gpu_target
 from oarlock.errors import InputError, ModelFileError, Unsupported
 from oarlock.inference import run_as_paddle
 from oarlock.ir import Array
-
-TARGETS = {"cpu": "cpu", "gpu": "cuda"}
 
 
 class OarlockRunner(InferenceRunner):
@@ -47,14 +45,13 @@ def _stand_in(engine: Any, format: str, thread_setting: str, options: dict[str, 
 
     def build_runner(*, model_dir: Path, engine_config: dict[str, Any], **_: Any) -> OarlockRunner:
         device = engine_config.get("device_type") or "cpu"
-        if device not in TARGETS:
+        if device not in ("cpu", "gpu"):
             raise Unsupported(f"Oarlock does not run on a {device!r} device", hint='pass device="cpu"')
-        if device == "gpu" and "target" not in options:
-            require_first_gpu(engine_config.get("device_id"))
+        target = gpu_target(engine_config.get("device_id")) if device == "gpu" else "cpu"
         files = get_model_paths(model_dir).get(format)
         if not files:
             raise ModelFileError(f"{model_dir} holds no {format} model called inference")
-        configured = {"threads": engine_config.get(thread_setting) or None, "target": TARGETS[device]}
+        configured = {"threads": engine_config.get(thread_setting) or None, "target": target}
         return OarlockRunner(files[0] if format == "paddle" else files, configured | options)
 
     class OarlockEngine(engine):

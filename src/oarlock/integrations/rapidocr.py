@@ -12,7 +12,7 @@ from rapidocr.utils.download_file import DownloadFile, DownloadFileInput
 from rapidocr.utils.log import logger
 
 from oarlock.api import load
-from oarlock.driver.targets import gpu_if_usable
+from oarlock.driver.targets import gpu_target, is_usable
 from oarlock.errors import Unsupported
 from oarlock.inference import run_as_paddle
 from oarlock.ir import Array
@@ -40,8 +40,8 @@ class OarlockSession(InferSession):
         logger.info("Running %s on Oarlock", path)
         configured: dict[str, Any] = {"threads": threads if threads > 0 else None}
         if "target" not in options and config.engine_cfg.get("use_cuda"):
-            device_id = config.engine_cfg.get("cuda_ep_cfg", {}).get("device_id", 0)
-            configured["target"] = gpu_if_usable(device_id, logger)
+            gpu = gpu_target(config.engine_cfg.get("cuda_ep_cfg", {}).get("device_id"))
+            configured["target"] = gpu if is_usable(gpu, logger) else "cpu"
         self.model = load(path, **configured | options)
 
     def __call__(self, batch: Array) -> Array:

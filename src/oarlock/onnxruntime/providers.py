@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from oarlock.driver.targets import gpu_if_usable
+from oarlock.driver.targets import gpu_target, is_usable
 from oarlock.onnxruntime.errors import BadValue
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -37,9 +37,14 @@ def chosen(providers: Providers, options: ProviderOptions) -> dict[str, dict[str
             break
         if name != CUDA:
             _log.warning("Oarlock has no %s, and goes on to the next provider", name)
-        elif gpu_if_usable(int(settings.get("device_id", 0)), _log) == "cuda":
+        elif is_usable(gpu_target(settings.get("device_id")), _log):
             return {CUDA: {"device_id": "0"} | {str(k): str(v) for k, v in settings.items()}, CPU: {}}
     return {CPU: {}}
+
+
+def target_of(providers: Mapping[str, Mapping[str, str]]) -> str:
+    """The target of a session that has got these."""
+    return gpu_target(providers[CUDA]["device_id"]) if CUDA in providers else "cpu"
 
 
 def _paired(providers: Providers, options: ProviderOptions) -> list[tuple[str, Mapping[Any, Any]]]:

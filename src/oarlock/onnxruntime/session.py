@@ -21,7 +21,7 @@ from oarlock.onnxruntime import errors
 from oarlock.onnxruntime.binding import IOBinding
 from oarlock.onnxruntime.description import Description, ModelMetadata, NodeArg
 from oarlock.onnxruntime.options import RunOptions, SessionOptions, adopted
-from oarlock.onnxruntime.providers import CUDA, ProviderOptions, Providers, chosen
+from oarlock.onnxruntime.providers import ProviderOptions, Providers, chosen, target_of
 from oarlock.onnxruntime.values import OrtValue, unwrapped
 
 #: The keywords for `load` that `use_in` was given. They win over a session's own options.
@@ -58,7 +58,7 @@ class InferenceSession:
         options = self._sess_options
         keywords: dict[str, Any] = {
             "threads": options.intra_op_num_threads if options.intra_op_num_threads > 0 else None,
-            "target": "cuda" if CUDA in providers else "cpu",
+            "target": target_of(providers),
         }
         try:
             if self._model_path is None:

@@ -56,6 +56,7 @@ def _elementwise(nest: Nest, work: Work, gpu: Gpu, facts: Facts) -> GridLaunch:
             scope = ThreadScope(k, at).along(lane, at[lane] if lane else 0, lanes)
             places.append((scope, position < k.size(count)))
         store_together(nest.store, places)
+    work = replace(work, algorithm=work.algorithm + f", {unrolled} vectors a thread" * (unrolled > 1))
     return k.launch(sizes.ceil_div(count, _THREADS * unrolled * lanes), work)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
 from oarlock.driver.cuda import nvidia
 from oarlock.driver.cuda.arrays import DeviceArray
 from oarlock.ir import Array
-from oarlock.machine import limits
+from oarlock.machine.parallel import in_parallel
 from oarlock.program import Launch
 
 _BYTE = np.dtype(np.uint8)
@@ -22,8 +21,8 @@ _BYTE = np.dtype(np.uint8)
 class Cuda:
     """Tensors are DeviceArrays."""
 
-    def __init__(self) -> None:
-        self.driver = nvidia.shared_driver()
+    def __init__(self, ordinal: int) -> None:
+        self.driver = nvidia.shared_driver(ordinal)
         self.kernels: dict[tuple[str, Any], nvidia.Kernel] = {}
         self.residents = {ERROR_WORD: self.upload(np.zeros(1, ERROR_WORD.dtype))}
         self._arena = self.upload(np.zeros(1, _BYTE))
@@ -35,21 +34,20 @@ class Cuda:
                 self.residents[buffer] = self.upload(buffer.data)
 
     def load(self, launches: Iterable[GridLaunch]) -> None:
-        """Adds their kernels to `kernels`, compiled on all usable cores."""
-        missing = list({(launch.code, launch.scratch_bytes) for launch in launches} - self.kernels.keys())
-        if missing:
-            with ThreadPoolExecutor(limits.usable_cores()) as threads:
-                self.kernels.update(zip(missing, threads.map(self.driver.load, *zip(*missing)), strict=True))
+        """Adds their kernels to `kernels`, compiled on several cores."""
+        needed = {(launch.code, launch.scratch_bytes): launch for launch in launches}
+        missing = [key for key in needed if key not in self.kernels]
+        self.kernels.update(zip(missing, in_parallel(self.driver.load, [needed[key] for key in missing])))
 
     def arena(self, size_bytes: int) -> int:
         """The arena's address, once it holds this much. It grows in steps, because plans must follow it."""
         if size_bytes > self._arena.nbytes:
-            self._arena = DeviceArray((max(size_bytes, self._arena.nbytes * 3 // 2),), _BYTE)
+            self._arena = DeviceArray(self.driver, (max(size_bytes, self._arena.nbytes * 3 // 2),), _BYTE)
         return self._arena.address
 
     def upload(self, array: Array) -> DeviceArray:
         with self.driver:
-            tensor = DeviceArray(array.shape, array.dtype)
+            tensor = DeviceArray(self.driver, array.shape, array.dtype)
             self.driver.write(tensor.address, np.asarray(array, order="C"))
         return tensor
 
@@ -59,7 +57,7 @@ class Cuda:
         if array.address % VECTOR_BYTES == 0:
             return array
         with self.driver:
-            aligned = DeviceArray(array.shape, array.dtype)
+            aligned = DeviceArray(self.driver, array.shape, array.dtype)
             self.driver.copy(aligned.address, array.address, array.nbytes)
         return aligned
 

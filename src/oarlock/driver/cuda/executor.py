@@ -24,8 +24,8 @@ StretchRunner: TypeAlias = Callable[[Tensors, Sizes, list[Timing] | None], None]
 
 
 class GpuVariant:
-    def __init__(self, compiled: Compiled) -> None:
-        self.compiled, self._device = compiled, Cuda()
+    def __init__(self, compiled: Compiled, ordinal: int) -> None:
+        self.compiled, self._device = compiled, Cuda(ordinal)
         self._executor = Executor(compiled.program, self._device)
 
     def run(self, arrays: list[Array], timings: list[Timing] | None) -> list[Array]:
@@ -39,7 +39,7 @@ class Executor:
 
     def __init__(self, program: Program, device: Cuda) -> None:
         self._inputs = [view.buffer for view in program.inputs]
-        self._outputs = [view.buffer for view in program.outputs]
+        self._outputs = program.outputs
         self._input_shapes = [view.shape for view in program.inputs]
         self._device = device
         shapes = {view.buffer: view.shape for view in program.outputs}
@@ -51,18 +51,21 @@ class Executor:
                     self._stretches.append((HostStretch(call, device), stretch.dying))
                 case _ if stretch.steps or stretch.guards or stretch.born:
                     self._stretches.append((Segment(stretch, shapes, device).run, stretch.dying))
-        self._binds = not all(isinstance(step, Launch) for step in program.steps)
+        self._has_host_calls = not all(isinstance(step, Launch) for step in program.steps)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, timings: list[Timing] | None = None) -> list[Any]:
         """The output tensors, which are the caller's to keep. `sizes` holds the inputs' symbols."""
         tensors = dict(zip(self._inputs, inputs))
-        if self._binds:
-            sizes = dict(sizes)
+        if self._has_host_calls:
+            sizes = dict(sizes)  # they bind symbols
         for run_stretch, dying in self._stretches:
             run_stretch(tensors, sizes, timings)
             for buffer in dying:
                 del tensors[buffer]
-        return [*map(tensors.__getitem__, self._outputs)]
+        if not self._has_host_calls:
+            return [tensors[y.buffer] for y in self._outputs]
+        # An output may be a reshape of what a host call has returned.
+        return [tensors[y.buffer].reshaped(tuple(value_at(n, sizes) for n in y.shape)) for y in self._outputs]
 
     def run_region(self, outer: Sizes, arrays: Sequence[Array]) -> list[Array]:
         """A branch or a loop's body sees the sizes around it, and binds those of its inputs anew."""

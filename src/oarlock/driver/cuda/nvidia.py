@@ -11,13 +11,16 @@ from typing import Any
 
 from oarlock.backends import llvm
 from oarlock.backends.cuda.gpu import OLDEST, Gpu
+from oarlock.backends.cuda.kernel import GridLaunch
 from oarlock.driver import disk_cache
 from oarlock.errors import InputError, OarlockError
+from oarlock.importing import importing
 from oarlock.ir import Array
 from oarlock.program import SYMBOL
 from oarlock.runtime.memory import address_of
 
 _KEPT_BYTES = 1 << 30  # freed memory that the driver holds on to for the next run
+_LOG_BYTES = 16 << 10  # for what the driver says of a kernel that it rejects
 _USE_THE_CPU = 'or use target="cpu"'
 
 
@@ -41,41 +44,55 @@ class Kernel:
 
 
 class Driver:
-    """GPU 0 and its primary context, which other libraries share. Methods are called inside `with driver`."""
+    """A GPU and its primary context, which other libraries share. Methods are called inside `with driver`."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int) -> None:
         try:
-            from cuda.bindings import driver as cu
+            with importing:
+                from cuda.bindings import driver as cu
         except ImportError:
             hint = f"pip install 'oarlock[cuda]', {_USE_THE_CPU}"
             raise OarlockError('target="cuda" needs the package cuda-bindings', hint) from None
-        self._cu, self._lock = cu, threading.RLock()
-        try:
-            self._check(cu.cuInit(0))
-        except (OarlockError, RuntimeError, OSError) as error:
-            message = f'target="cuda" found no NVIDIA driver or no GPU: {str(error).splitlines()[0]}'
-            raise OarlockError(message, f"see whether nvidia-smi lists one, {_USE_THE_CPU}") from None
-        device = self._check(cu.cuDeviceGet(0))
-        major, minor, processors = (
-            self._check(
-                cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-            )
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
-        if 10 * major + minor < OLDEST:
-            raise OarlockError(
-                f"this GPU has compute capability {major}.{minor}", f"use 8.0 or later, {_USE_THE_CPU}"
-            )
-        self.gpu = Gpu.of(10 * major + minor, processors)
+        self.ordinal, self._cu, self._lock = ordinal, cu, threading.RLock()
+        device = self._find_device()
+        self.gpu = self._describe(device)
         self._context, self._stream = self._check(cu.cuDevicePrimaryCtxRetain(device)), cu.CUstream(0)
         with self:
             self._recorder = self._check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
             self._pool = self._new_pool()
 
+    def _find_device(self) -> Any:
+        try:
+            self._check(self._cu.cuInit(0))
+        except (OarlockError, RuntimeError, OSError) as error:
+            message = f'target="cuda" found no NVIDIA driver or no GPU: {str(error).splitlines()[0]}'
+            raise OarlockError(message, f"see whether nvidia-smi lists one, {_USE_THE_CPU}") from None
+        if self.ordinal >= (count := self._check(self._cu.cuDeviceGetCount())):
+            hint = "they are numbered from 0, among those that CUDA_VISIBLE_DEVICES leaves"
+            raise OarlockError(f"there is no GPU {self.ordinal}: this process sees {count}", hint)
+        return self._check(self._cu.cuDeviceGet(self.ordinal))
+
+    def _describe(self, device: Any) -> Gpu:
+        """Refuses a GPU that lacks what the kernels and the plans need."""
+
+        def attribute(name: str) -> int:
+            key = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(self._check(self._cu.cuDeviceGetAttribute(key, device)))
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        if 10 * major + minor < OLDEST:
+            message = f"GPU {self.ordinal} has compute capability {major}.{minor}"
+            raise OarlockError(message, f"use 8.0 or later, {_USE_THE_CPU}")
+        if not attribute("MEMORY_POOLS_SUPPORTED"):
+            message = f"GPU {self.ordinal} has no memory pools, which Oarlock allocates from"
+            raise OarlockError(message, f"use a GPU and a driver that have cudaMallocAsync, {_USE_THE_CPU}")
+        return Gpu.of(10 * major + minor, attribute("MULTIPROCESSOR_COUNT"))
+
     def _new_pool(self) -> Any:
         cu, properties = self._cu, self._cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
         pool = self._check(cu.cuMemPoolCreate(properties))
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         self._check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_KEPT_BYTES)))
@@ -85,7 +102,7 @@ class Driver:
         """The result of a call, which follows its status."""
         if status := reply[0]:
             if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-                raise InputError("the GPU is out of memory", hint="use a smaller input or batch")
+                raise InputError(f"GPU {self.ordinal} is out of memory", hint="use a smaller input or batch")
             raise OarlockError(f"the CUDA driver reports {status.name}")
         return reply[-1]
 
@@ -123,17 +140,24 @@ class Driver:
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         self._check(self._cu.cuMemcpyDtoDAsync(destination, source, size_bytes, self._stream))
 
-    def load(self, text: str, shared_bytes: int) -> Kernel:
-        """Compiles LLVM text to PTX, and the driver that to machine code. It needs no `with`."""
-        cu, key = self._cu, disk_cache.key(text, repr(self.gpu), llvm.VERSION)
-        ptx = disk_cache.cached(key, lambda: llvm.assembly(text, self.gpu).encode())
+    def load(self, launch: GridLaunch) -> Kernel:
+        """Compiles its LLVM text to PTX, and the driver that to machine code. It needs no `with`."""
+        cu, key = self._cu, disk_cache.key(launch.code, repr(self.gpu), llvm.VERSION)
+        ptx = disk_cache.cached(key, lambda: llvm.assembly(launch.code, self.gpu).encode())
+        log, option = bytearray(_LOG_BYTES), cu.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
         self._check(cu.cuCtxPushCurrent(self._context))
         try:
-            module = self._check(cu.cuModuleLoadData(ptx + b"\0"))
+            module = self._check(cu.cuModuleLoadDataEx(ptx + b"\0", len(options), options, [log, len(log)]))
             kernel = Kernel(self._check(cu.cuModuleGetFunction(module, SYMBOL.encode())))
             self._release_with(kernel, cu.cuModuleUnload, module)
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._check(cu.cuFuncSetAttribute(kernel.function, limit, shared_bytes))
+            self._check(cu.cuFuncSetAttribute(kernel.function, limit, launch.scratch_bytes))
+        except OarlockError as error:
+            work, lines = launch.work, log.partition(b"\0")[0].decode(errors="replace").splitlines()
+            headline = f"the kernel {work.name} ({work.algorithm}) cannot be loaded: {error.message}"
+            hint = error.hint or f"update NVIDIA's driver, {_USE_THE_CPU}"
+            raise type(error)("\n    ".join([headline, *lines]), hint, work.where) from None
         finally:
             self._check(cu.cuCtxPopCurrent())
         return kernel
@@ -177,5 +201,5 @@ class Driver:
 
 
 @cache
-def shared_driver() -> Driver:
-    return Driver()
+def shared_driver(ordinal: int) -> Driver:
+    return Driver(ordinal)

@@ -62,7 +62,7 @@ class Segment:
             if plan is None or plan.arena_address != self._cuda.arena(plan.arena_bytes):
                 plan = self._plans.remember(key, self._plan(sizes))
             for buffer, shape in plan.born:
-                tensors[buffer] = DeviceArray(shape, buffer.dtype)
+                tensors[buffer] = DeviceArray(driver, shape, buffer.dtype)
             for call, position, buffer in plan.blanks:
                 call.words[position] = tensors[buffer].address
             for step in plan.steps if timings is None else ():
