@@ -26,7 +26,7 @@ VERSION: str = llvmlite.__version__
 ALLOWED_SYMBOLS = frozenset(
     {"memcpy", "memmove", "memset"}
     | {"_GLOBAL_OFFSET_TABLE_"}  # Linux
-    | {"__chkstk", "_fltused"}  # Windows: the probe of a large stack frame, and a mark that no code reads
+    | {"__chkstk", "___chkstk_ms", "_fltused"}  # Windows: probes of a large stack frame, and an unread mark
     | {"bzero", "__bzero"}  # macOS
 )
 

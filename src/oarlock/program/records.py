@@ -7,6 +7,12 @@ MOST_THREADS = 256
 MOST_STEPS = 4096  # in one segment
 MOST_JOBS = 16  # callers beyond this many at once run alone
 
+#: How long a thread spins before it sleeps: longer than the gap between two calls from a Python loop.
+SPIN_SECONDS = 300e-6
+#: After so many runs, blocks that hold `MOST_WASTE` times what those needed are freed.
+SWEEP_PERIOD, MOST_WASTE = 64, 4
+LARGEST_KEPT_BYTES = 1 << 30  # between runs
+
 
 class Opcode(IntEnum):
     """An instruction is its opcode, its length in words, and operands that are registers unless said."""
@@ -68,6 +74,15 @@ class Frame:
     WORDS = 5 * LINE
 
 
+#: The evaluator's functions whose addresses a frame holds.
+HOST_FUNCTIONS = {
+    Frame.ALLOCATE: "allocate",
+    Frame.RELEASE: "release",
+    Frame.POLL: "poll",
+    Frame.FORK: "run_fork",
+}
+
+
 class Input:
     """In the table: the register for an input's address, which those for its lengths follow."""
 
@@ -120,13 +135,13 @@ class Activity:
 class Worker:
     """A thread of the pool. It sleeps on the word of its ACTIVITY."""
 
-    POOL, INDEX, ACTIVITY = range(3)
+    POOL, INDEX, ACTIVITY, THREAD = range(4)
 
 
 class Pool:
     """All that workers read when they hold no claim. It is never freed."""
 
-    SPIN_TICKS, POLL_TICKS, MAIN_THREAD, WORKER_COUNT, JOB_SLOTS_USED = range(5)
+    SPIN_TICKS, POLL_TICKS, MAIN_THREAD, WORKER_COUNT, JOB_SLOTS_USED, IS_STOPPING = range(6)
     WAKE_COUNTER = LINE
     WORKERS = 2 * LINE
     JOB_SLOTS = WORKERS + MOST_THREADS * LINE

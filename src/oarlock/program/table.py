@@ -34,10 +34,24 @@ from oarlock.program.records import LINE, MOST_STEPS, Frame, Opcode, Row, Segmen
 
 #: The registers whose sum is an address.
 Place: TypeAlias = tuple[int, int]
-#: What a false check means: one of these guards is false, or there is this to say, or an input does not fit.
-Check: TypeAlias = tuple[Guard, ...] | str | None
 
 _MANY_CACHES = 4
+
+
+class InputAxis(NamedTuple):
+    input: int
+    axis: int
+
+
+class Check(NamedTuple):
+    """That a == b, or a >= b, for two registers. A `subject` that is a string is all there is to say."""
+
+    a: int
+    b: int
+    equal: bool
+    subject: Guard | InputAxis | str
+    #: If it is a guard, all those that can be checked at this point.
+    guards: tuple[Guard, ...] = ()
 
 
 class Output(NamedTuple):
@@ -81,7 +95,7 @@ class _Writer:
 
     def write(self, program: Program) -> None:
         code, table = self.code, self.table
-        inputs = [word for view in program.inputs for word in self._input(view)]
+        inputs = [word for index, view in enumerate(program.inputs) for word in self._input(index, view)]
         offsets = self._place_together([] if self.is_guarded else _caches(program))
         blocks = {view.buffer: self._block() for view in program.outputs if view.buffer not in offsets}
         self._region(program, blocks)
@@ -118,22 +132,23 @@ class _Writer:
         code.emit(Opcode.RESERVE, block, end, Frame.ZERO)
         return offsets
 
-    def _input(self, view: View) -> tuple[int, int, int]:
+    def _input(self, index: int, view: View) -> tuple[int, int, int]:
         code, address = self.code, self.code.new(1 + len(view.shape))
         self.places[view.buffer] = address, Frame.ZERO
-        for length, size in enumerate(view.shape, address + 1):
+        for axis, size in enumerate(view.shape):
+            length = address + 1 + axis
             if isinstance(size, Symbol) and size not in self.bound:
                 code.symbols[size] = length
                 self.bound.add(size)
                 if size.interval[0] > 0:
-                    self._check(length, code[int(size.interval[0])], False, None)
+                    self._check(Check(length, code[int(size.interval[0])], False, InputAxis(index, axis)))
             else:
-                self._check(length, code[size], True, None)
+                self._check(Check(length, code[size], True, InputAxis(index, axis)))
         return address, len(view.shape), view.dtype.itemsize
 
-    def _check(self, a: int, b: int, equal: bool, meaning: Check) -> None:
-        self.code.emit(Opcode.CHECK, a, b, equal, len(self.table.checks))
-        self.table.checks.append(meaning)
+    def _check(self, check: Check) -> None:
+        self.code.emit(Opcode.CHECK, check.a, check.b, check.equal, len(self.table.checks))
+        self.table.checks.append(check)
 
     def _bind(self, symbol: Symbol) -> int:
         """The register in which the symbol gets its value."""
@@ -162,7 +177,7 @@ class _Writer:
         ready = tuple(guard for guard in guards if guard.symbols <= self.bound)
         with code.remembered():
             for guard in ready:
-                self._check(code[guard.left], code[guard.right], guard.equal, ready)
+                self._check(Check(code[guard.left], code[guard.right], guard.equal, guard, ready))
         for due in [*self.due_growths]:
             growth, before, after = due
             if sizes.symbols_of(after.shape) <= self.bound:
@@ -376,7 +391,7 @@ class _Writer:
                 length = code[size]
                 with code.unless_at_most(code[1], code[trip]):
                     code.emit(Opcode.MOVE, code[symbol], length)
-                self._check(code[symbol], length, True, UNEVEN_TRIPS)
+                self._check(Check(code[symbol], length, True, UNEVEN_TRIPS))
         with code.remembered():
             size_bytes = code[emitted.buffer.size_bytes]
         start, end = (code[count * emitted.buffer.size_bytes] for count in (trip, trip + 1))

@@ -13,7 +13,7 @@ from oarlock.errors import InputError
 from oarlock.ir import Array, Symbol
 from oarlock.machine import limits
 from oarlock.program import ALIGNMENT_BYTES, SYMBOL, Compiled
-from oarlock.program.records import MOST_THREADS, Frame, Row, Status
+from oarlock.program.records import MOST_THREADS, SWEEP_PERIOD, Frame, Row, Status
 from oarlock.program.table import Table
 from oarlock.runtime import linking
 from oarlock.runtime.evaluator import Evaluator
@@ -23,7 +23,6 @@ from oarlock.runtime.memory import address_of, aligned_copy, out_of_memory
 from oarlock.runtime.ports import bind_sizes
 from oarlock.runtime.timing import Timing
 
-_SWEEP_PERIOD = 64  # runs
 _SPARE_OUTPUTS = 2
 
 
@@ -48,7 +47,7 @@ class CpuVariant:
         self._idle: list[RunFrame] = []
         self._spares = [deque[Allocation](maxlen=_SPARE_OUTPUTS) for _ in table.outputs]
         self._helpers, self._wanted_workers = threads - 1, 0
-        self._until_sweep = _SWEEP_PERIOD
+        self._until_sweep = SWEEP_PERIOD
 
     def _make_table(self) -> Table:
         return Table.of(self.compiled.program)
@@ -89,15 +88,15 @@ class CpuVariant:
 
     def _sweep(self, frame: RunFrame) -> None:
         """Frees the frames that no run has needed since the last sweep, and blocks that are far too large."""
-        self._until_sweep = _SWEEP_PERIOD
+        self._until_sweep = SWEEP_PERIOD
         for _ in range(len(self._idle)):
             try:
                 idle = self._idle.pop(0)
             except IndexError:  # other threads have taken the rest
                 break
-            if idle.sweep():
+            if self._evaluator.sweep(idle.address):
                 self._idle.append(idle)
-        frame.sweep()
+        self._evaluator.sweep(frame.address)
         if not frame.lent:
             for spares in self._spares:
                 spares.clear()
@@ -122,13 +121,13 @@ class CpuVariant:
         if status == Status.NEGATIVE_SIZE:
             raise InputError("these inputs make a tensor's size negative")
         check = self._table.checks[detail] if status == Status.FALSE_CHECK else None
-        if isinstance(check, str):
-            raise InputError(check)
-        if check is None:
+        if check and isinstance(check.subject, str):
+            raise InputError(check.subject)
+        if check and check.guards:
+            check_guards(check.guards, self._sizes(frame))
+        else:
             declared = [view.shape for view in compiled.program.inputs]
             bind_sizes(compiled.input_names, declared, [*map(np.shape, arrays)])
-        else:
-            check_guards(check, self._sizes(frame))
         raise InputError("these inputs make a size that does not fit in 64 bits")
 
     def _sizes(self, frame: RunFrame) -> dict[Symbol, int]:

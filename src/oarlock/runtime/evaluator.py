@@ -12,11 +12,9 @@ import time
 
 from oarlock.linker import Library
 from oarlock.machine import limits
-from oarlock.program.records import Frame, Pool
+from oarlock.program.records import HOST_FUNCTIONS, SPIN_SECONDS, Frame, Pool
 from oarlock.runtime.memory import Block
 
-# How long a thread spins before it sleeps: longer than the gap between two calls from a Python loop.
-SPIN_SECONDS = 300e-6
 # How often a long run on the main thread takes the GIL, so that Ctrl-C's handler can run.
 _POLL_SECONDS = 0.03
 
@@ -24,7 +22,6 @@ _PYTHON = (
     "PyThread_get_thread_ident PyEval_SaveThread PyEval_RestoreThread PyErr_CheckSignals PyErr_Clear "
     "PyList_GetItem PyObject_GetBuffer PyBuffer_Release"
 ).split()
-_HOST = {Frame.ALLOCATE: "allocate", Frame.RELEASE: "release", Frame.POLL: "poll", Frame.FORK: "run_fork"}
 _WORD = ctypes.c_int64
 
 
@@ -33,15 +30,17 @@ class Evaluator:
 
     def __init__(self, code: bytes) -> None:
         imports = {name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON}
-        exports = "call", "start_workers", "ticks", "nanoseconds", *_HOST.values()
+        exports = "call", "start_workers", "ticks", "nanoseconds", "sweep", *HOST_FUNCTIONS.values()
         self._library = library = Library(code, exports, imports)
         self._block = Block(8 * Pool.WORDS)
         self._pool = self._block.array((Pool.WORDS,), "int64")
         #: (a frame's address, a list of arrays) -> a `Status`. It releases the GIL itself.
         self.call = ctypes.PYFUNCTYPE(_WORD, _WORD, ctypes.py_object)(library["call"])
+        #: Frees a frame's blocks that are far larger than runs have needed lately. Not 0 if there were runs.
+        self.sweep = ctypes.PYFUNCTYPE(_WORD, _WORD)(library["sweep"])
         #: The words of a frame that are the same for every model.
         self.host = {Frame.POOL: self._block.address} | {
-            field: library[name] for field, name in _HOST.items()
+            field: library[name] for field, name in HOST_FUNCTIONS.items()
         }
         self._ticks = ctypes.PYFUNCTYPE(_WORD)(library["ticks"])
         self._nanoseconds = ctypes.PYFUNCTYPE(_WORD)(library["nanoseconds"])

@@ -15,13 +15,10 @@ import numpy as np
 from oarlock.errors import InputError
 from oarlock.ir import Array
 from oarlock.machine import limits
-from oarlock.program.records import Block, Frame
+from oarlock.program.records import LARGEST_KEPT_BYTES, MOST_WASTE, Block, Frame
 from oarlock.program.table import Table
 
-_LARGEST_KEPT_BYTES = 1 << 30
 _LARGEST_COPIED_BYTES = 32 << 10
-_MOST_WASTE = 4
-_SLACK_BYTES = 2 << 20  # a huge page
 
 _Release = ctypes.PYFUNCTYPE(None, ctypes.c_int64)
 
@@ -58,7 +55,7 @@ class _Loan(_Memory):
 
     def __del__(self) -> None:
         spares = self._spares()
-        if spares is not None and self._allocation.block[Block.CAPACITY] <= _LARGEST_KEPT_BYTES:
+        if spares is not None and self._allocation.block[Block.CAPACITY] <= LARGEST_KEPT_BYTES:
             spares.append(self._allocation)
 
 
@@ -92,13 +89,13 @@ class RunFrame:
             size_bytes = math.prod(shape) * dtype.itemsize
             if min(shape, default=0) < 0:
                 raise InputError(f"these inputs make a tensor's size negative: {shape}")
-            if _LARGEST_COPIED_BYTES < size_bytes >= words[block + Block.CAPACITY] // _MOST_WASTE:
+            if _LARGEST_COPIED_BYTES < size_bytes >= words[block + Block.CAPACITY] // MOST_WASTE:
                 results.append(np.ndarray(shape, dtype, self._lend(block, size_bytes, spares)))
             else:
                 memory = np.asarray(_Memory(words[block + Block.ADDRESS], size_bytes))
                 self._views.append(np.ndarray(shape, dtype, memory))
                 results.append(self._views[-1].copy())
-        if words[Frame.HELD_BYTES] > _LARGEST_KEPT_BYTES:
+        if words[Frame.HELD_BYTES] > LARGEST_KEPT_BYTES:
             self.release_all()
         elif not self.lent:
             words[Frame.IS_NEW] = 0
@@ -116,16 +113,6 @@ class RunFrame:
                 spares.pop().swap(self.words, block)
             except IndexError:
                 continue
-
-    def sweep(self) -> bool:
-        """Frees each block that is far larger than runs have needed since the last sweep. Says if any ran."""
-        words, has_run = self.words, False
-        for block in self._blocks:
-            peak, words[block + Block.PEAK] = words[block + Block.PEAK], 0
-            has_run |= peak > 0
-            if words[block + Block.CAPACITY] > _MOST_WASTE * peak + _SLACK_BYTES:
-                self._release(self.address + 8 * block)
-        return has_run
 
     def release_all(self) -> None:
         self.words[Frame.HELD_BYTES] = 0

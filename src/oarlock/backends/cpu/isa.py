@@ -80,11 +80,12 @@ NEON = Isa(
 )
 ISAS = {isa.name: isa for isa in (AVX512, AVX2, SSE42, NEON)}
 
-_AVX512_EXTENSIONS = dict(
-    avx512bf16="has_bf16_dot", avx512vnni="has_byte_dot", avx512vbmi="has_byte_permutes"
-)
-_AVX2_EXTENSIONS = dict(avxvnni="has_byte_dot")
-_NEON_EXTENSIONS = dict(dotprod="has_byte_dot", bf16="has_bf16_dot", lse="has_atomic_updates")
+#: For each instruction set, LLVM's names of its extensions, and our fields for them.
+EXTENSIONS = {
+    "avx512": dict(avx512bf16="has_bf16_dot", avx512vnni="has_byte_dot", avx512vbmi="has_byte_permutes"),
+    "avx2": dict(avxvnni="has_byte_dot"),
+    "neon": dict(dotprod="has_byte_dot", bf16="has_bf16_dot", lse="has_atomic_updates"),
+}
 
 
 @cache
@@ -92,7 +93,7 @@ def host_isas() -> tuple[Isa, ...]:
     """Every instruction set that this machine runs, the widest first."""
     if TRIPLE.startswith(("aarch64", "arm64")):
         neon = replace(NEON, triple=TRIPLE).with_detected_caches()
-        return (neon.with_those_of(arm.present(), _NEON_EXTENSIONS),)
+        return (neon.with_those_of(arm.present(), EXTENSIONS["neon"]),)
     present = binding.get_host_cpu_features()
     is_zen = binding.get_host_cpu_name() in ("znver4", "znver5", "znver6")
     found = [
@@ -101,10 +102,10 @@ def host_isas() -> tuple[Isa, ...]:
         if all(present.get(feature[1:]) for feature in isa.features.split(","))
     ]
     if found and found[0].has_masks:
-        found[0] = found[0].with_those_of(present, _AVX512_EXTENSIONS)
+        found[0] = found[0].with_those_of(present, EXTENSIONS["avx512"])
     if present.get("avxvnni"):
         found.insert(
-            len(found) - 2, replace(found[-2], name="avx-vnni").with_those_of(present, _AVX2_EXTENSIONS)
+            len(found) - 2, replace(found[-2], name="avx-vnni").with_those_of(present, EXTENSIONS["avx2"])
         )
     return tuple(found)
 

@@ -4,10 +4,13 @@ from oarlock import lang
 from oarlock.backends.cpu.evaluator import binding, blocks, instructions, scheduler
 from oarlock.backends.cpu.isa import Isa
 
+#: All but what binds it to Python.
+PORTABLE_PARTS = blocks, scheduler, instructions
+
 
 def write_evaluator(isa: Isa) -> str:
     """A module with `evaluate(frame)`, `start_workers(pool, count)`, and what binds them to Python."""
     module = lang.Module(isa)
-    for part in blocks, scheduler, instructions, binding:
+    for part in *PORTABLE_PARTS, binding:
         part.define(module)
     return module.text()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from oarlock import lang
+from oarlock.backends.cpu.evaluator import inputs
 from oarlock.backends.cpu.evaluator.system import system
 from oarlock.backends.cpu.evaluator.words import WORDS, follow, listed
 from oarlock.lang import Ptr, Val, i32, i64, loop, when
-from oarlock.program.records import Frame, Input, Pool, Status
+from oarlock.program.records import Frame, Pool, Status
 
 # A Py_buffer: the words of its address and shape, and the int32 of its rank.
 _BUF, _SHAPE, _BUFFER_WORDS, _NDIM = 0, 6, 10, 9
@@ -30,23 +31,18 @@ def define(module: lang.Module) -> None:
 
 def _take_inputs(frame: Ptr, arrays: Val) -> None:
     """The address and shape of each array in a list, which keeps them alive."""
-    count, inputs = listed(frame, Frame.INPUTS)
+    count, _ = listed(frame, Frame.INPUTS)
     view = lang.stack_array(i64, _BUFFER_WORDS)
     with loop(count) as i:
-        array, entry = lang.call("PyList_GetItem", i64, arrays, i), inputs + i * Input.WORDS
+        array = lang.call("PyList_GetItem", i64, arrays, i)
         with when(lang.call("PyObject_GetBuffer", i32, array, view, lang.const(_PYBUF_ND, i32)) != 0):
             lang.call("PyErr_Clear", None)
             lang.ret(lang.const(Status.NOT_IN_PLACE, i64))
-        registers, address = frame + entry[Input.REGISTER], view[_BUF]
-        has_rank = lang.cast(view.view(i32)[_NDIM], i64) == entry[Input.RANK]
-        registers[0] = address
-        with when(has_rank), loop(entry[Input.RANK]) as axis:
-            registers[1 + axis] = follow(view, _SHAPE)[axis]
+        rank = lang.cast(view.view(i32)[_NDIM], i64)
+        status = inputs.bind(frame, inputs.entry(frame, i), view[_BUF], rank, follow(view, _SHAPE))
         lang.call("PyBuffer_Release", None, view)
-        with when(~has_rank):
-            lang.ret(lang.const(Status.WRONG_RANK, i64))
-        with when(address & (entry[Input.ITEMSIZE] - 1) != 0):
-            lang.ret(lang.const(Status.NOT_IN_PLACE, i64))
+        with when(status != Status.OK):
+            lang.ret(status)
 
 
 def _run_signal_handlers(frame: Ptr) -> Val:

@@ -7,7 +7,7 @@ from oarlock.backends.cpu.evaluator.system import HUGE_PAGE_BYTES, system
 from oarlock.backends.cpu.evaluator.words import WORDS, listed, rounded_up
 from oarlock.backends.cpu.kernel import fail
 from oarlock.lang import Index, Ptr, Val, i64, loop, otherwise, register, when
-from oarlock.program.records import Block, Frame, Status
+from oarlock.program.records import MOST_WASTE, Block, Frame, Status
 
 _SMALLEST_MAPPED_BYTES = 128 << 10  # larger blocks bypass malloc, which would not give them back
 
@@ -19,6 +19,8 @@ def define(module: lang.Module) -> None:
         _release(block)
     with module.function("grow", [WORDS, WORDS, i64, i64]) as arguments:
         _grow(*arguments)
+    with module.function("sweep", [WORDS], i64) as (frame,):
+        lang.ret(_sweep(frame))
 
 
 def _allocate(block: Ptr, size_bytes: Val, is_hot: Val) -> None:
@@ -79,6 +81,22 @@ def _grow(frame: Ptr, block: Ptr, size_bytes: Val, kept_bytes: Val) -> None:
     move(new[Block.ADDRESS], block[Block.ADDRESS], kept_bytes)
     lang.call(frame[Frame.RELEASE], None, block)
     block[Block.ADDRESS], block[Block.CAPACITY] = new[Block.ADDRESS], new[Block.CAPACITY]
+
+
+def _sweep(frame: Ptr) -> Val:
+    """Frees each block that is far larger than runs have needed since the last sweep. Not 0 if any ran."""
+    (count, blocks), most = listed(frame, Frame.BLOCKS), register(0)
+    with loop(count) as i:
+        block = frame + blocks[i]
+        peak, block[Block.PEAK] = lang.minimum(block[Block.PEAK], frame[Frame.LIMIT_BYTES]), 0
+        most.set(lang.maximum(most.get(), peak))
+        with when(is_wasteful(block, peak)):
+            lang.call(frame[Frame.RELEASE], None, block)
+    return most.get()
+
+
+def is_wasteful(block: Ptr, size_bytes: Val) -> Val:
+    return block[Block.CAPACITY] > MOST_WASTE * size_bytes + HUGE_PAGE_BYTES
 
 
 def move(to: Index, source: Index, size_bytes: Index) -> None:

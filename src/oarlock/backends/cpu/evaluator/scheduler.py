@@ -70,6 +70,8 @@ def define(module: lang.Module) -> None:
         _serve(worker)
     with module.function("start_workers", [WORDS, i64]) as arguments:
         _start_workers(*arguments)
+    with module.function("stop_workers", [WORDS]) as (pool,):
+        _stop_workers(pool)
 
 
 def spend(frame: Ptr, role: Val, cycles: Index) -> None:
@@ -304,9 +306,19 @@ def _start_workers(pool: Ptr, count: Val) -> None:
     with loop(read(pool, Pool.WORKER_COUNT), lang.minimum(count, MOST_THREADS)) as index:
         worker = pool + Pool.WORKERS + index * LINE
         worker[Worker.POOL], worker[Worker.INDEX] = pool.address(), index
-        with when(~system().start_thread("serve", worker)):
+        worker[Worker.THREAD] = system().start_thread("serve", worker)
+        with when(worker[Worker.THREAD] == 0):
             lang.ret()
         write(pool, Pool.WORKER_COUNT, index + 1)
+
+
+def _stop_workers(pool: Ptr) -> None:
+    """Ends every thread of a pool in which nothing runs."""
+    write(pool, Pool.IS_STOPPING, 1)
+    _wake(pool, count := pool[Pool.WORKER_COUNT])
+    with loop(count) as index:
+        system().join_thread(pool[Pool.WORKERS + index * LINE + Worker.THREAD])
+    pool[Pool.WORKER_COUNT] = pool[Pool.IS_STOPPING] = 0
 
 
 def _serve(worker: Ptr) -> None:
@@ -315,6 +327,7 @@ def _serve(worker: Ptr) -> None:
     counter = pool + Pool.WAKE_COUNTER
     with lang.float_mode(), lang.forever():
         seen, jobs = counter.atomic_load(), read(pool, Pool.JOB_SLOTS_USED)
+        lang.break_if(read(pool, Pool.IS_STOPPING) != 0)
         with loop(jobs) as turn:
             _visit(worker, _job_slot(pool, lang.divide_index(worker[Worker.INDEX] + turn, jobs)[1]))
         with when(~_spin_until(lambda: counter.atomic_load() != seen, pool)):

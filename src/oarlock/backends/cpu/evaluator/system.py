@@ -52,15 +52,16 @@ class _Posix:
         lang.call("munmap", i32, address, size_bytes)
 
     def start_thread(self, function: str, argument: Ptr) -> Val:
-        """Runs a function of this module on a thread that nothing waits for. Says whether it began."""
+        """Runs a function of this module on a new thread. Returns its handle, or 0."""
         attributes, thread = lang.stack_array(i64, 8), lang.stack_array(i64, 1)
         lang.call("pthread_attr_init", i32, attributes)
         lang.call("pthread_attr_setstacksize", i32, attributes, _STACK_BYTES)
         began = lang.call("pthread_create", i32, thread, attributes, f"ptr @{function}", argument) == 0
         lang.call("pthread_attr_destroy", i32, attributes)
-        with when(began):
-            lang.call("pthread_detach", i32, thread[0])
-        return began
+        return lang.where(began, thread[0], 0)
+
+    def join_thread(self, thread: Val) -> None:
+        lang.call("pthread_join", i32, thread, 0)
 
     def nap(self) -> None:
         """Offers this core to another thread for a moment."""
@@ -127,12 +128,14 @@ class _Windows:
 
     def start_thread(self, function: str, argument: Ptr) -> Val:
         only_reserve_stack = _int(0x10000)
-        thread = lang.call(
+        return lang.call(
             "CreateThread", i64, 0, _STACK_BYTES, f"ptr @{function}", argument, only_reserve_stack, 0
         )
-        with when(thread != 0):
-            lang.call("CloseHandle", i32, thread)
-        return thread != 0
+
+    def join_thread(self, thread: Val) -> None:
+        for_ever = _int(-1)
+        lang.call("WaitForSingleObject", i32, thread, for_ever)
+        lang.call("CloseHandle", i32, thread)
 
     def sleep(self, word: Ptr, value: int) -> None:
         unchanged, for_ever = lang.stack_array(i32, 1), _int(-1)
