@@ -52,7 +52,10 @@ def assert_runs_the_main_job(python, folder):
 def test_the_wheel_is_pure_python_and_typed(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     package = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
-    assert [name for name in package if not name.endswith(".py")] == ["oarlock/py.typed"]
+    assert sorted(name for name in package if not name.endswith(".py")) == [
+        "oarlock/exporting/header.h.in",
+        "oarlock/py.typed",
+    ]
 
 
 @pytest.mark.slow

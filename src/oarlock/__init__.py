@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from oarlock import inference, onnxruntime, testing
     from oarlock.api import compile, load
     from oarlock.driver.recipes import Recipe
+    from oarlock.exporting import export
     from oarlock.frontends.builder import NetBuilder
     from oarlock.integrations import use_in
     from oarlock.passes.gradients import vjp
@@ -27,6 +28,7 @@ __all__ = [
     "Recipe",
     "Stream",
     "compile",
+    "export",
     "inference",
     "load",
     "onnxruntime",
@@ -42,6 +44,7 @@ _HOMES = {
     "Recipe": "driver.recipes",
     "Stream": "runtime.stream",
     "compile": "api",
+    "export": "exporting",
     "load": "api",
     "quantize": "quantizer",
     "use_in": "integrations",

@@ -44,6 +44,16 @@ def load(
     compile).
     """
     options = Options(threads, as_precision(precision), target)
+    return Model(Variants(source_at(path, options, parameters, cache_bytes), options, progress))
+
+
+def source_at(
+    path: str | os.PathLike[str] | Bytes,
+    options: Options,
+    parameters: str | os.PathLike[str] | Bytes | Mapping[str, Bytes] | None = None,
+    cache_bytes: bool = False,
+) -> Source:
+    """The model that `load` is given, if it suits the options."""
     source: Source
     if isinstance(path, Bytes):
         source = BytesSource(ModelBytes.of(path, parameters), is_secret=not cache_bytes)
@@ -51,12 +61,12 @@ def load(
         source = FileSource.of(locate(local_path(path), parameters))
     else:
         raise ModelFileError("the program is given by its path, so its `parameters` must be too")
-    if source.is_secret and not target_named(target).assembles_ahead:
+    if source.is_secret and not target_named(target := options.target).assembles_ahead:
         message = f"target={target!r} keeps kernels on disk, and they can hold some of a model's numbers"
         raise Unsupported(message, hint="allow that with cache_bytes=True")
     if isinstance(options.precision, Recipe) and options.precision.model != source.sha256:
         raise OarlockError("the recipe was made for another model", "make one for this with oarlock quantize")
-    return Model(Variants(source, options, progress))
+    return source
 
 
 def compile(

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import oarlock
-from oarlock.cli import check, execute, inspect, profile, quantize, run
+from oarlock.cli import check, execute, export, inspect, profile, quantize, run
 from oarlock.cli.terminal import complain, print_json, say
 from oarlock.errors import OarlockError
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 for command in (run.run, run.bench, profile.profile, inspect.inspect, check.check, quantize.quantize):
     app.command()(command)
+app.command()(export.export)
 app.command("exec", context_settings=execute.SETTINGS)(execute.execute)
 
 

@@ -125,13 +125,8 @@ def _clear_frames(error: BaseException | None, until: BaseException | None) -> N
         error = error.__context__
 
 
-def _compile(
-    source: Source,
-    options: Options,
-    values: Mapping[str, Array],
-    lengths: Lengths,
-    progress: Progress | None,
-) -> Compiled:
+def optimized(source: Source, options: Options, values: Mapping[str, Array], lengths: Lengths) -> Graph:
+    """The graph as `lower` takes it, which is the same for every instruction set."""
     with importing:
         from oarlock import passes
         from oarlock.passes.streams import with_common_lengths
@@ -139,11 +134,22 @@ def _compile(
     graph = passes.widen_float16(source.read(values, lengths))
     if options.kept:
         graph = with_common_lengths(graph, options.kept)
-    interface = graph.input_names, graph.output_names, graph.metadata, graph.state, graph.signature
     if options.passes != ():
         graph = passes.optimize(graph, options.passes)
     tensor_data.release_pages()
     tidy(weight_bytes(graph) // 8)  # only a large model peaks this early
+    return graph
+
+
+def _compile(
+    source: Source,
+    options: Options,
+    values: Mapping[str, Array],
+    lengths: Lengths,
+    progress: Progress | None,
+) -> Compiled:
+    graph = optimized(source, options, values, lengths)
+    interface = graph.input_names, graph.output_names, graph.metadata, graph.state, graph.signature
     if not target_named(options.target).assembles_ahead:
         return Compiled(lower(graph, options), {}, *interface)
     with Assembler(isa_of(options), may_cache=not source.is_secret) as assembler:
