@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,8 @@ class Settings:
     """The format that Oarlock reads, where a model has several."""
     cold: bool = False
     """Whether Oarlock compiles in the racing process, so that the compiler counts towards its memory."""
+    exported: bool = False
+    """Whether Oarlock races as the Python package that `oarlock export` writes."""
 
     def limit_isa(self) -> None:
         if self.isa:
@@ -34,6 +38,9 @@ def peak_mb() -> float:
 
 
 def load_oarlock(path: Path, settings: Settings, fixed: Feeds | None) -> Runner:
+    if settings.exported:
+        sys.path.append(str(path.parent))
+        return import_module(path.name).load(settings.threads).run
     import oarlock
 
     return oarlock.load(path, threads=settings.threads, precision=settings.precision).run

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
+import oarlock
 from benchmarks import zoo
 from benchmarks.contestant import Contestant, Failure
 from benchmarks.engines import Settings
@@ -68,6 +69,9 @@ def race(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         files = workload.files(settings, scratch)
         judge = next(engine for engine in JUDGES if engine in files)
+        if settings.exported and files["oarlock"]:
+            oarlock.export(files["oarlock"], scratch / "exported", settings.precision)
+            files["oarlock"] = scratch / "exported"
 
         def enter(engine: str, path: Path | None = None) -> Contestant:
             return stack.enter_context(closing(Contestant(name, engine, path or files[engine], settings)))

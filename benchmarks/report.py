@@ -80,7 +80,8 @@ def notes(results: Results) -> list[str]:
     settings = results.settings
     if settings.isa:
         lines.append("OpenVINO is held through oneDNN alone, and seems still to use AVX-512 on MiniLM.")
-    lines.append(f"Peak memory is with Oarlock's cache {'empty' if settings.cold else 'warm'}.")
+    if not settings.exported:
+        lines.append(f"Peak memory is with Oarlock's cache {'empty' if settings.cold else 'warm'}.")
     peak = f", FMA peak {results.peak_gflops:.0f} GFLOP/s" if results.peak_gflops else ""
     isa = f", held to {settings.isa}" if settings.isa else ""
     versions = ", ".join(f"{TITLES[engine]} {results.versions[engine]}" for engine in results.engines)
