@@ -13,6 +13,7 @@ from oarlock.errors import ModelFileError, OarlockError, Unsupported
 from oarlock.frontends.onnx import read, supported_ops, translate
 from tests.onnx_frontend.conformance import cases
 from tests.onnx_frontend.harness import parse
+from tests.systems import HAS_LINKS, with_links
 
 WEIGHTS = np.arange(6, dtype=np.float32)
 
@@ -97,6 +98,7 @@ CACHES = {  # where the model and its data really are, and whether that is allow
 
 
 @pytest.mark.parametrize("name", CACHES)
+@with_links
 def test_links_of_a_hub_cache_are_followed_and_no_others(name, tmp_path):
     model, data, is_allowed = CACHES[name]
     snapshot = tmp_path / "hub/models--me--net/snapshots/0123/onnx"
@@ -111,6 +113,7 @@ def test_links_of_a_hub_cache_are_followed_and_no_others(name, tmp_path):
         np.testing.assert_array_equal(oarlock.load(snapshot)([1] * 6), WEIGHTS)
 
 
+@with_links
 def test_links_to_the_models_real_folder_are_followed(tmp_path):
     blob = save_with_external_data(tmp_path / "blobs" / "a1", "model.data")
     WEIGHTS.tofile(blob.with_name("b2"))
@@ -140,8 +143,11 @@ def test_bad_external_data_is_refused(tmp_path, location, message):
     path = save_with_external_data(tmp_path / "model" / "model.onnx", location.format(tmp_path))
     WEIGHTS.tofile(tmp_path / "outside")
     WEIGHTS[:2].tofile(path.with_name("short"))
-    path.with_name("link").symlink_to(tmp_path / "outside")
-    path.with_name("up").symlink_to(tmp_path)
+    if HAS_LINKS:
+        path.with_name("link").symlink_to(tmp_path / "outside")
+        path.with_name("up").symlink_to(tmp_path)
+    elif location.startswith(("link", "up")):
+        pytest.skip("needs symbolic links")
     path.with_name("pointer").write_text(
         "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 24\n"
     )

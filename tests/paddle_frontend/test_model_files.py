@@ -17,6 +17,7 @@ from oarlock.errors import ModelFileError, OarlockError
 from oarlock.frontends.paddle.schema import ProgramDesc, TensorDesc
 from tests.paddle_frontend.api_cases import IMAGE, evaluated, nested
 from tests.paddle_frontend.oracle import FORMATS, assert_same, given, save_function
+from tests.systems import with_links
 
 SUFFIX = {"legacy": ".pdmodel", "pir": ".json"}
 
@@ -116,6 +117,7 @@ def test_a_program_never_takes_the_parameters_of_another(model):
         model.read()
 
 
+@with_links
 def test_links_to_the_files_are_followed(model, tmp_path):
     for number, file in enumerate([model.program, model.parameters]):
         file.symlink_to(file.rename(tmp_path / f"blob{number}"))

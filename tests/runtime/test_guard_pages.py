@@ -19,8 +19,9 @@ from oarlock.runtime.guarded import SIDES
 from tests.runtime.models import REPOSITORY, UPSCALER, graph_of, in_new_process, picture
 from tests.runtime.programs import launch, runner, vector
 
-# On Windows, ctypes turns the fault into an OSError.
-FAULT = 1 if sys.platform == "win32" else -signal.SIGBUS if sys.platform == "darwin" else -signal.SIGSEGV
+FAULT = (
+    0xC0000005 if sys.platform == "win32" else -signal.SIGBUS if sys.platform == "darwin" else -signal.SIGSEGV
+)
 
 
 def stray(side, shift):

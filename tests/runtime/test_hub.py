@@ -1,6 +1,7 @@
 """hf:// names, against a dictionary that stands in for the hub, and a cache laid out as its client's is."""
 
 import hashlib
+import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -15,6 +16,7 @@ from oarlock.errors import ModelFileError
 from oarlock.frontends.paddle.schema import ProgramDesc
 from tests.cli.support import UPSCALER
 from tests.onnx_frontend.test_onnx_files import WEIGHTS, save_with_external_data
+from tests.systems import HAS_LINKS
 
 
 def legacy_program(*parameters):
@@ -68,7 +70,9 @@ def fetched(tmp_path, monkeypatch):
 
     def link(path, target):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.exists():
+        if not HAS_LINKS:  # as the client does then
+            shutil.copy(target, path)
+        elif not path.exists():
             path.symlink_to(target)
 
     def snapshot_download(repository, revision=None, **patterns):

@@ -111,7 +111,7 @@ def test_inputs_must_agree_on_a_named_size():
 
 
 @pytest.mark.parametrize(
-    "options", [{"threads": 0}, {"threads": 1.5}, {"precision": "int8"}, {"target": "tpu"}]
+    "options", [{"threads": 0}, {"threads": 1.5}, {"precision": "int3"}, {"target": "tpu"}]
 )
 def test_a_wrong_option_is_refused(options):
     with pytest.raises(oarlock.OarlockError, match=f"{next(iter(options))} must be"):

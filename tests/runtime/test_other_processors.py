@@ -72,6 +72,30 @@ def test_kernels_for_windows_on_arm_run_through_its_linker():
     in_new_process(as_on_windows_for_arm, python=aarch64.command(), timeout=1800)
 
 
+def as_on_macos():
+    from dataclasses import replace
+
+    from oarlock import linker
+    from oarlock.backends.cpu.isa import host_isa
+
+    def link(self, code, exports, imports, link=linker._JitLink.link):
+        """On macOS llvmlite adds the underscores."""
+        owner, found = link(self, code, [f"_{x}" for x in exports], {f"_{x}": imports[x] for x in imports})
+        return owner, {name[1:]: address for name, address in found.items()}
+
+    x, graph = picture(21, 34), network_graph()
+    expected = oarlock.compile(graph)(x)
+    linker._JitLink.link = link
+    isa = replace(host_isa(), triple=f"{linker.TRIPLE.partition('-')[0]}-apple-darwin")
+    assert (oarlock.compile(graph, isa=isa)(x) == expected).all()
+
+
+@pytest.mark.parametrize("isa", ["avx2", "neon"])
+def test_kernels_for_macos_run_through_its_linker(isa, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
+    in_new_process(as_on_macos, python=PROCESSORS[isa](), timeout=1800)
+
+
 def extensions():
     from oarlock.backends.cpu.isa import host_isa
 

@@ -74,6 +74,7 @@ def test_both_branches_share_equal_weights(cache, tmp_path):
     assert stored_bytes(cache) == ONE_COPY
 
 
+@on_posix
 def test_variants_share_one_copy_and_the_files_are_not_copied(cache, tmp_path):
     model = oarlock.load(file := save(tmp_path / "m.onnx", WITH_VARIANTS))
     file.unlink()
@@ -82,6 +83,7 @@ def test_variants_share_one_copy_and_the_files_are_not_copied(cache, tmp_path):
     assert stored_bytes(cache) == ONE_COPY
 
 
+@on_posix
 def test_a_large_file_that_is_written_into_gives_no_variant(tmp_path):
     model = oarlock.load(file := save(tmp_path / "m.onnx", WITH_VARIANTS))
     save(file, WITH_VARIANTS, -W)

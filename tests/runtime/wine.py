@@ -9,7 +9,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution, version
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -56,7 +56,7 @@ def install_python():
 
 
 def install_oracles():
-    subprocess.run(pip(f"{WHEELS} {ORACLES}"), check=True)
+    subprocess.run([*pip(f"{WHEELS} {ORACLES}"), "setuptools"], check=True)
 
 
 def command(with_oracles=False):
@@ -65,6 +65,8 @@ def command(with_oracles=False):
         if not (done := ROOT / install.__name__).exists():
             install()
             done.touch()
+    (described := ROOT / "site/oarlock.dist-info").mkdir(exist_ok=True)
+    (described / "METADATA").write_text(distribution("oarlock").read_text("METADATA"))
     settings = WINE | dict(
         WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase=n",  # with Wine's C runtime, NumPy aborts
         WINEPATH=f"Z:{ROOT}/python/Library/bin",

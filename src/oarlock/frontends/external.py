@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from oarlock.errors import ModelFileError
@@ -15,12 +16,21 @@ _OWN_BLOB = re.compile(r"[a-z]+--[^/]+/blobs/[^/]+")
 _SHARED_BLOB = re.compile(r"blobs/[0-9a-f]{2}/[0-9a-f]{64}")
 
 
+def as_name(written: str | bytes) -> str:
+    """Of a file. Unlike `os.fsdecode`, it takes any bytes on Windows too."""
+    return (
+        written
+        if isinstance(written, str)
+        else written.decode(sys.getfilesystemencoding(), "surrogateescape")
+    )
+
+
 def locations_in(model: bytes) -> list[str]:
     """The locations that a model names, found without parsing it."""
     locations = set()
     for match in _ENTRY.finditer(model):
         length = sum((byte & 0x7F) << 7 * i for i, byte in enumerate(match[1]))
-        locations.add(os.fsdecode(model[match.end() : match.end() + length]))
+        locations.add(as_name(model[match.end() : match.end() + length]))
     return sorted(locations)
 
 

@@ -1,7 +1,6 @@
 """ONNX's element types and stored tensors."""
 
 import math
-import os
 
 import numpy as np
 import onnx
@@ -10,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from oarlock import ops
 from oarlock.errors import ModelFileError, Unsupported
 from oarlock.frontends import tensor_data
+from oarlock.frontends.external import as_name
 from oarlock.frontends.files import external_file
 from oarlock.frontends.in_memory import File, size_of
 from oarlock.frontends.skeleton import LEFT_IN_FILE
@@ -74,7 +74,7 @@ def _unpacked(tensor: TensorProto, model: File | None) -> Array:
 
 def _external(tensor: TensorProto, dtype: DType, model: File | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = os.fsdecode(entries.get("location", ""))
+    location = as_name(entries.get("location", ""))
     if model is None:
         raise ModelFileError(f"the external data {location!r} can only be found from the model's file")
     file, count = external_file(location, model), math.prod(tensor.dims)
