@@ -12,6 +12,7 @@ from oarlock.ir import Symbol, interpret, sizes
 from oarlock.machine import core, costs
 from tests.backend.harness import graph_of, program_of, whole_numbers
 from tests.dense.harness import convolution, same
+from tests.systems import on_linux
 
 KB, MB = 1 << 10, 1 << 20
 
@@ -32,6 +33,7 @@ SYSTEMS = {  # a core's threads; the size and the threads of L2 and of L3; what 
 
 
 @pytest.mark.parametrize("system", SYSTEMS)
+@on_linux
 def test_cache_sizes_come_from_the_system(system, tmp_path, monkeypatch):
     siblings, *caches, expected = SYSTEMS[system]
     files = {"topology/thread_siblings": siblings}
@@ -46,6 +48,7 @@ def test_cache_sizes_come_from_the_system(system, tmp_path, monkeypatch):
     assert (found.l2_bytes, found.l3_bytes) == expected
 
 
+@on_linux
 def test_a_system_that_tells_nothing_leaves_the_typical_caches(tmp_path, monkeypatch):
     monkeypatch.setattr(core, "FIRST_CPU", tmp_path / "missing")
     assert core.Core(l2_bytes=256 * KB).with_detected_caches() == core.Core(l2_bytes=256 * KB)

@@ -1,5 +1,6 @@
 """`oarlock.inference`: programs written for Paddle Inference run after changing their import."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,8 +36,8 @@ def program(library):
     config.switch_use_feed_fetch_ops(False)
     config.switch_ir_optim(True)
     facts = [
-        config.prog_file(),
-        config.params_file(),
+        os.path.normpath(config.prog_file()),  # on Windows, Paddle mixes the separators
+        os.path.normpath(config.params_file()),
         config.use_gpu(),
         config.mkldnn_enabled(),
         config.ir_optim(),
