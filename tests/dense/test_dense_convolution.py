@@ -159,3 +159,21 @@ def test_the_transforms_compute_a_correlation(m, r, rng):
     t = cook_toom.transform(m, r)
     x, w = rng.standard_normal(m + r - 1), rng.standard_normal(r)
     np.testing.assert_allclose(t.result @ ((t.filter @ w) * (t.data @ x)), np.correlate(x, w), atol=1e-12)
+
+
+FILTER_VIEWS = {
+    "mirrored": lambda w: ops.flip(w, [0]),
+    "one tap, repeated": lambda w: ops.broadcast_to(ops.slice_axis(w, 0, 0, 1), w.shape),
+    "half of the outputs": lambda w: ops.slice_axis(w, 2, 0, w.shape[2] // 2),
+}
+
+
+@pytest.mark.parametrize("view", FILTER_VIEWS.values(), ids=FILTER_VIEWS)
+@pytest.mark.parametrize("kind", [ops.Conv, ops.ConvTranspose])
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_a_filter_that_arrives_at_run_time_may_be_a_view(groups, kind, view, rng):
+    def layer(x, w):
+        w = view(w)
+        return kind((1,), ((1, 0),), (2,), groups)(x, w, ops.full(w.shape[2:], 1, "float32"))
+
+    check(layer, [small_integers(rng, (2, 21, 8)), small_integers(rng, (3, 8 // groups, 16))])

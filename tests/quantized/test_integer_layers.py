@@ -139,3 +139,11 @@ def test_the_input_may_be_a_view(name, view, rng):
     layer, w_shape = convolution(shape, outputs, kernel, **attributes)
     w, zero = ops.constant(codes(rng, w_shape, "int8")), ops.constant(131, "uint8")
     check(lambda x: ops.integer_layer(layer, view(x), zero, w, None), [codes(rng, shape)], dynamic=[2])
+
+
+@pytest.mark.parametrize("name", ["padded", "groups of four", "depthwise, strided", "transposed, depthwise"])
+def test_the_filter_may_be_a_view_that_arrives_at_run_time(name, rng):
+    shape, outputs, kernel, attributes = CONVOLUTIONS[name]
+    layer, w_shape = convolution(shape, outputs, kernel, **attributes)
+    arrays = [codes(rng, shape), codes(rng, w_shape, "int8")]
+    check(lambda x, w: ops.integer_layer(layer, x, None, ops.flip(w, [0, 1]), None), arrays)

@@ -45,6 +45,8 @@ class Window(NamedTuple):
     width: Index
     stride: Index
     filters: Ptr
+    #: From one term's weights to the next's. Filters that arrive at run time may be a view.
+    filter_stride: Index
     #: A phase may lack the first tap. Its weight is then a zero, which must not meet a NaN.
     has_first: Val | bool
 
@@ -124,10 +126,8 @@ class DepthwiseConv(Dense):
         def window_at(at: Bindings) -> Window:
             has_first = last.kernel % last.phases == 0 or k.index(last.first_tap(phase), at) == 0
             sides = k.index(column, at), k.size(last.inputs), k.size(x.strides[-2])
-            window = Window(
-                partial(line_at, at), *sides, k.pointer(w.buffer) + k.index(filters_at, at), has_first
-            )
-            return self._prepared(k, x, window)
+            filters = k.pointer(w.buffer) + k.index(filters_at, at), k.size(w.strides[1])
+            return self._prepared(k, x, Window(partial(line_at, at), *sides, *filters, has_first))
 
         def total(window: Window, c: Index) -> list[Val]:
             start = k.pointer(bias.buffer).load(k.index(bias.address([channel]), {channel: c}), lanes, count)
@@ -200,11 +200,11 @@ class DepthwiseConv(Dense):
     ) -> None:
         """Line by line, each of which loads each of its pixels once."""
         g, lanes = self.geometry, sums[0].get().lanes
-        terms, channels = g.taps[-1] * g.depth, g.groups * g.columns
+        terms, step = g.taps[-1] * g.depth, window.filter_stride
         multiply_add = lang.multiply_add_shorts if self.result.dtype == I32 else fma
         with loop(math.prod(g.taps[:-1]), is_hot=True) as t, when((line := window.line(t))[1]):
-            pixels, taps = (line[0] + c).pinned(), window.filters + (t * terms * channels + c)
-            weights = [taps.load(i * channels, lanes, count) for i in range(terms)]
+            pixels, taps = (line[0] + c).pinned(), window.filters + (t * terms * step + c)
+            weights = [taps.load(i * step, lanes, count) for i in range(terms)]
             padding = lang.table(np.full(lanes, self.zero_point, line[0].dtype))
             for column, uses in self._uses(sums):
                 place = select_pointer(is_present(column), pixels + column * window.stride, padding)

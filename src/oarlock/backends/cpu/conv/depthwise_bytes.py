@@ -87,12 +87,13 @@ class ByteDepthwiseConv(DepthwiseConv):
 
     def _accumulate(self, sums: Sequence[Register[Val]], window: Window, c: Index, count: int) -> None:
         g, lanes = self.geometry, sums[0].get().lanes
-        members, fours, channels = min(g.depth, _TERMS), max(g.depth // _TERMS, 1), g.groups * g.depth
+        members, fours, step = min(g.depth, _TERMS), max(g.depth // _TERMS, 1), window.filter_stride
         together, terms = _TERMS // members, g.taps[-1] * fours
 
         def add(bundle: Index, lines: int) -> None:
-            filters = window.filters.view(I32) + (bundle * terms * channels + c)
-            weights = [lang.bitcast(filters.load(i * channels, lanes, count), i8) for i in range(terms)]
+            filters = window.filters + (bundle * terms * step + c * _TERMS)
+            words = ((filters + i * step).view(I32).load(0, lanes, count) for i in range(terms))
+            weights = [lang.bitcast(word, i8) for word in words]
             rows = [(window.line(bundle * together + i)[0] + c).pinned() for i in range(lines)]
             firsts = [
                 min(term // members, lines - 1) * lanes + lane - lane % g.depth + term % members
