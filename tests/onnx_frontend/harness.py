@@ -70,6 +70,7 @@ def onnx_runtime(model, feeds):
     """With its optimiser off. `model` may be a path."""
     import onnxruntime
 
+    onnxruntime.set_default_logger_severity(4)  # under Wine, writing a warning crashes it
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

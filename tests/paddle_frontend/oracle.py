@@ -1,5 +1,6 @@
 """Real Paddle as the oracle: build and save programs with it, and run them on its plain kernels."""
 
+import sys
 import warnings
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 import paddle
+import pytest
 from paddle import inference
 
 from oarlock import frontends, ir, ops
@@ -86,6 +88,9 @@ def save_function(function, feeds, format, prefix):
         return arrays, _run(main, arrays, outputs)
 
 
+_LINUX_ONLY = "conv2d_transpose_bias", "fused_conv2d", "fused_rms_norm_quant"
+
+
 def run_legacy_op(op_type, inputs, attrs, outputs, cotangent=None, wrt=()):
     """One op, by its slots and attributes. `outputs` lists slots, once for each tensor in them.
 
@@ -98,6 +103,8 @@ def run_legacy_op(op_type, inputs, attrs, outputs, cotangent=None, wrt=()):
         arrays[name] = array.view("uint16") if array.dtype == ml_dtypes.bfloat16 else array
         return paddle.static.data(name, array.shape, arrays[name].dtype)
 
+    if sys.platform != "linux" and (attrs.get("use_onednn") or op_type in _LINUX_ONLY):
+        pytest.skip("only Paddle's build for Linux is known to run this op alone")
     with static_program("legacy") as (main, _):
         block = main.global_block()
         slots = {s: [declare(a) for a in (v if isinstance(v, list) else [v])] for s, v in inputs.items()}

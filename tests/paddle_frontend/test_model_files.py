@@ -17,7 +17,7 @@ from oarlock.errors import ModelFileError, OarlockError
 from oarlock.frontends.paddle.schema import ProgramDesc, TensorDesc
 from tests.paddle_frontend.api_cases import IMAGE, evaluated, nested
 from tests.paddle_frontend.oracle import FORMATS, assert_same, given, save_function
-from tests.systems import with_links
+from tests.systems import on_posix, with_links
 
 SUFFIX = {"legacy": ".pdmodel", "pir": ".json"}
 
@@ -194,7 +194,7 @@ def test_a_folder_without_exactly_one_model(message, tmp_path):
         ("best", "training checkpoint"),
         ("model.tar", "archive"),
         ("absent/model", "does not exist"),
-        ("x" * 5000, "cannot be read"),
+        pytest.param("x" * 5000, "cannot be read", marks=on_posix),
     ],
     ids=lambda text: text[:20],
 )
@@ -205,6 +205,7 @@ def test_a_path_that_is_no_model(name, message, tmp_path):
         frontends.locate(tmp_path / name)
 
 
+@on_posix  # the path is too long for Windows
 def test_an_onnx_models_files_include_its_external_data(tmp_path):
     weight = onnx.numpy_helper.from_array(np.ones(9, "float32"), "w")
     model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [weight]))
