@@ -49,9 +49,10 @@ def inspect(
     if step is not None and stage not in STAGES[-3:]:
         raise typer.BadParameter(f"it needs --stage {' or '.join(STAGES[-3:])}", param_hint="--step")
     path = str(local_path(path))
-    feeds = read_inputs(inputs, p.open_model(path, None, precision, "cpu"), Normalisation()) if inputs else {}
+    model = p.open_model(path, None, precision, "cpu") if inputs else None
+    feeds = p.as_declared(model, read_inputs(inputs or [], model, Normalisation())) if model else {}
     with status("Reading and optimising the model"):
-        graph = read_graph(frontends.locate(path), feeds)
+        graph = read_graph(frontends.locate(path), feeds, model.overridable if model else ())
         log: list[passes.Event] = []
         if stage:
             report = {"stage": stage, "code": _code(graph, stage, step, Options(precision=precision))}
