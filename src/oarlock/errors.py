@@ -5,6 +5,9 @@ from typing import Any, Self
 
 #: What the interpreter and the evaluator both say.
 UNEVEN_TRIPS = "a loop's trips emit values of different shapes, which cannot be stacked"
+#: What `load` and an exported library both say. The first takes a kernel's name.
+BAD_INDEX = "an index is out of range in {}"
+NEGATIVE_SIZE = "these inputs make a tensor's size negative"
 
 
 class OarlockError(Exception):

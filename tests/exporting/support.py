@@ -58,17 +58,20 @@ def built(source, program, *folders, compiler=("cc",), headers=None):
     return program
 
 
-def finished(*command, **variables):
-    return subprocess.run(command, input="", capture_output=True, text=True, env=os.environ | variables)
+def finished(*command):
+    return subprocess.run(command, input="", capture_output=True, text=True)
 
 
 def example_result(command, folder, x, **variables):
     """What an example says and writes for an input. `command` starts it."""
     x.tofile(given := folder / "input.bin")
     files = folder / "model.weights", given, folder / "output.bin"
-    process = finished(*command, *files, *map(str, x.shape), **variables)
-    assert process.returncode == 0, process.stderr
-    return process.stdout, np.fromfile(files[-1], np.float32)
+    out, err = folder / "out.txt", folder / "err.txt"  # Wine's services would hold pipes open
+    with out.open("w") as stdout, err.open("w") as stderr:
+        words = [*command, *files, *map(str, x.shape)]
+        status = subprocess.call(words, stdout=stdout, stderr=stderr, env=os.environ | variables)
+    assert status == 0, err.read_text()
+    return out.read_text(), np.fromfile(files[-1], np.float32)
 
 
 def check_example(command, folder, model, x, tolerance=1e-5, **variables):

@@ -173,6 +173,18 @@ def test_a_length_that_broadcasts_can_be_fixed_at_export(tmp_path):
     np.testing.assert_array_equal(model(x[0, :1], x), x + 1)
 
 
+def test_every_dtype_passes_through_and_an_output_may_be_an_input_or_a_constant(tmp_path):
+    types = "float uint8 int8 uint16 int16 int32 int64 bool float16 double uint32 uint64 bfloat16".split()
+    ports = ", ".join(f"{type_}[n] x{i}" for i, type_ in enumerate(types))
+    path = saved(f"f ({ports}) => ({ports}, float c, float c) <float c = {{7}}> {{}}", tmp_path)
+    model, loaded = exported(path, tmp_path / "identity").load(), oarlock.load(path)
+    for n in 0, 5:
+        arrays = [np.arange(n).astype(port.dtype) for port in loaded.inputs]
+        outputs = model.run(arrays)
+        assert [y.tobytes() for y in outputs] == [y.tobytes() for y in loaded.run(arrays)]
+        assert not any(map(np.shares_memory, arrays, outputs))
+
+
 def test_random_numbers_are_new_in_each_run(tmp_path):
     path = saved("f () => (float[9] y) { y = RandomUniform<shape = [9]>() }", tmp_path)
     package = exported(path, tmp_path / "dice")

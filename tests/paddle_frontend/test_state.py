@@ -19,6 +19,7 @@ from oarlock.errors import InputError, Unsupported
 from oarlock.runtime.state import State
 from tests.cli.support import oarlock as command
 from tests.cuda.conftest import driver, simulator, whole_driver  # noqa: F401 (fixtures)
+from tests.exporting.support import needs_cc
 from tests.paddle_frontend.legacy_api import legacy_op
 from tests.paddle_frontend.oracle import FORMATS, assert_same, predictor, static_program
 from tests.systems import on_posix
@@ -417,3 +418,10 @@ def test_check_passes_sound_models(program, tmp_path, capsys):
 def test_check_notices_state_that_is_lost(summing, capsys, monkeypatch):
     monkeypatch.setattr(State, "advance", lambda self, run, given: run(given, self.arrays)[:-1])
     assert command(capsys, "check", summing, "--no-peer").status == 3
+
+
+@needs_cc
+def test_an_export_refuses_state(tmp_path):
+    folder = save(accumulated, "legacy", tmp_path, x=PAIR)
+    with pytest.raises(Unsupported, match="an export cannot keep the variables"):
+        oarlock.export(folder, tmp_path / "exported")

@@ -16,14 +16,13 @@ from oarlock.cli.terminal import print_json, print_table, say, status
 
 def export(
     path: p.ModelPath,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", metavar="DIR", help="It also names the library."),
-    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="It also names the library.")],
     precision: p.Precision = "fp32",
     platform: Annotated[
         str | None,
-        typer.Option(metavar="linux|windows|macos-x86_64|arm64", help="The default is this machine's."),
+        typer.Option(
+            help="linux, windows or macos, and then -x86_64 or -arm64. The default is this machine's."
+        ),
     ] = None,
     isa: Annotated[
         list[str] | None, typer.Option(help="Hold only this instruction set. It can be repeated.")

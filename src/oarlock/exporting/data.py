@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
+from oarlock.errors import BAD_INDEX
 from oarlock.exporting import records
 from oarlock.exporting.instruction_sets import InstructionSet
 from oarlock.exporting.weights import Image
 from oarlock.ir import Guard
+from oarlock.program import Work
 from oarlock.program.records import HOST_FUNCTIONS, Block, Frame, Row
 from oarlock.program.table import Check, InputAxis, Table
 from oarlock.runtime.ports import Port
@@ -93,34 +95,24 @@ def plan(
         ((y.block, y.offset or Frame.ZERO, y.shape.start, y.dtype.itemsize) for y in table.outputs),
         handed,
         (_check(check, inputs) for check in table.checks),
-        (
-            (
-                registers[row + Row.ARGUMENTS],
-                _placed(x.work.where, f"an index is out of range in {x.work.name}"),
-            )
-            for row, x in table.launches.items()
-        ),
+        ((registers[row + Row.ARGUMENTS], _bad_index(x.work)) for row, x in table.launches.items()),
     ]
     result_words = records.Result.TENSORS + len(handed) * Block.WORDS
     result_words += sum(records.Tensor.WORDS + len(y.shape) for y in table.outputs)
-    scalars = (
-        instruction_set.isa.name,
-        instruction_set.needs,
-        weights.size_bytes,
-        weights.checksum,
-        result_words,
-    )
-    return [*scalars, *data.listed(*lists)]
+    sizes = weights.size_bytes, weights.checksum, result_words
+    return [instruction_set.isa.name, instruction_set.needs, *sizes, *data.listed(*lists)]
+
+
+def _bad_index(work: Work) -> str:
+    return _placed(work.where, BAD_INDEX.format(work.name))
 
 
 def _check(check: Check, inputs: Sequence[Port]) -> list[Word]:
     relation = " is not " if check.equal else " is less than "
     match check.subject:
         case InputAxis(index, axis):
-            port = inputs[index]
-            subject = (
-                f"input {port.name!r} must have shape [{', '.join(map(str, port.shape))}]: on axis {axis}, "
-            )
+            shape = ", ".join(map(str, inputs[index].shape))
+            subject = f"input {inputs[index].name!r} must have shape [{shape}]: on axis {axis}, "
             return [subject, check.a, relation, check.b]
         case Guard() as guard:
             subject = _placed(guard.where, guard.message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from dataclasses import replace
+from functools import partial
 
 from oarlock import lang
 from oarlock.backends import llvm
@@ -78,19 +79,18 @@ class Library:
 def _interface(name: str, baseline: Isa, export: Address, public: str) -> str:
     """The functions that the header declares."""
     module = lang.Module(baseline)
-    with module.function(f"{name}_version", [], i32, convention=public):
+    function = partial(module.function, convention=public)
+    with function(f"{name}_version", [], i32):
         lang.ret(lang.const(INTERFACE_VERSION, i32))
-    with module.function(f"{name}_open", [TEXT, i64, WORDS, TEXT], i32, convention=public) as arguments:
+    with function(f"{name}_open", [TEXT, i64, WORDS, TEXT], i32) as arguments:
         lang.ret(lang.call("open_model", i32, f"ptr @{export.symbol}", *arguments))
-    with module.function(f"{name}_describe", [i64], i64, convention=public) as (model,):
+    with function(f"{name}_describe", [i64], i64) as (model,):
         lang.ret(model)
-    with module.function(
-        f"{name}_run", [WORDS, WORDS, i64, WORDS, TEXT], i32, convention=public
-    ) as arguments:
+    with function(f"{name}_run", [WORDS, WORDS, i64, WORDS, TEXT], i32) as arguments:
         lang.ret(lang.call("run_model", i32, *arguments))
-    with module.function(f"{name}_free", [WORDS], convention=public) as arguments:
+    with function(f"{name}_free", [WORDS]) as arguments:
         lang.call("free_outputs", None, *arguments)
-    with module.function(f"{name}_close", [WORDS], convention=public) as arguments:
+    with function(f"{name}_close", [WORDS]) as arguments:
         lang.call("close_model", None, *arguments)
     return module.text()
 

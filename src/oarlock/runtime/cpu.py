@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from oarlock.errors import InputError
+from oarlock.errors import BAD_INDEX, NEGATIVE_SIZE, InputError
 from oarlock.ir import Array, Symbol
 from oarlock.machine import limits
 from oarlock.program import ALIGNMENT_BYTES, SYMBOL, Compiled
@@ -114,12 +114,12 @@ class CpuVariant:
         if status == Status.BAD_INDEX:
             place, launches = (detail - self._registers[Frame.TABLE]) // 8, self._table.launches
             work = next(launches[row].work for row in launches if frame.words[row + Row.ARGUMENTS] == place)
-            raise InputError(f"an index is out of range in {work.name}", where=work.where)
+            raise InputError(BAD_INDEX.format(work.name), where=work.where)
         if status == Status.NO_MEMORY:
             frame.release_all()
             raise out_of_memory(detail)
         if status == Status.NEGATIVE_SIZE:
-            raise InputError("these inputs make a tensor's size negative")
+            raise InputError(NEGATIVE_SIZE)
         check = self._table.checks[detail] if status == Status.FALSE_CHECK else None
         if check and isinstance(check.subject, str):
             raise InputError(check.subject)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.errors import InputError
+from oarlock.errors import NEGATIVE_SIZE, InputError
 from oarlock.ir import Array
 from oarlock.machine import limits
 from oarlock.program.records import LARGEST_KEPT_BYTES, MOST_WASTE, Block, Frame
@@ -88,7 +88,7 @@ class RunFrame:
                 continue
             size_bytes = math.prod(shape) * dtype.itemsize
             if min(shape, default=0) < 0:
-                raise InputError(f"these inputs make a tensor's size negative: {shape}")
+                raise InputError(f"{NEGATIVE_SIZE}: {shape}")
             if _LARGEST_COPIED_BYTES < size_bytes >= words[block + Block.CAPACITY] // MOST_WASTE:
                 results.append(np.ndarray(shape, dtype, self._lend(block, size_bytes, spares)))
             else:

@@ -88,9 +88,8 @@ def _x86_features() -> Val:
     answers = {place: ask(*place) for place in places}
     for name, (leaf, subleaf, word, bit) in _X86.items():
         has_leaf = answers[leaf & _EXTENDED, 0][_EAX] >= leaf
-        found.set(
-            found.get() | lang.where(has_leaf, (answers[leaf, subleaf][word] >> bit & 1), 0) * FEATURES[name]
-        )
+        is_there = has_leaf & (answers[leaf, subleaf][word] >> bit & 1 != 0)
+        found.set(found.get() | lang.cast(is_there, i64) * FEATURES[name])
     saved = register(0)
     with when(found.get() & FEATURES["osxsave"] != 0):
         saved.set(lang.call("llvm.x86.xgetbv", i64, lang.const(0, i32)))

@@ -9,6 +9,7 @@ from oarlock import lang
 from oarlock.backends.cpu.evaluator import blocks, inputs
 from oarlock.backends.cpu.evaluator.system import system
 from oarlock.backends.cpu.evaluator.words import WORDS, follow, listed, read
+from oarlock.errors import NEGATIVE_SIZE
 from oarlock.exporting.native import host, sharing
 from oarlock.exporting.native.messages import TEXT, Part, clear, refuse_if, say, string, succeed
 from oarlock.exporting.native.spares import FRAMES, RESULTS, entries, new_record
@@ -29,8 +30,6 @@ from oarlock.exporting.records import (
 )
 from oarlock.lang import Ptr, Val, f64, i32, i64, loop, otherwise, register, when
 from oarlock.program.records import LARGEST_KEPT_BYTES, SWEEP_PERIOD, Block, Frame, Input, Status
-
-_NEGATIVE_SIZE = "these inputs make a tensor's size negative"
 
 
 def define(module: lang.Module) -> None:
@@ -213,7 +212,7 @@ def _run_frame(model: Ptr, frame: Ptr, result: Ptr, message: Ptr) -> None:
         tensor, size_bytes = result + Result.TENSORS + i * Tensor.WORDS, register(output[Output.ITEMSIZE])
         with loop(port[Port.RANK]) as axis:
             shape.get()[axis] = length = frame[output[Output.SHAPE] + axis]
-            refuse_if(length < 0, Error.BAD_INPUT, message, _NEGATIVE_SIZE)
+            refuse_if(length < 0, Error.BAD_INPUT, message, NEGATIVE_SIZE)
             size_bytes.set(size_bytes.get() * length)
         tensor[Tensor.DTYPE], tensor[Tensor.RANK] = port[Port.DTYPE], port[Port.RANK]
         tensor[Tensor.SHAPE], tensor[Tensor.SIZE_BYTES] = shape.get().address(), size_bytes.get()
@@ -241,7 +240,7 @@ def _explain(plan: Ptr, frame: Ptr, message: Ptr) -> None:
     lack = "this needs ", detail >> 20, " MB, which is more memory than the process may have"
     refuse_if(status == Status.NO_MEMORY, Error.NO_MEMORY, message, *lack)
     with when(status == Status.NEGATIVE_SIZE):
-        say(message, _NEGATIVE_SIZE)
+        say(message, NEGATIVE_SIZE)
     with when(status == Status.FALSE_CHECK):
         check = entries(plan, Plan.CHECKS)[1] + detail * Check.WORDS
         say(message, string(check, Check.SUBJECT))

@@ -32,9 +32,8 @@ def define(module: lang.Module) -> None:
 def want_workers(shared: Ptr, count: Val) -> None:
     """Before a run. If the system refuses a thread, runs go on without it."""
     with when(count > 0):
-        with when(
-            (count > read(shared, Shared.DEMAND)) | (read(shared, Shared.PROCESS) != host.process_id())
-        ):
+        has_forked = read(shared, Shared.PROCESS) != host.process_id()
+        with when(has_forked | (count > read(shared, Shared.DEMAND))):
             lang.call("grow_pool", None, shared, count)
 
 
