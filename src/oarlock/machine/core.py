@@ -53,7 +53,7 @@ class Core:
         """With this machine's cache sizes, as far as the system tells them."""
         found = {2: self.l2_bytes, 3: self.l3_bytes}
         for level, size_bytes in _caches().items():
-            if level in found and size_bytes:
+            if level in found:
                 least, most = _CREDIBLE_BYTES[level]
                 found[level] = min(max(size_bytes, least), most)
         return replace(self, l2_bytes=found[2], l3_bytes=found[3])

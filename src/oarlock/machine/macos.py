@@ -20,4 +20,4 @@ def caches() -> dict[int, int]:
         second = shared // max(sysctl("hw.perflevel0.cpusperl2"), 1)
     else:
         second = sysctl("hw.l2cachesize")
-    return {2: second, 3: sysctl("hw.l3cachesize")}
+    return {level: size for level, size in {2: second, 3: sysctl("hw.l3cachesize")}.items() if size}
