@@ -133,6 +133,7 @@ def test_the_kernel_tests_pass_on_neon():
         "tests/dense",
         "tests/runtime/test_scheduler.py",
         "tests/runtime/test_evaluator.py",
+        "--ignore=tests/backend/test_platforms.py",  # which only compiles
         "-k",
         "not cuda and not job_slots",  # that one starts a process, which would not be emulated
     ]
