@@ -138,6 +138,8 @@ def machinery():
         with loop(blocks) as block:
             at(REGISTERS)[BLOCK] = block
             lang.call("memset", i64, at(REGISTERS)[SHARED_AT], "i32 255", shared_bytes)
+            with loop(threads) as thread:  # a copy that was never awaited ends with its block
+                queue_of(thread)[FINISHED] = queue_of(thread)[STARTED]
             with when(cooperates != 0):
                 run_block(entry, threads)
             with lang.otherwise(), loop(threads) as thread:
