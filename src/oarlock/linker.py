@@ -108,6 +108,7 @@ class _McJit:
             engine.add_global_mapping(module.get_function(name), address)
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()
+        module._as_parameter_._objects.clear()  # hashing it made ctypes tie the pointer to itself
         return engine, {name: engine.get_function_address(name) for name in exports}
 
 
