@@ -1,6 +1,5 @@
 """Each test that asks for `driver` runs on the simulator, and under the mark `gpu` on a real GPU."""
 
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,8 +11,6 @@ from tests.cuda.simulator import SimulatedDriver
 
 @pytest.fixture
 def simulator(monkeypatch):
-    if sys.platform != "linux":
-        pytest.skip("the simulator switches threads through glibc")
     simulated = SimulatedDriver()
     monkeypatch.setattr(nvidia, "shared_driver", lambda ordinal: simulated)
     return simulated

@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
-from oarlock.backends.cuda.gpu import Gpu
 from oarlock.driver.cuda import nvidia
 from oarlock.program import SYMBOL
-from tests.cuda.simulator import SimulatedDriver, guarded, simulated
+from tests.cuda.ptx import grid
+from tests.cuda.ptx.kernel import Kernel
+from tests.cuda.ptx.memory import allocation
 
 # The numbers and the layouts are those of cuda.h.
 OUT_OF_MEMORY, NO_DEVICE, INVALID_PTX, UNKNOWN = 2, 100, 218, 999
@@ -66,7 +67,7 @@ class MockDriver:
         self.gpus = [{PROCESSORS: 132, MAJOR: major, MINOR: 0, MEMORY_POOLS: 1} for major in (9, 8, 12)]
         self.failures, self.log = {}, b""  # the status that a function is to return, and the compiler's log
         self.faults, self.called, self.resources, self.contexts = [], set(), {}, Contexts()
-        self._handles, self._simulator, self._callbacks = itertools.count(4096), SimulatedDriver(), []
+        self._handles, self._callbacks = itertools.count(4096), []
 
     def install(self):
         """For the rest of this process."""
@@ -79,9 +80,6 @@ class MockDriver:
             kinds = [c_int if re.fullmatch(_OF_32_BITS, kind) else c_uint64 for kind in parameters]
             self._callbacks.append(ctypes.CFUNCTYPE(c_int, *kinds)(partial(self._call, name)))
             _redirect(entry, ctypes.cast(self._callbacks[-1], c_void_p))
-        # The simulator takes LLVM's text in place of PTX.
-        nvidia.Gpu = SimpleNamespace(of=lambda *facts: simulated(Gpu.of(*facts)))
-        nvidia.llvm = SimpleNamespace(assembly=lambda text, gpu: text, VERSION="")
         return self
 
     def _call(self, name, *arguments):
@@ -113,7 +111,7 @@ class MockDriver:
     def _holder(self, address, size_bytes):
         """The GPU whose memory holds these bytes, if any does."""
         for start, resource in self.resources.copy().items():
-            if resource.kind == "memory" and start <= address <= start + resource.contents[0] - size_bytes:
+            if resource.kind == "memory" and start <= address <= start + len(resource.contents) - size_bytes:
                 return resource.ordinal
         return None
 
@@ -160,8 +158,8 @@ class MockDriver:
 
     def cuMemAllocFromPoolAsync(self, result, size_bytes, pool, stream):
         assert size_bytes and stream == 0 and self._use(pool, "pool").contents == nvidia._KEPT_BYTES
-        memory, address = guarded(size_bytes)
-        self._create(result, "memory", (size_bytes, memory), address)
+        memory = allocation(size_bytes)
+        self._create(result, "memory", memory, memory.ctypes.data)
 
     def cuMemFreeAsync(self, address, stream):
         self._destroy(address, "memory")
@@ -181,11 +179,7 @@ class MockDriver:
             log = self.log[: options[ERROR_LOG_BYTES] % 2**32 - 1] + b"\0"
             ctypes.memmove(options[ERROR_LOG], log, len(log))
             return INVALID_PTX
-        text = ctypes.string_at(image).decode()
-        parameters = re.search(rf"define .*@{SYMBOL}\((.*)\)", text)[1].count("%")
-        module = SimpleNamespace(
-            kernel=self._simulator.compile(text), words=parameters, shared_bytes=48 << 10
-        )
+        module = SimpleNamespace(kernel=Kernel(ctypes.string_at(image).decode()), shared_bytes=48 << 10)
         return self._create(result, "module", module)
 
     def cuModuleGetFunction(self, result, module, name):
@@ -203,9 +197,8 @@ class MockDriver:
         config, module = LaunchConfig.from_address(config), self._use(function, "module").contents
         assert config.grid[1:] == config.block[1:] == [1, 1] and extra == config.attribute_count == 0
         assert config.shared_bytes <= module.shared_bytes
-        words = [
-            ctypes.c_int64.from_address(at).value for at in (c_uint64 * module.words).from_address(parameters)
-        ]
+        pointers = (c_uint64 * len(module.kernel.parameters)).from_address(parameters)
+        words = [ctypes.c_int64.from_address(at).value for at in pointers]
         call = nvidia.Call(module.kernel, config.grid[0], config.block[0], config.shared_bytes, words)
         if config.stream:
             self._use(config.stream, "stream").contents.append((function, call))
@@ -215,7 +208,10 @@ class MockDriver:
     def _run(self, function, call):
         assert self._use(function, "module")
         assert {self._holder(word, 1) for word in call.words} <= {None, self.current}
-        self._simulator.launcher(call)()
+        memory = [
+            resource.contents for resource in self.resources.copy().values() if resource.kind == "memory"
+        ]
+        grid.run(call.kernel, call.blocks, call.threads, call.shared_bytes, call.words, memory)
 
     def cuStreamBeginCapture(self, stream, mode):
         assert mode == RELAXED and self._use(stream, "stream").contents is None

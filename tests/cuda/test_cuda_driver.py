@@ -10,8 +10,6 @@ import pytest
 import oarlock
 from tests.cuda.test_cuda_runtime import graph_of
 
-needs_the_simulator = pytest.mark.usefixtures("simulator")  # which skips where it cannot run
-
 AFTER_THE_MAIN_THREAD = """
 import threading
 import numpy as np
@@ -39,14 +37,12 @@ def python(*arguments):
 
 
 @pytest.mark.skipif(not any(metadata.distributions(name="cuda-bindings")), reason="needs cuda-bindings")
-@needs_the_simulator
 def test_the_calls_to_the_driver():
     """The mock must be in place before the bindings are imported, and cannot be taken out again."""
     result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/cuda/on_mock_driver.py")
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@needs_the_simulator
 def test_a_first_run_after_the_main_thread_has_ended():
     result = python("-c", AFTER_THE_MAIN_THREAD)
     assert (result.stdout, result.stderr) == ("[-1 -2 -3] [1 3 6]\n", "")
