@@ -3,25 +3,16 @@
 import re
 import shutil
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from benchmarks import zoo
-from oarlock import frontends, ops, passes
+from oarlock import frontends, passes
 from oarlock.backends import llvm
 from oarlock.backends.cuda.gpu import Gpu
-from oarlock.errors import GraphError
-from oarlock.ir import Graph
-from oarlock.ops.elementwise import FUNCTIONS
 from oarlock.testing.random_graphs import random_graph
 from tests.cuda.cases import CASES, PROCESSORS, PRODUCTS, launches
-from tests.ops.rows import DTYPES
-
-BINARY = (
-    "add subtract multiply divide floor_divide mod fmod power atan2 maximum minimum bitwise_and bitwise_or "
-    "bitwise_xor left_shift right_shift equal not_equal less less_equal"
-).split()
+from tests.cuda.test_cuda_elementwise import DTYPES, every_function
 
 NO_SPILLS = r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 # It needs 56 bytes more than 128 registers hold. Only a GPU can tell whether fewer threads would cost less.
@@ -78,10 +69,4 @@ def test_the_kernels_of_random_graphs(seed, capability, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_elementwise_function_and_cast(dtype, capability, tmp_path):
-    x, y = (ops.parameter(name, dtype, [64]) for name in "xy")
-    results = [ops.cast(x, other) for other in DTYPES if other != dtype]
-    for name, function in FUNCTIONS.items():
-        with suppress(GraphError):  # it does not take this dtype
-            results.append(function(x, y) if name in BINARY else function(x))
-    assert len(results) > len(DTYPES)
-    assemble(Graph([x, y], results), [[64], [64]], Gpu.of(capability, 132), tmp_path)
+    assemble(every_function(dtype, 64), [[64], [64]], Gpu.of(capability, 132), tmp_path)

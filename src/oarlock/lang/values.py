@@ -348,6 +348,8 @@ def _shift(opcode: str, a: Val, count: Val) -> Val:
     in_range = convert(count, UNSIGNED[a.dtype.itemsize]) < bits
     if opcode == "ashr":
         return binary(opcode, a, select(in_range, count, bits - 1))
+    if count.constant is None and current().target.arch == "ptx":
+        count &= bits - 1  # or LLVM leaves the test to PTX's shift, which reads only 32 bits of the count
     return select(in_range, binary(opcode, a, count), 0)
 
 
