@@ -149,7 +149,7 @@ class Stack:
         return self.afterwards(ops.softmax(scores) @ v, q)
 
 
-def check(seed):
+def check(seed, target="cpu"):
     s = Stack(seed)
     try:
         y = s.attention() if s.chance(0.15) else s.layers()
@@ -158,7 +158,7 @@ def check(seed):
             guard.substitute(s.lengths).check()
     except GraphError:  # a window is longer than what the views have left
         return
-    precision = s.pick("fp32", "fp32", "fp32", "bf16", "int8")
+    precision = s.pick("fp32", "fp32", "fp32", "bf16", "int8") if target == "cpu" else "fp32"
     if precision == "fp32" and s.chance(0.25) and "maximum" not in str(graph):  # a tie moves ReLU's gradient
         graph = oarlock.vjp(graph, [x.op.label for x in s.inputs if x.dtype == "float32"])
         arrays.append(s.array(y.shape, "float32"))
@@ -166,7 +166,7 @@ def check(seed):
         typical = [(x.op.label, (s.pick(1, 2, 7, 300),)) for x in s.inputs if x.rank == 1]
         graph = with_typical_sizes(graph, tuple(typical))
     isa = s.pick(host_isas()[0], *host_isas())
-    model = oarlock.compile(graph, precision=precision, isa=isa, passes=s.pick(None, []))
+    model = oarlock.compile(graph, precision=precision, target=target, isa=isa, passes=s.pick(None, []))
     for actual, expected in zip(model.run(arrays), interpret(graph, arrays, precise=True), strict=True):
         assert actual.shape == expected.shape
         size = max(np.linalg.norm(expected), 0.1 * expected.size**0.5)  # terms of about 1 may cancel

@@ -55,6 +55,11 @@ def test_the_text_direction_classifier(driver):
     check_against_the_cpu("cls", x)
 
 
+@pytest.mark.slow
+def test_the_text_detector_on_a_small_page(whole_driver):
+    check_against_the_cpu("v4-det", text.page_batch(1, 64, 96))
+
+
 @pytest.mark.gpu
 def test_the_text_detector():
     check_against_the_cpu("v4-det", text.page_batch(), text.page_batch(2, 96, 160))

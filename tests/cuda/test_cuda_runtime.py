@@ -80,6 +80,13 @@ def test_a_loop_runs_its_body_on_the_gpu(driver):
     assert on_gpu(double_until_large, [Symbol("n")])(np.ones(4, np.float32)).tolist() == [32] * 4
 
 
+def test_a_length_may_be_a_formula_of_an_earlier_inputs(driver):
+    model = on_gpu(lambda x, y: ops.concat([x, x], 0) + y, [n := Symbol("n")], [2 * n])
+    assert model(np.float32([1, 2]), np.float32([10, 20, 30, 40])).tolist() == [11, 22, 31, 42]
+    with pytest.raises(InputError, match="axis 0 must be 4"):
+        model(np.float32([1, 2]), np.float32([10, 20, 30]))
+
+
 def test_more_elements_than_an_index_can_count_are_refused(driver):
     model = on_gpu(lambda x: ops.broadcast_to(x, [2**20, *x.shape]), [Symbol("n")])
     with pytest.raises(InputError, match="must not exceed"):

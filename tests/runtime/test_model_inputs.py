@@ -110,6 +110,16 @@ def test_inputs_must_agree_on_a_named_size():
         model(X[0], X[:, 0])
 
 
+def test_a_length_that_is_a_formula_is_checked_as_a_number():
+    x = ops.parameter("x", "float32", [ir.Symbol("n"), 3])
+    y = ops.parameter("y", "float32", [2 * x.shape[0], 3])
+    model = oarlock.compile(ir.Graph([x, y], [-x, -y]))
+    with pytest.raises(InputError, match="axis 0 must be 8$"):
+        model(X, X)
+    with pytest.raises(InputError, match="axis 1 must be 3$"):
+        model(X, np.ones((8, 2), np.float32))
+
+
 @pytest.mark.parametrize(
     "options", [{"threads": 0}, {"threads": 1.5}, {"precision": "int3"}, {"target": "tpu"}]
 )

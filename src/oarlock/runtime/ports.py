@@ -12,6 +12,7 @@ import numpy as np
 from oarlock.errors import InputError
 from oarlock.ir import BF16, BOOL, Array, DType, Shape, Symbol, fits, is_float, is_integer
 from oarlock.ir.signature import PLAIN, Form
+from oarlock.ir.sizes import substitute
 from oarlock.runtime.dlpack import from_dlpack
 
 Shapes: TypeAlias = Sequence[tuple[int, ...]]
@@ -77,7 +78,7 @@ def _is_castable(given: DType, wanted: DType) -> bool:
 
 
 def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) -> dict[Symbol, int]:
-    """The value that the inputs' shapes give to each symbol of the declared ones."""
+    """The value that the inputs' shapes give to each symbol of the declared ones. A formula uses earlier ones."""
     sizes: dict[Symbol, Any] = {}
     for name, wanted, shape in zip(names, declared, shapes, strict=True):
         problem = f"input {name!r} must have shape {list(wanted)}, not {list(shape)}"
@@ -86,8 +87,9 @@ def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) 
         for axis, (size, length) in enumerate(zip(wanted, shape, strict=True)):
             if isinstance(size, Symbol) and length < size.interval[0]:
                 raise InputError(f"{problem}: axis {axis} must be at least {size.interval[0]}")
-            expected = sizes.setdefault(size, length) if isinstance(size, Symbol) else size
-            if length != expected:
+            if isinstance(size, Symbol):
+                sizes.setdefault(size, length)
+            if length != (expected := substitute(size, sizes)):
                 reason = f", as {size} is elsewhere" if isinstance(size, Symbol) else ""
                 raise InputError(f"{problem}: axis {axis} must be {expected}{reason}")
     return sizes
