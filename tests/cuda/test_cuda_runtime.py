@@ -73,6 +73,30 @@ def test_a_bad_index_is_named_and_the_next_run_works(driver):
     assert model(np.array([0, -1, 1])).tolist() == [10, 14, 11]
 
 
+def test_the_first_bad_index_is_named_though_later_kernels_overwrite_it(driver):
+    def look_up_twice(x):
+        (i,) = ops.if_else(ops.reduce_sum(x) > 0, lambda: [x * 2], lambda: [x])
+        with located("the first table"):
+            found = ops.take(ops.constant(np.arange(5)), i)
+        cleared = ops.Scatter((0,), "multiply")(i, found * 0, ops.constant(np.arange(3)))
+        with located("the second table"):
+            return ops.take(ops.constant(np.arange(10, 12)), cleared + x)
+
+    model = oarlock.compile(graph_of(look_up_twice, [3], dtype="int64"), target="cuda", passes=[])
+    for x, table in ([0, 9, 1], "first"), ([0, 2, 1], "second"):
+        with pytest.raises(InputError, match=f"the {table} table\n.*out of range"):
+            model(np.array(x))
+    assert model(np.array([0, 1, 1])).tolist() == [10, 11, 11]
+
+
+def test_a_bad_index_in_an_interrupted_run_is_forgotten(driver, monkeypatch):
+    model = on_gpu(lambda i: ops.take(ops.constant(np.arange(10, 15)), i), [1], dtype="int64")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(driver, "synchronize", Mock(side_effect=KeyboardInterrupt))
+        model(np.array([7]))
+    assert model(np.array([2])).tolist() == [12]
+
+
 def test_a_loop_runs_its_body_on_the_gpu(driver):
     def double_until_large(x):
         return ops.while_loop(lambda x: ops.reduce_sum(x) < 100, lambda x: [x * 2], [x])[0]

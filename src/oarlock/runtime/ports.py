@@ -78,7 +78,7 @@ def _is_castable(given: DType, wanted: DType) -> bool:
 
 
 def bind_sizes(names: Sequence[str], declared: Sequence[Shape], shapes: Shapes) -> dict[Symbol, int]:
-    """The value that the inputs' shapes give to each symbol of the declared ones. A formula uses earlier ones."""
+    """The value that the inputs' shapes give to each declared symbol. A formula may use earlier symbols."""
     sizes: dict[Symbol, Any] = {}
     for name, wanted, shape in zip(names, declared, shapes, strict=True):
         problem = f"input {name!r} must have shape {list(wanted)}, not {list(shape)}"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from oarlock.backends.cuda.gpu import VECTOR_BYTES
-from oarlock.backends.cuda.kernel import ERROR_WORD, GridLaunch
+from oarlock.backends.cuda.kernel import GridLaunch
 from oarlock.driver.cuda import nvidia
 from oarlock.driver.cuda.arrays import DeviceArray
 from oarlock.ir import Array
 from oarlock.machine.parallel import in_parallel
-from oarlock.program import Launch
+from oarlock.program import Buffer, Launch
 
 _BYTE = np.dtype(np.uint8)
 
@@ -24,7 +24,7 @@ class Cuda:
     def __init__(self, ordinal: int) -> None:
         self.driver = nvidia.shared_driver(ordinal)
         self.kernels: dict[tuple[str, Any], nvidia.Kernel] = {}
-        self.residents = {ERROR_WORD: self.upload(np.zeros(1, ERROR_WORD.dtype))}
+        self.residents: dict[Buffer, DeviceArray] = {}
         self._arena = self.upload(np.zeros(1, _BYTE))
 
     def keep(self, launches: Iterable[Launch]) -> None:

@@ -8,17 +8,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from oarlock.backends.cuda.backend import SiteLaunch
 from oarlock.backends.cuda.facts import Facts
 from oarlock.backends.cuda.kernel import ERROR_WORD, MOST_ELEMENTS, GridLaunch
 from oarlock.driver.bounded import Bounded
 from oarlock.driver.cuda.arrays import DeviceArray
 from oarlock.driver.cuda.device import Cuda
+from oarlock.driver.cuda.failures import Failures
 from oarlock.driver.cuda.nvidia import Call
 from oarlock.driver.cuda.stretches import Stretch
-from oarlock.errors import BAD_INDEX, NEGATIVE_SIZE, InputError
+from oarlock.errors import NEGATIVE_SIZE, InputError
 from oarlock.ir import Shape, Symbol
 from oarlock.program import Buffer, aligned, arena
 from oarlock.runtime.guards import check_guards
@@ -45,7 +44,7 @@ class Plan:
     blanks: list[tuple[Call, int, Buffer]]
     #: A CUDA graph for each stretch of calls without blanks, and a launch for each of the others.
     steps: list[Callable[[], None]]
-    can_fail: bool
+    failures: Failures
 
 
 class Segment:
@@ -65,13 +64,12 @@ class Segment:
                 tensors[buffer] = DeviceArray(driver, shape, buffer.dtype)
             for call, position, buffer in plan.blanks:
                 call.words[position] = tensors[buffer].address
-            for step in plan.steps if timings is None else ():
-                step()
-            if timings is not None:
-                timings += [self._time(site, sizes) for site in plan.sites]
-            driver.synchronize()
-            if plan.can_fail and self._has_failed():
-                raise self._failure(plan)
+            with plan.failures.reported():
+                for step in plan.steps if timings is None else ():
+                    step()
+                if timings is not None:
+                    timings += [self._time(site, sizes) for site in plan.sites]
+                driver.synchronize()
 
     def _plan(self, sizes: Sizes) -> Plan:
         check_guards(self._stretch.guards, sizes)
@@ -85,18 +83,21 @@ class Segment:
         sites = [[launch for launch in site if facts.value(launch.tasks) > 0] for site in written]
         offsets, arena_bytes = self._offsets(sites, facts)
         cuda.load(itertools.chain(*sites))
-        arena_address = cuda.arena(arena_bytes)
+        arena_address, failures = cuda.arena(arena_bytes), Failures(itertools.chain(*sites), cuda)
         blanks: list[tuple[Call, int, Buffer]] = []
 
-        def word(argument: Any) -> int:
+        def word(launch: GridLaunch, argument: Any) -> int:
             if not isinstance(argument, Buffer):
                 return facts.value(argument)
+            if argument is ERROR_WORD:
+                return failures.address(launch)
             if argument in cuda.residents:
                 return cuda.residents[argument].address
             return 0 if argument in shared else arena_address + offsets[argument]
 
         def call_of(launch: GridLaunch) -> tuple[GridLaunch, Call]:
-            kernel, words = cuda.kernels[launch.code, launch.scratch_bytes], [*map(word, launch.arguments)]
+            kernel = cuda.kernels[launch.code, launch.scratch_bytes]
+            words = [word(launch, argument) for argument in launch.arguments]
             call = Call(
                 kernel, facts.value(launch.tasks), launch.threads, facts.value(launch.scratch_bytes), words
             )
@@ -107,8 +108,7 @@ class Segment:
 
         called = [[*map(call_of, site)] for site in sites if site]
         steps = self._steps([call for site in called for _, call in site], {call for call, _, _ in blanks})
-        can_fail = any(a is ERROR_WORD for launch in itertools.chain(*sites) for a in launch.arguments)
-        return Plan(arena_bytes, arena_address, born, called, blanks, steps, can_fail)
+        return Plan(arena_bytes, arena_address, born, called, blanks, steps, failures)
 
     def _offsets(self, sites: list[list[GridLaunch]], facts: Facts) -> tuple[dict[Buffer, int], int]:
         """Places in the arena, and its size. What a site keeps to itself lies above the temporaries."""
@@ -120,7 +120,7 @@ class Segment:
         for site in sites:
             top = temporary_bytes
             for launch in site:
-                buffers = [argument for argument in launch.arguments if isinstance(argument, Buffer)]
+                buffers = [x for x in launch.arguments if isinstance(x, Buffer) and x is not ERROR_WORD]
                 if any(
                     abs(facts.value(n)) > MOST_ELEMENTS
                     for n in (*launch.indices, *(b.count for b in buffers))
@@ -144,21 +144,6 @@ class Segment:
             else:
                 steps.append(driver.record(stretch))
         return steps
-
-    def _has_failed(self) -> bool:
-        """Reads the error word, and clears it."""
-        word = self._cuda.residents[ERROR_WORD]
-        if failed := bool(np.asarray(word)[0]):
-            self._cuda.driver.write(word.address, np.zeros(1, word.dtype))
-        return failed
-
-    def _failure(self, plan: Plan) -> InputError:
-        """Runs the kernels again one by one, to find the one to blame."""
-        for launch, call in itertools.chain(*plan.sites):
-            self._cuda.driver.launcher(call)()
-            if self._has_failed():
-                return InputError(BAD_INDEX.format(launch.work.name), where=launch.work.where)
-        raise AssertionError("a failed run did not fail again")
 
     def _time(self, site: list[tuple[GridLaunch, Call]], sizes: Sizes) -> Timing:
         """A site is too brief for a clock, so it runs many times in a row, with its operands in the cache."""
