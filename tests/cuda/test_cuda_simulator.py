@@ -89,10 +89,16 @@ def test_a_nan_loses_its_payload():
     assert set(launched(through_a_product)) == {0x7FFFFFFF}
 
 
+def test_a_product_without_its_barriers_is_a_race(simulator, monkeypatch):
+    monkeypatch.setattr(Gpu, "barrier", lambda self: None)
+    with pytest.raises(AssertionError, match="a race"):
+        PRODUCT.check()
+
+
 def test_waiting_for_one_group_of_copies_too_few_is_a_race(simulator, monkeypatch):
     wait = Gpu.await_copies
     monkeypatch.setattr(Gpu, "await_copies", lambda self, pending: wait(self, pending + 1))
-    with pytest.raises(AssertionError, match="a race|not equal"):
+    with pytest.raises(AssertionError, match="a race"):
         PRODUCT.check()
 
 

@@ -1,6 +1,5 @@
 """What the PTX instructions that touch only registers compute, for many threads at once."""
 
-import ctypes
 import operator
 from collections.abc import Callable
 from functools import cache, partial
@@ -9,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock import lang
-from oarlock.backends import llvm
 from oarlock.backends.cpu.isa import host_isas
-from oarlock.lang import boolean, f32, f64, i64, u32, u64
+from oarlock.lang import boolean, f32, f64, u32, u64
 from oarlock.lang.types import SIGNED, UNSIGNED
-from oarlock.linker import Library
+from tests.lang.harness import build
 
 TYPES = {"pred": boolean, "f16": lang.f16, "bf16": lang.bf16, "f32": f32, "f64": f64} | {
     f"{letter}{8 * size}": dtype
@@ -87,17 +85,18 @@ def extreme(choose, of_zeros, a, b):
 @cache
 def fma_loop(dtype):
     """NumPy has no fused multiply-add. This one takes three rows, and leaves its result in the last."""
-    module = lang.Module(host_isas()[0])
-    with module.function("fma", [lang.Pointer(dtype), i64]) as (rows, count), lang.loop(count) as i:
-        rows[2 * count + i] = lang.fma(rows[i], rows[count + i], rows[2 * count + i])
-    library = Library(llvm.compile_object(module.text(), module.target), ["fma"])
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["fma"]), library
+
+    def body(rows, count):
+        with lang.loop(count) as i:
+            rows[2 * count + i] = lang.fma(rows[i], rows[count + i], rows[2 * count + i])
+
+    return build(body, host_isas()[0], np.empty(0, dtype), 0)
 
 
 def fma(a, b, c):
     rows = np.empty((3, max(len(a), len(b), len(c))), a.dtype)
     rows[0], rows[1], rows[2] = a, b, c
-    fma_loop(a.dtype)[0](rows.ctypes.data, rows.shape[1])
+    fma_loop(a.dtype)(rows, rows.shape[1])
     return rows[2]
 
 

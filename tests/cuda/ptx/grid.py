@@ -189,10 +189,9 @@ class Group:
             rows[valid] = wave.memories["global"].read(
                 self._threads[valid], self._address(source)[valid], size_bytes
             )
-        wave.memories["shared"].write(self._threads, self._address(destination), np.full_like(rows, FRESH))
-        wave.copies.append(
-            Copy(self._members, wave.committed[self._members], self._address(destination), rows)
-        )
+        addresses = self._address(destination)
+        wave.memories["shared"].write(self._threads, addresses, np.full_like(rows, FRESH))
+        wave.copies.append(Copy(self._members, wave.committed[self._members], addresses, rows))
 
     def _await_copies(self, pending):
         wave, later = self._wave, []
